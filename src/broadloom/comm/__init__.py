@@ -1,0 +1,1 @@
+"""Groups of ranks, collectives, streams and the emulated link."""

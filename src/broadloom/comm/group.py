@@ -1,0 +1,61 @@
+"""A set of ranks and its collectives. One rank alone is a group too, and needs no process group."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# torch 2.13 renamed these two.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+@dataclass(frozen=True)
+class Group:
+    """Each collective is ordered on the current stream. On a GPU the host doesn't wait for it."""
+
+    handle: dist.ProcessGroup | None = None
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def of(cls, handle: dist.ProcessGroup) -> "Group":
+        return cls(handle, dist.get_rank(handle), dist.get_world_size(handle))
+
+    def all_gather(self, whole: Tensor, part: Tensor) -> Tensor:
+        if self.size == 1:
+            return whole.copy_(part.view_as(whole))
+        _all_gather(whole.view(-1), part.view(-1), group=self.handle)
+        return whole
+
+    def reduce_scatter(self, part: Tensor, whole: Tensor) -> Tensor:
+        """Sum `whole` over the ranks, and leave each its own part."""
+        if self.size == 1:
+            return part.copy_(whole.view_as(part))
+        _reduce_scatter(part.view(-1), whole.view(-1), group=self.handle)
+        return part
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Sum over the ranks, in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.handle)
+        return tensor
+
+    def max(self, tensor: Tensor) -> Tensor:
+        """Take the largest over the ranks, in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.handle)
+        return tensor
+
+    def all_to_all(self, parts: Tensor) -> Tensor:
+        """Send `parts[r]` to rank r. Entry r of the result came from rank r."""
+        if self.size == 1:
+            return parts
+        parts = parts.contiguous()
+        received = torch.empty_like(parts)
+        dist.all_to_all_single(received, parts, group=self.handle)
+        return received
+
+
+ALONE = Group()

@@ -1,0 +1,1 @@
+"""The YAML schema and the description of a model. No torch."""

@@ -1,0 +1,226 @@
+"""Every key of a run's YAML file. The docstring under a key is its entry in the config reference."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+Objective = Literal["pretrain", "sft", "dpo", "distill"]
+Precision = Literal["fp32", "bf16", "fp8"]
+PipelineSchedule = Literal["breadth_first", "depth_first", "1f1b", "gpipe"]
+RowFormat = Literal["text", "chat", "sharegpt", "alpaca", "completion", "preference", "tokenised"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+
+
+class SparseAttentionConfig(Section):
+    block: Literal[16, 32, 64, 128] = 64
+    """Tokens in a block of the pattern."""
+    local_blocks: PositiveInt = 16
+    """Blocks in the window that every head reads, the query's own block included."""
+    stride: PositiveInt
+    """Beyond the window, a head reads one block in every `stride`."""
+    offset: NonNegativeInt = 0
+    """Shifts every head's stripe by this many blocks."""
+    head_step: NonNegativeInt | None = None
+    """Blocks between the stripes of neighbouring KV heads. By default `max(1, stride // kv_heads)`."""
+    dense_heads: NonNegativeInt = 0
+    """The last KV heads, this many, read the whole past."""
+    sink_blocks: NonNegativeInt = 0
+    """Every head reads this many blocks at the start of a document."""
+    dense_layers: tuple[NonNegativeInt, ...] = ()
+    """Layers that keep dense attention, counted from 0."""
+
+
+class LoraConfig(Section):
+    rank: PositiveInt = 16
+    """Inner size of each adapter."""
+    alpha: PositiveFloat = 32
+    """An adapter's output is scaled by `alpha / rank`."""
+    dropout: Share = 0.0
+    """Dropout on the adapters' inputs."""
+    targets: tuple[str, ...] | None = None
+    """Linear layers that get an adapter, such as `q_proj`. By default all of a block's."""
+    layers: tuple[NonNegativeInt, ...] | None = None
+    """Blocks that get adapters, counted from 0. By default all."""
+    train_embeddings: bool = False
+    """Also train the embedding and the head in full, as new special tokens need."""
+
+
+class ModelConfig(Section):
+    pretrained: str | None = None
+    """A hub name, a Hugging Face folder or a run folder to start from. Leave it out to start from scratch."""
+    architecture: dict[str, Any] = {}
+    """Keys of a Hugging Face `config.json`. With `pretrained`, they override its values."""
+    tokenizer: str | None = None
+    """`bytes`, a `tokenizer.json`, a folder or a hub name. By default the pretrained model's, else `bytes`."""
+    chat_template: str | None = None
+    """A Jinja template, a file that holds one, or a model to take it from. By default the tokenizer's."""
+    special_tokens: tuple[str, ...] = ()
+    """Tokens to add to the tokenizer. The embedding grows to hold them."""
+    freeze: tuple[str, ...] = ()
+    """Weights that aren't trained, as patterns over their Hugging Face names, such as `model.layers.0.*`."""
+    sparse_attention: SparseAttentionConfig | None = None
+    """Use sparsely-sharded attention."""
+    lora: LoraConfig | None = None
+    """Train low-rank adapters and freeze the rest."""
+
+
+class Source(Section):
+    path: str
+    """A file, a folder, a glob, the stem of a Megatron `.bin`/`.idx` pair, or `hf:` and a hub data set's name."""
+    weight: PositiveFloat | None = None
+    """This source's share of the rows. With no weights, sources mix in proportion to their size."""
+    name: str | None = None
+    """What a validation set is called in the metrics. By default its file name."""
+    format: RowFormat | None = None
+    """The shape of the records. By default it is detected."""
+    fields: dict[str, str] = {}
+    """Where the file's field names differ from the usual ones, such as `{prompt: question, completion: answer}`."""
+
+
+class DataConfig(Section):
+    train: tuple[Source, ...]
+    """One path or source, or a list of them."""
+    validation: tuple[Source, ...] = ()
+    """One path or source, or a list of them. Each is scored on its own."""
+    validation_share: Share = 0.0
+    """Hold out this share of the training documents for validation."""
+    sequence_length: Annotated[int, Field(ge=2)] = 1024
+    """Tokens in a packed row."""
+    cache: Path | None = None
+    """The folder for tokenised data. By default `$BROADLOOM_CACHE`, else `~/.cache/broadloom`."""
+
+
+class TrainingConfig(Section):
+    steps: PositiveInt | None = None
+    """Length of the run in optimizer steps. Give this or `epochs`."""
+    epochs: PositiveFloat | None = None
+    """Length of the run in passes over the data."""
+    batch_size: PositiveInt = 8
+    """Rows in a step, over all ranks. Any number works on any layout."""
+    micro_batch_size: PositiveInt | None = None
+    """Rows that a rank runs at once. It changes speed and memory, never the result."""
+    precision: Precision | None = None
+    """Precision of the computation. By default `bf16` on a GPU and `fp32` on a CPU."""
+    device: Literal["cpu", "cuda"] | None = None
+    """By default `cuda` where there is a GPU."""
+    recompute_layers: NonNegativeInt | Literal["all"] | None = None
+    """Blocks whose activations are worked out again in the backward pass instead of kept: a count, or `all`."""
+    z_loss: NonNegativeFloat = 0.0
+    """Weight of the penalty on the squared log of the softmax's normaliser."""
+    evaluate_every: PositiveInt | None = None
+    """Steps between validations. There is always one at the end."""
+    evaluate_rows: PositiveInt | None = None
+    """Score at most this many rows of each validation set. By default all."""
+    time_limit_minutes: PositiveFloat | None = None
+    """Save and exit after this long. The same command goes on from there."""
+    max_skipped_steps: PositiveInt = 5
+    """Stop after this many steps in a row whose gradient isn't finite."""
+
+
+class OptimizerConfig(Section):
+    lr: NonNegativeFloat = 3e-4
+    """Peak learning rate."""
+    betas: tuple[Share, Share] = (0.9, 0.95)
+    """AdamW's decay rates for its two moments."""
+    eps: PositiveFloat = 1e-8
+    """AdamW's epsilon."""
+    weight_decay: NonNegativeFloat = 0.1
+    """Decoupled weight decay. It applies to matrices, and not to norms and biases."""
+    clip: NonNegativeFloat | None = 1.0
+    """Limit on the gradient's global norm. `null` or 0 turns clipping off."""
+    schedule: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
+    """How the learning rate falls after the warm-up. `wsd` holds it, then falls linearly over `decay_steps`."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the learning rate rises linearly to its peak."""
+    decay_steps: PositiveInt | None = None
+    """Length of the `wsd` schedule's decay. By default a tenth of the run."""
+    min_lr: NonNegativeFloat = 0.0
+    """The floor, which a decaying schedule reaches as the run ends."""
+    offload: bool = False
+    """Keep master weights and moments in pinned host memory, and stream them through the device."""
+
+
+class ParallelConfig(Section):
+    zero: Literal[1, 2, 3] = 3
+    """What data-parallel ranks shard: 1 the optimizer's state, 2 also the gradients, 3 also the weights."""
+    shard_ranks: PositiveInt | None = None
+    """Shard inside groups of this many ranks, and replicate across them. By default one group."""
+    reduce_precision: Literal["fp32", "bf16"] = "fp32"
+    """Precision in which gradients cross the link."""
+    tensor: PositiveInt = 1
+    """Ranks that split each matrix, and the tokens between the matrices."""
+    pipeline: PositiveInt = 1
+    """Ranks that split the layers."""
+    context: PositiveInt = 1
+    """Ranks that split each row's tokens, and the heads inside attention."""
+    stages_per_rank: PositiveInt = 1
+    """Pipeline stages on each rank, placed in a loop. More stages shrink the bubble."""
+    breadth: PositiveInt | None = None
+    """Micro-batches in a wave, which share one gather and one reduce. By default 1, and all under a pipeline."""
+    schedule: PipelineSchedule = "breadth_first"
+    """The order of a pipeline's work."""
+    defer_weight_gradients: bool = True
+    """Move weight-gradient products into a pipeline's bubble."""
+    timeout_minutes: PositiveFloat = 30
+    """How long a collective waits for a missing rank."""
+
+
+class CheckpointConfig(Section):
+    enabled: bool = True
+    """`false` saves neither checkpoints nor the final model, for measuring speed."""
+    every: PositiveInt = 500
+    """Steps between checkpoints. There is always one at the end."""
+    keep: PositiveInt = 2
+    """How many of the latest checkpoints stay."""
+    milestone_every: PositiveInt | None = None
+    """Also save at every multiple of this step, and never prune those."""
+    keep_best: bool = True
+    """Never prune the checkpoint with the lowest validation loss."""
+    branch_from: Path | None = None
+    """Start a new run from this checkpoint or run folder, at its step and with its optimizer state."""
+
+
+class DpoConfig(Section):
+    beta: PositiveFloat = 0.1
+    """Strength of the pull towards the reference model."""
+
+
+class DistillConfig(Section):
+    teacher: str
+    """A hub name, a Hugging Face folder or a run folder, with the student's vocabulary."""
+    temperature: PositiveFloat = 1.0
+    """Softens both distributions. The divergence is scaled by its square."""
+    label_weight: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """Share of the loss that is cross-entropy on the data's own tokens. The rest is the divergence."""
+
+
+class LoggingConfig(Section):
+    tensorboard: bool = False
+    """Write TensorBoard events into the run folder."""
+    wandb: str | None = None
+    """Log to this Weights & Biases project."""
+    profile_steps: tuple[PositiveInt, ...] = ()
+    """Write a profiler trace of each of these steps into the run folder."""
+
+
+class Config(Section):
+    output: Path
+    """The run folder."""
+    seed: NonNegativeInt = 0
+    """Decides the initial weights, the order of the data and dropout."""
+    objective: Objective = "pretrain"
+    """What is trained for."""
+    model: ModelConfig
+    data: DataConfig
+    training: TrainingConfig
+    optimizer: OptimizerConfig = OptimizerConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    dpo: DpoConfig = DpoConfig()
+    distill: DistillConfig | None = None
+    logging: LoggingConfig = LoggingConfig()

@@ -1,0 +1,1 @@
+"""Readers, the token cache and packed rows. No torch."""

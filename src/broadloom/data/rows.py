@@ -1,0 +1,40 @@
+"""What the data layer hands the trainer: packed rows of tokens."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+IGNORED = -100
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Arrays of shape [rows, sequence_length]. The unused end of a row is one more document, with no targets."""
+
+    tokens: NDArray[np.int64]
+    labels: NDArray[np.int64]  # the token that each slot must predict, or IGNORED
+    positions: NDArray[np.int64]  # 0 where a document or a row starts
+    # Only for preferences: 2 * pair for a chosen sequence, one more for its rejected one, and -1 on padding. A pair's
+    # number is fixed, below `RowSet.pairs`, and both its sequences lie in one row.
+    sequences: NDArray[np.int64] | None = None
+
+
+class RowSet(Protocol):
+    """A numbered sequence of rows. Any stretch of it is found without reading what comes before."""
+
+    @property
+    def length(self) -> int:
+        """The number of rows."""
+
+    @property
+    def pairs(self) -> int:
+        """The number of distinct preference pairs, which is 0 for other data."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when the content or order of the rows does, but not with their number or their files' place."""
+
+    def read(self, start: int, stop: int) -> Rows:
+        """Rows `start` up to `stop`. Those past the end are fillers with no targets."""

@@ -1,0 +1,65 @@
+"""The handle through which an op reads a weight and writes its gradient."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Backlog:
+    """While `products` is a list, weight-gradient products wait in it instead of running."""
+
+    products: list[Callable[[], None]] | None = None
+
+
+@dataclass(eq=False)
+class Weight:
+    """Views into the engine's slots, outside autograd.
+
+    An op keeps the handle for its backward pass, never `data`: the engine may lend the slot to another unit in
+    between, and fills it again before the backward pass reads it.
+    """
+
+    data: Tensor
+    grad: Tensor | None = None  # None when frozen
+    fresh: bool = True  # `grad` holds leftovers, so the next gradient overwrites it
+    backlog: Backlog = field(default_factory=Backlog)
+
+    def add_gradient(self, gradient: Tensor) -> None:
+        if self.grad is None:
+            return
+        if self.fresh:
+            self.grad.copy_(gradient)
+        else:
+            self.grad.add_(gradient)
+        self.fresh = False
+
+    def add_product(self, left: Tensor, right: Tensor) -> None:
+        """Add `left.T @ right` to the gradient, now or when the backlog is run. Neither may change meanwhile."""
+        if self.grad is None:
+            return
+        if self.backlog.products is None:
+            self._multiply(left, right)
+        else:
+            self.backlog.products.append(lambda: self._multiply(left, right))
+
+    def running_sum(self) -> Tensor:
+        """The gradient so far, zeroed if there is none, for an op that adds to only some of it."""
+        assert self.grad is not None
+        if self.fresh:
+            self.grad.zero_()
+            self.fresh = False
+        return self.grad
+
+    def _multiply(self, left: Tensor, right: Tensor) -> None:
+        assert self.grad is not None
+        beta = 0 if self.fresh else 1
+        if left.dtype == self.grad.dtype:
+            self.grad.addmm_(left.T, right, beta=beta)
+        elif left.is_cuda:
+            torch.addmm(self.grad, left.T, right, beta=beta, out_dtype=self.grad.dtype, out=self.grad)
+        else:
+            self.grad.addmm_(left.T.to(self.grad.dtype), right.to(self.grad.dtype), beta=beta)
+        self.fresh = False

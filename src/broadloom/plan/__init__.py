@@ -1,0 +1,1 @@
+"""Parameters, layouts, schedules and their costs, as plain data. No torch."""
