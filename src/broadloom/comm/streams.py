@@ -1,0 +1,44 @@
+"""A side stream for work that hides behind compute. On the CPU the same work runs in line."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import ClassVar
+
+import torch
+
+Mark = torch.cuda.Event | None
+"""A point in a stream's work. None is a point that has already passed."""
+
+
+class Lane:
+    # Called on a stream before each piece of work. Tests put delays here, to expose a missing wait.
+    disturb: ClassVar[Callable[[], None] | None] = None
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+
+    def mark(self) -> Mark:
+        """The point that the current stream has been given work up to."""
+        return None if self._stream is None else torch.cuda.current_stream().record_event()
+
+    def wait(self, mark: Mark) -> None:
+        """Make the current stream wait. The host doesn't."""
+        if mark is not None:
+            torch.cuda.current_stream().wait_event(mark)
+        if Lane.disturb:
+            Lane.disturb()
+
+    @contextmanager
+    def after(self, mark: Mark) -> Iterator[None]:
+        """Put the enclosed work on the side stream, behind `mark`."""
+        if self._stream is None:
+            yield
+            return
+        with torch.cuda.stream(self._stream):
+            self.wait(mark)
+            yield
+
+    def join(self) -> None:
+        """Make the current stream wait for all that the side stream has been given."""
+        if self._stream is not None:
+            torch.cuda.current_stream().wait_stream(self._stream)

@@ -1,0 +1,1 @@
+"""Flat state, the schedule runner, the optimizer and the drop-in `shard`."""

@@ -1,0 +1,1 @@
+"""The transformer, its parallel layers and the sources of its weights."""

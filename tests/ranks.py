@@ -1,0 +1,67 @@
+"""Run a function on several real ranks. They fork from a server that has imported torch, so starting them is cheap."""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+import traceback
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["tests.ranks", "torch._dynamo", "pydantic", "pytest", "rich.progress"])
+
+
+def run_ranks(function, ranks, *args, device="cpu", timeout=240):
+    """Call `function(*args)` on every rank of a new process group, and return the results in rank order.
+
+    The function must be importable. With `device="cuda"`, the ranks share one GPU over real NCCL.
+    """
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        job = (function, args, ranks, device, folder, dict(os.environ))
+        processes = [_CONTEXT.Process(target=_run_rank, args=(rank, *job)) for rank in range(ranks)]
+        for process in processes:
+            process.start()
+        try:
+            _wait_for(processes, folder, timeout)
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+        return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(ranks)]
+
+
+def _wait_for(processes, folder, timeout):
+    running = {process.sentinel: rank for rank, process in enumerate(processes)}
+    while running:
+        ended = wait(list(running), timeout)
+        assert ended, f"ranks {sorted(running.values())} hang"
+        for rank in map(running.pop, ended):
+            processes[rank].join()
+            errors = "\n".join(f"rank {path.stem}: {path.read_text()}" for path in sorted(folder.glob("*.error")))
+            assert processes[rank].exitcode == 0, errors or f"rank {rank} ended with {processes[rank].exitcode}"
+
+
+def _run_rank(rank, function, args, ranks, device, folder, environment):
+    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)
+    if device == "cuda":
+        # NCCL refuses two ranks on one card unless each poses as a host of its own.
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_NVLS_ENABLE="0")
+        os.environ.update(NCCL_IB_DISABLE="1", NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1")
+        torch.cuda.set_device(0)
+    try:
+        backend = "nccl" if device == "cuda" else "gloo"
+        dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=ranks)
+        (folder / f"{rank}.result").write_bytes(pickle.dumps(function(*args)))
+        dist.barrier()
+        if device == "cuda":
+            torch.cuda.synchronize()
+    except BaseException:
+        (folder / f"{rank}.error").write_text(traceback.format_exc())
+        os._exit(1)
+    os._exit(0)
