@@ -1,0 +1,131 @@
+"""Attention in plain torch that skips the same blocks as the kernels, for any device and floating-point type.
+
+One KV head and one chunk of queries at a time, it gathers the keys that the chunk reads. The backward pass works the
+probabilities out again, so memory stays linear in the length.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from broadloom.attention.mask import Mask, document_lengths
+
+CHUNK = 128  # queries; a multiple of every block size
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One chunk of one document's queries, under one KV head."""
+
+    queries: slice
+    heads: slice
+    kv_head: int
+    keys: Tensor  # token indices; those that only some of the queries read come last
+    hidden: Tensor  # bool [queries, 1, those last keys]
+
+    def rows(self, tensor: Tensor) -> Tensor:
+        """From [batch, tokens, heads, dim] to [batch, queries * group, dim]."""
+        return _widen(tensor[:, self.queries, self.heads]).flatten(1, 2)
+
+    def store_rows(self, tensor: Tensor, rows: Tensor) -> None:
+        tensor[:, self.queries, self.heads] = rows.unflatten(1, (len(self.hidden), -1))
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """From [batch, tokens, kv heads, dim] to [batch, keys, dim]."""
+        return _widen(tensor[:, :, self.kv_head].index_select(1, self.keys))
+
+    def scores(self, queries: Tensor, keys: Tensor) -> Tensor:
+        scores = queries @ keys.mT
+        edge = scores.unflatten(1, (len(self.hidden), -1))[..., len(self.keys) - self.hidden.shape[2] :]
+        edge.masked_fill_(self.hidden, -torch.inf)
+        return scores
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, mask: Mask, scale: float
+) -> tuple[Tensor, Tensor]:
+    """The output, and the log-sum-exp of the scores as [batch, heads, tokens]."""
+    out = q.new_zeros(q.shape)
+    lse = q.new_full((q.shape[0], q.shape[2], q.shape[1]), -torch.inf, dtype=wide_dtype(q))
+    for piece in _pieces(q, k, cu_seqlens, mask):
+        scores = piece.scores(piece.rows(q) * scale, piece.gather(k))
+        # A row that reads nothing has a peak of -inf and a total of 0. Any other row's total is at least 1.
+        peak = scores.amax(dim=-1, keepdim=True).clamp_(min=torch.finfo(scores.dtype).min)
+        weights = scores.sub_(peak).exp_()
+        total = weights.sum(dim=-1, keepdim=True)
+        piece.store_rows(out, weights @ piece.gather(v) / total.clamp(min=1))
+        piece.store_rows(lse.mT[..., None], peak + total.log())
+    return out, lse
+
+
+def backward(
+    grad_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    cu_seqlens: Tensor | None,
+    mask: Mask,
+    scale: float,
+) -> Tensor:
+    """The gradients of q, k and v, joined along the heads."""
+    heads = [q.shape[2], k.shape[2], v.shape[2]]
+    grads = q.new_zeros((*q.shape[:2], sum(heads), q.shape[3]), dtype=wide_dtype(q))
+    grad_q, grad_k, grad_v = grads.split(heads, dim=2)
+    finite_lse = lse.mT[..., None].nan_to_num(nan=torch.nan, neginf=0)
+    for piece in _pieces(q, k, cu_seqlens, mask):
+        queries, keys, grad_rows = piece.rows(q) * scale, piece.gather(k), piece.rows(grad_out)
+        weights = piece.scores(queries, keys).sub_(piece.rows(finite_lse)).exp_()
+        delta = (grad_rows * piece.rows(out)).sum(dim=-1, keepdim=True)
+        grad_scores = (grad_rows @ piece.gather(v).mT).sub_(delta).mul_(weights)
+        piece.store_rows(grad_q, grad_scores @ keys * scale)
+        grad_k[:, :, piece.kv_head].index_add_(1, piece.keys, grad_scores.mT @ queries)
+        grad_v[:, :, piece.kv_head].index_add_(1, piece.keys, weights.mT @ grad_rows)
+    return grads.to(q.dtype)
+
+
+def wide_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    return tensor.to(wide_dtype(tensor))
+
+
+def _pieces(q: Tensor, k: Tensor, cu_seqlens: Tensor | None, mask: Mask) -> Iterator[Piece]:
+    tokens, kv_heads = k.shape[1:3]
+    group, cached = q.shape[2] // kv_heads, tokens - q.shape[1]
+    lengths = [tokens] if cu_seqlens is None else document_lengths(cu_seqlens, tokens)
+    if mask.pattern is not None:
+        mask.pattern.check(mask.total_heads, max(lengths, default=0))
+    for start, length in zip(accumulate(lengths, initial=0), lengths, strict=False):
+        for head in range(kv_heads):
+            for chunk in range(cached - cached % CHUNK, length, CHUNK):
+                first, stop = max(chunk, cached), min(chunk + CHUNK, length)
+                keys, hidden = _keys_read(mask, mask.first_head + head, first, stop)
+                if len(keys):
+                    queries = slice(start + first - cached, start + stop - cached)
+                    heads = slice(head * group, (head + 1) * group)
+                    yield Piece(queries, heads, head, (start + keys).to(q.device), hidden[:, None].to(q.device))
+
+
+def _keys_read(mask: Mask, head: int, first: int, stop: int) -> tuple[Tensor, Tensor]:
+    """The keys of the queries at positions `first` up to `stop`, and which of the last keys each must not see."""
+    pattern, window = mask.pattern, mask.window or stop
+    queries, keys = torch.arange(first, stop)[:, None], torch.arange(max(first - window + 1, 0), stop)
+    read_by_all = (keys <= first) & (keys >= stop - window)
+    edge = ~read_by_all
+    if pattern is not None:
+        blocks = torch.arange((stop - 1) // pattern.block + 1)
+        kept = pattern.keeps(head, blocks[first // pattern.block :, None], blocks, mask.total_heads)
+        read_by_all &= kept.all(dim=0)[keys // pattern.block]
+        edge = kept.any(dim=0)[keys // pattern.block] & ~read_by_all
+    edge_keys = keys[edge]
+    visible = (edge_keys <= queries) & (edge_keys > queries - window)
+    if pattern is not None:
+        visible &= pattern.keeps(head, queries // pattern.block, edge_keys // pattern.block, mask.total_heads)
+    return torch.cat([keys[read_by_all], edge_keys]), ~visible

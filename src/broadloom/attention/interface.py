@@ -1,0 +1,160 @@
+"""The attention functions, and their choice of backend."""
+
+import logging
+from functools import cache
+from importlib.util import find_spec
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from broadloom.attention.checks import check_bounds, check_tensors, checked_mask, checked_scale
+from broadloom.attention.mask import Mask, document_lengths
+from broadloom.attention.operators import attend
+from broadloom.attention.patterns import Pattern
+from broadloom.errors import BroadloomError
+
+Backend = Literal["cudnn", "triton", "torch"]
+
+_HAS_TRITON = find_spec("triton") is not None
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pattern: Pattern | None = None,
+    *,
+    cu_seqlens: Tensor | None = None,
+    window: int | None = None,
+    scale: float | None = None,
+    kv_head_offset: int = 0,
+    total_kv_heads: int | None = None,
+) -> Tensor:
+    """Causal attention. The result has the shape of q.
+
+    Args:
+        q: [batch, tokens, heads, dim], or [tokens, heads, dim] with `cu_seqlens`. Strided views aren't copied.
+        k: Like q, with a number of KV heads that divides q's heads.
+        v: Like k.
+        pattern: The blocks that each KV head reads. `None` reads them all.
+        cu_seqlens: For packed documents, 0 and then the end of each, on q's device. Documents may be empty, and never
+            see each other. Pass the same tensor to every layer: what is worked out from it is cached.
+        window: A query reads at most this many tokens, its own included.
+        scale: Multiplies the scores. By default `dim ** -0.5`.
+        kv_head_offset: Where ranks split the heads, the global index of this rank's first KV head.
+        total_kv_heads: Where ranks split the heads, the number of KV heads over all of them.
+    """
+    q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    check_tensors(q, k, v, packed=cu_seqlens is not None)
+    mask, scale = checked_mask(pattern, window, k, kv_head_offset, total_kv_heads), checked_scale(scale, q)
+    backend = attention_backend(q, pattern, cu_seqlens=cu_seqlens, window=window)
+    if cu_seqlens is not None:
+        check_bounds(cu_seqlens, q)
+        return _packed(q[None], k[None], v[None], cu_seqlens, mask, scale, backend).squeeze(0)
+    if backend == "cudnn":
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return _dense(_aligned(q), _aligned(k), _aligned(v), scale)
+    if backend == "triton":
+        return attend(q, k, v, None, mask, scale, kernels=True)[0]
+    return _in_torch(q, k, v, mask, scale)
+
+
+def prefill_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pattern: Pattern | None = None,
+    *,
+    window: int | None = None,
+    scale: float | None = None,
+    kv_head_offset: int = 0,
+    total_kv_heads: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Attention for the last tokens of a sequence, with no gradient: k and v start at position 0 and end where q does.
+
+    Returns the output, and the natural log-sum-exp of the scaled scores as [batch, heads, queries], by which results
+    over separate sets of keys can be merged. Keys that the pattern skips may hold any finite values.
+    """
+    q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    check_tensors(q, k, v, packed=False, cached_keys=True)
+    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+        raise BroadloomError("prefill_attention has no gradient. Call it under torch.no_grad(), or use attention.")
+    mask = checked_mask(pattern, window, k, kv_head_offset, total_kv_heads)
+    return attend(q, k, v, None, mask, checked_scale(scale, q), kernels=_kernels_fit(q))
+
+
+def attention_backend(
+    q: Tensor, pattern: Pattern | None = None, *, cu_seqlens: Tensor | None = None, window: int | None = None
+) -> Backend:
+    """The backend that `attention` takes with these arguments. Only q's shape, type and device matter."""
+    if not _kernels_fit(q):
+        return "torch"
+    tokens, dim = q.shape[-3], q.shape[-1]
+    dense = pattern is None and cu_seqlens is None and (window is None or window >= tokens)
+    # cuDNN adds up the gradient of q in no fixed order, and builds a new plan for every length.
+    suits_cudnn = dim <= 128 and dim % 8 == 0 and tokens >= 128 and not torch.are_deterministic_algorithms_enabled()
+    return "cudnn" if dense and suits_cudnn and torch.version.cuda is not None else "triton"
+
+
+def _kernels_fit(q: Tensor) -> bool:
+    if not q.is_cuda or q.dtype not in (torch.bfloat16, torch.float16) or q.numel() == 0:
+        return False
+    if _HAS_TRITON and q.shape[-1] <= 256 and torch.cuda.get_device_capability(q.device)[0] >= 8:
+        return True
+    if not torch.compiler.is_compiling():
+        _warn_of_slow_path()
+    return False
+
+
+@cache
+def _warn_of_slow_path() -> None:
+    logging.getLogger(__name__).warning(
+        "Attention runs in plain torch, which is slow. Its kernels need Triton, an Ampere or later GPU, "
+        "and a head size of at most 256."
+    )
+
+
+def _packed(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, mask: Mask, scale: float, backend: Backend) -> Tensor:
+    # A compiled graph can't depend on the lengths, so there the operator walks the documents.
+    if backend == "triton" or torch.compiler.is_compiling() or q.numel() == 0:
+        return attend(q, k, v, cu_seqlens, mask, scale, kernels=backend == "triton")[0]
+    lengths = [length for length in document_lengths(cu_seqlens, q.shape[1]) if length]
+    documents = zip(q.split(lengths, dim=1), k.split(lengths, dim=1), v.split(lengths, dim=1), strict=True)
+    return torch.cat([_in_torch(queries, keys, values, mask, scale) for queries, keys, values in documents], dim=1)
+
+
+def _in_torch(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> Tensor:
+    if not mask.is_dense(q.shape[1]) or q.numel() == 0:
+        return attend(q, k, v, None, mask, scale, kernels=False)[0]
+    if q.is_cuda:
+        # With grouped heads in fp32, torch would fall back to a tokens-by-tokens array.
+        group = q.shape[2] // k.shape[2]
+        k, v = k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
+    return _dense(q, k, v, scale)
+
+
+def _dense(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    grouped = bool(q.shape[1] != k.shape[1])
+    out = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=grouped)
+    # Torch's fused kernels lay the output out like q, so this copies nothing.
+    return out.transpose(1, 2).contiguous()
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """cuDNN reads rows in pieces of 16 bytes."""
+    *outer, inner = tensor.stride()
+    offset = 0 if torch.compiler.is_compiling() else tensor.storage_offset()
+    if inner == 1 and offset % 8 == 0 and all(stride > 0 and stride % 8 == 0 for stride in outer):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    device = tensor.device.type
+    if device in ("cpu", "cuda") and torch.is_autocast_enabled(device) and tensor.dtype == torch.float32:
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor

@@ -1,0 +1,79 @@
+"""Block-skipping attention as two torch operators, which autograd and `torch.compile` treat as opaque.
+
+They are registered at the low level because `torch.library.custom_op` imports the whole compiler on its first call.
+"""
+
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from broadloom.attention import blockwise
+from broadloom.attention.mask import Mask
+
+_OPTIONS = "Tensor? cu_seqlens, Tensor? blocks, SymInt[] mask, float scale, bool kernels"
+_library = torch.library.Library("broadloom", "FRAGMENT")
+_library.define(f"attention(Tensor q, Tensor k, Tensor v, {_OPTIONS}) -> (Tensor, Tensor)")
+_library.define(
+    f"attention_backward(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, {_OPTIONS}) -> Tensor"
+)
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, mask: Mask, scale: float, *, kernels: bool
+) -> tuple[Tensor, Tensor]:
+    """The output for [batch, tokens, heads, dim] inputs, and the log-sum-exp as [batch, heads, tokens].
+
+    With `cu_seqlens` the batch is 1. Without it, q may be shorter than k: it then holds the last tokens.
+    """
+    numbers, blocks = mask.encode()
+    return torch.ops.broadloom.attention(q, k, v, cu_seqlens, blocks, numbers, scale, kernels)
+
+
+def _implementation(kernels: bool) -> ModuleType:
+    return import_module("broadloom.attention.kernels.launch") if kernels else blockwise
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    *tensors, blocks, numbers, scale, kernels = arguments
+    with torch.autocast(tensors[0].device.type, enabled=False):
+        return _implementation(kernels).forward(*tensors, Mask.decode(numbers, blocks), scale)
+
+
+def _backward(*arguments: Any) -> Tensor:
+    *tensors, blocks, numbers, scale, kernels = arguments
+    with torch.autocast(tensors[0].device.type, enabled=False):
+        return _implementation(kernels).backward(*tensors, Mask.decode(numbers, blocks), scale)
+
+
+def _forward_shapes(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), q.new_empty((q.shape[0], q.shape[2], q.shape[1]), dtype=blockwise.wide_dtype(q))
+
+
+def _backward_shapes(grad_out: Tensor, q: Tensor, k: Tensor, *_: Any) -> Tensor:
+    return q.new_empty((*q.shape[:2], q.shape[2] + 2 * k.shape[2], q.shape[3]))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    q, k, v, cu_seqlens, blocks, *ctx.options = inputs
+    ctx.save_for_backward(q, k, v, *output, cu_seqlens, blocks)
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, grad_out: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
+    if grad_out is None:
+        return (None,) * 8
+    q, k, *others = ctx.saved_tensors
+    grads = torch.ops.broadloom.attention_backward(grad_out, q, k, *others, *ctx.options)
+    # Views of one buffer, laid out as the gradient of a fused QKV product.
+    return *grads.split([q.shape[2], k.shape[2], k.shape[2]], dim=2), None, None, None, None, None
+
+
+_library.impl("attention", _forward, "CompositeExplicitAutograd")
+_library.impl("attention_backward", _backward, "CompositeExplicitAutograd")
+torch.library.register_fake("broadloom::attention", _forward_shapes, lib=_library)
+torch.library.register_fake("broadloom::attention_backward", _backward_shapes, lib=_library)
+torch.library.register_autograd("broadloom::attention", _differentiate, setup_context=_save, lib=_library)
