@@ -1,0 +1,101 @@
+"""Finds a model's files, given a hub name, a Hugging Face folder, a run folder or a checkpoint."""
+
+import re
+from functools import cache
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from broadloom.config.jsonfile import read_json
+from broadloom.errors import BroadloomError
+
+CHECKPOINTS = "checkpoints"
+MANIFEST = "manifest.json"
+EXPORT = "model"
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_CHECKPOINT_NAME = re.compile(r"step-([0-9]{1,18})")
+
+
+def model_folder(name: str | Path, weights: bool = False) -> Path:
+    """The folder with a model's config.json and tokenizer files. A hub model's weights are fetched only if asked for.
+
+    A run folder stands for its newest checkpoint, or for its export once the checkpoints are gone.
+    """
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return _inside_run(path) if is_run_folder(path) else path
+    if path.exists():
+        raise BroadloomError(f"{name} is a file. Give the model's folder, which holds its config.json.")
+    if not _HUB_NAME.fullmatch(str(name)):
+        raise BroadloomError(f"{name}: there is no such folder. Give a model's folder, a run folder or a hub name.")
+    folder = _download(str(name), ("*.json", "*.jinja"))
+    if weights:
+        _download(str(name), tuple(weight_files(folder).values() or [WEIGHTS]), revision=folder.name)
+    return folder
+
+
+def is_run_folder(path: Path) -> bool:
+    return (path / "config.yaml").is_file() and not (path / "config.json").exists()
+
+
+def checkpoint_folders(run: Path) -> dict[int, Path]:
+    """A run's published checkpoints by step, newest first. They may have been damaged since."""
+    matches = ((_CHECKPOINT_NAME.fullmatch(path.name), path) for path in (run / CHECKPOINTS).glob("step-*"))
+    return dict(sorted(((int(match[1]), path) for match, path in matches if match), reverse=True))
+
+
+def weight_files(folder: Path) -> dict[str, str]:
+    """The file that holds each weight of a sharded model. Empty if the model isn't sharded."""
+    index = folder / WEIGHTS_INDEX
+    if not index.exists() or (folder / WEIGHTS).exists():  # transformers prefers the single file too
+        return {}
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict) or not files:
+        raise BroadloomError(f"{index} has no weight_map. Fetch or save the model again.")
+    for weight, file in files.items():
+        if not isinstance(file, str) or not is_inside(file) or not file.endswith(".safetensors"):
+            raise BroadloomError(f"{index}: {weight} must lie in a .safetensors file of this folder, not in {file!r}.")
+    return files
+
+
+def is_inside(relative: str) -> bool:
+    """Whether a name from an index stays in its folder. Links are fine: the hub's cache is made of them."""
+    path = PurePosixPath(relative)
+    return len(relative) < 256 and not path.is_absolute() and ".." not in path.parts and relative.isprintable()
+
+
+def _inside_run(run: Path) -> Path:
+    published = [folder for folder in checkpoint_folders(run).values() if (folder / MANIFEST).is_file()]
+    for folder in (*published, run / EXPORT):
+        if (folder / "config.json").is_file():
+            return folder
+    raise BroadloomError(f"The run in {run} has no checkpoint yet. Let it train until it has saved one.")
+
+
+@cache
+def _download(name: str, patterns: tuple[str, ...], revision: str | None = None) -> Path:
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class SlowOnly(tqdm):
+        """Shows no bar off a terminal, or for files that are in the cache already."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"delay": 2, "disable": None})
+
+    try:
+        files = sorted(set(patterns))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=files, tqdm_class=SlowOnly))
+    except errors.GatedRepoError:
+        raise BroadloomError(
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise BroadloomError(
+            f"{name} is neither a folder nor a model on the hub. Check the name; for a private model, `hf auth login`."
+        ) from None
+    except Exception as error:  # the hub's client lets its HTTP library's own errors through
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise BroadloomError(f"{name} isn't a folder, and fetching it from the hub failed: {cause}") from None
