@@ -1,5 +1,11 @@
+import os
+
 import pytest
 import torch
+
+# Triton reads this when it is imported. Without a GPU, kernels are checked in its interpreter.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_collection_modifyitems(items):

@@ -1,1 +1,33 @@
-"""Fused operations, each with a plain reference and a Triton kernel."""
+"""Fused operations. Each module holds an op and its plain reference; `kernels` holds its namesake in Triton."""
+
+from broadloom.ops.activation import gelu, swiglu
+from broadloom.ops.dispatch import uses_kernels
+from broadloom.ops.embedding import embed, embed_backward
+from broadloom.ops.head import Vocabulary, cross_entropy, distillation, token_losses
+from broadloom.ops.norm import add_norm
+from broadloom.ops.optimizer import AdamWStep, adamw, squared_norm
+from broadloom.ops.products import linear
+from broadloom.ops.rotary import HeadNorms, Rotation, split_and_rotate
+from broadloom.ops.weight import Backlog, Weight
+
+__all__ = [
+    "AdamWStep",
+    "Backlog",
+    "HeadNorms",
+    "Rotation",
+    "Vocabulary",
+    "Weight",
+    "adamw",
+    "add_norm",
+    "cross_entropy",
+    "distillation",
+    "embed",
+    "embed_backward",
+    "gelu",
+    "linear",
+    "split_and_rotate",
+    "squared_norm",
+    "swiglu",
+    "token_losses",
+    "uses_kernels",
+]

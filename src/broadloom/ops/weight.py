@@ -41,9 +41,9 @@ class Weight:
         if self.grad is None:
             return
         if self.backlog.products is None:
-            self._multiply(left, right)
+            self.add_product_now(left, right)
         else:
-            self.backlog.products.append(lambda: self._multiply(left, right))
+            self.backlog.products.append(lambda: self.add_product_now(left, right))
 
     def running_sum(self) -> Tensor:
         """The gradient so far, zeroed if there is none, for an op that adds to only some of it."""
@@ -53,8 +53,13 @@ class Weight:
             self.fresh = False
         return self.grad
 
-    def _multiply(self, left: Tensor, right: Tensor) -> None:
-        assert self.grad is not None
+    def add_product_now(self, left: Tensor, right: Tensor) -> None:
+        """Add `left.T @ right` to the gradient, for a caller that is about to reuse an operand's memory."""
+        if self.grad is None:
+            return
+        if len(left) == 0:
+            self.running_sum()
+            return
         beta = 0 if self.fresh else 1
         if left.dtype == self.grad.dtype:
             self.grad.addmm_(left.T, right, beta=beta)

@@ -1,0 +1,49 @@
+"""Runs a plain reference on the CPU, and the Triton kernel of the same name on a GPU."""
+
+import functools
+import importlib
+import importlib.util
+import logging
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+@functools.cache
+def uses_kernels(device: torch.device) -> bool:
+    """Whether ops on this device run Triton kernels rather than their references."""
+    if device.type != "cuda":
+        return False
+    if importlib.util.find_spec("triton") is None:
+        logging.getLogger(__name__).warning("Triton isn't installed, so the GPU runs the slow reference of each op.")
+        return False
+    return True
+
+
+def has_kernel(
+    reference: Callable[Concatenate[Tensor, Arguments], Result],
+) -> Callable[Concatenate[Tensor, Arguments], Result]:
+    """Pair `ops.NAME.function` with `ops.kernels.NAME.function`, which is imported when a GPU first needs it."""
+    package, _, name = reference.__module__.rpartition(".")
+
+    @functools.cache
+    def kernel() -> Callable[Concatenate[Tensor, Arguments], Result]:
+        return getattr(importlib.import_module(f"{package}.kernels.{name}"), reference.__name__)
+
+    @functools.wraps(reference)
+    def run(first: Tensor, /, *rest: Arguments.args, **named: Arguments.kwargs) -> Result:
+        # A grid of no programs can't be launched.
+        chosen = kernel() if first.numel() and uses_kernels(first.device) else reference
+        return chosen(first, *rest, **named)
+
+    return run
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """The references, like the kernels, compute in at least fp32 and round once."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

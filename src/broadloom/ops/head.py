@@ -1,0 +1,124 @@
+"""The output head and its losses, a chunk of tokens at a time, so that all the logits never exist at once.
+
+A chunk's logits are turned into their own gradient and multiplied out at once, as in Liger (arXiv 2410.10989). So
+these functions stand outside autograd: they return the hidden states' gradient, and add the weight's to its handle.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from broadloom.comm.group import ALONE, Group
+from broadloom.ops.softmax import cross_entropy_in_place, distillation_in_place, softmax_statistics
+from broadloom.ops.weight import Weight
+
+IGNORED = -100
+
+# On a GPU, 4096 tokens of a 128k vocabulary: with fewer, adding to the fp32 weight gradient bounds the product.
+GPU_CHUNK_LOGITS = 2**29
+CPU_CHUNK_LOGITS = 2**24
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """This rank's slice of the head: `size` tokens from `first_id` on, then padding to one length on all ranks."""
+
+    weight: Weight
+    first_id: int
+    size: int
+    group: Group = ALONE
+
+
+@torch.no_grad()
+def token_losses(hidden: Tensor, vocabulary: Vocabulary, labels: Tensor) -> Tensor:
+    """Each token's cross-entropy in fp32, and 0 where its label is -100."""
+    columns = labels - vocabulary.first_id
+    losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+    for chunk, logits in _chunks(hidden, vocabulary):
+        log_sum, picked = _statistics(logits, vocabulary, columns[chunk])
+        losses[chunk] = log_sum - picked
+    return losses.masked_fill_(labels == IGNORED, 0)
+
+
+@torch.no_grad()
+def cross_entropy(
+    hidden: Tensor, vocabulary: Vocabulary, labels: Tensor, scale: Tensor, z_loss: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """Each token's loss, z-loss included, and the gradient of `sum(scale * losses)` with respect to `hidden`.
+
+    With the vocabulary split over a group, every rank gets the whole losses and its own term of the gradient.
+    """
+    columns, ignored = labels - vocabulary.first_id, labels == IGNORED
+    scale = scale.masked_fill(ignored, 0).contiguous()
+    statistics = hidden.new_empty((2, len(hidden)), dtype=torch.float32)
+    gradient = hidden.new_empty(hidden.shape)
+    for chunk, logits in _chunks(hidden, vocabulary):
+        known = None if vocabulary.group.size == 1 else _statistics(logits, vocabulary, columns[chunk])
+        statistics[:, chunk] = cross_entropy_in_place(
+            logits, vocabulary.size, columns[chunk], scale[chunk], z_loss, known
+        )
+        _multiply_out(logits, hidden[chunk], vocabulary.weight, gradient[chunk])
+    log_sum, picked = statistics
+    losses = (log_sum - picked).addcmul_(log_sum, log_sum, value=z_loss)
+    return losses.masked_fill_(ignored, 0), gradient
+
+
+@torch.no_grad()
+def distillation(
+    hidden: Tensor,
+    vocabulary: Vocabulary,
+    teacher_hidden: Tensor,
+    teacher_vocabulary: Vocabulary,
+    labels: Tensor,
+    scale: Tensor | None,
+    temperature: float,
+    label_weight: float,
+) -> tuple[Tensor, Tensor | None]:
+    """Like `cross_entropy`, for `(1 - w) * T^2 * KL(teacher || student) + w * cross-entropy` (arXiv 1503.02531).
+
+    The two vocabularies hold the same tokens. Without `scale`, no gradient is worked out.
+    """
+    columns, ignored = labels - vocabulary.first_id, labels == IGNORED
+    losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+    gradient = None if scale is None else hidden.new_empty(hidden.shape)
+    scale = torch.zeros_like(losses) if scale is None else scale.masked_fill(ignored, 0).contiguous()
+    for chunk, logits in _chunks(hidden, vocabulary):
+        teacher_logits = teacher_hidden[chunk] @ teacher_vocabulary.weight.data.T
+        log_sum, picked = _statistics(logits, vocabulary, columns[chunk])
+        soft = log_sum if temperature == 1 else _statistics(logits, vocabulary, columns[chunk], temperature)[0]
+        log_sums = torch.stack([log_sum, soft, _statistics(teacher_logits, vocabulary, columns[chunk], temperature)[0]])
+        divergence = distillation_in_place(
+            logits, teacher_logits, vocabulary.size, columns[chunk], scale[chunk], log_sums, temperature, label_weight
+        )
+        del teacher_logits
+        losses[chunk] = torch.lerp(temperature**2 * vocabulary.group.sum(divergence), log_sum - picked, label_weight)
+        if gradient is not None:
+            _multiply_out(logits, hidden[chunk], vocabulary.weight, gradient[chunk])
+    return losses.masked_fill_(ignored, 0), gradient
+
+
+def _chunks(hidden: Tensor, vocabulary: Vocabulary) -> Iterator[tuple[slice, Tensor]]:
+    """Each chunk's tokens and their logits, in one buffer that the next chunk overwrites."""
+    tokens, weight = len(hidden), vocabulary.weight.data
+    most = max(1, (GPU_CHUNK_LOGITS if hidden.is_cuda else CPU_CHUNK_LOGITS) // len(weight))
+    length = 1 << (most.bit_length() - 1)  # a power of two, so that the products are made of whole tiles
+    buffer = hidden.new_empty((min(length, tokens), len(weight)))
+    for start in range(0, tokens, length):
+        chunk = slice(start, min(start + length, tokens))
+        yield chunk, torch.mm(hidden[chunk], weight.T, out=buffer[: chunk.stop - start])
+
+
+def _statistics(logits: Tensor, vocabulary: Vocabulary, columns: Tensor, temperature: float = 1.0) -> Tensor:
+    """`softmax_statistics` over the whole vocabulary."""
+    own, group = softmax_statistics(logits, vocabulary.size, columns, temperature), vocabulary.group
+    if group.size == 1:
+        return own
+    every = group.all_gather(own.new_empty((group.size, *own.shape)), own)
+    return torch.stack([every[:, 0].logsumexp(0), every[:, 1].sum(0)])
+
+
+def _multiply_out(logit_gradient: Tensor, hidden: Tensor, weight: Weight, hidden_gradient: Tensor) -> None:
+    torch.mm(logit_gradient, weight.data, out=hidden_gradient)
+    weight.add_product_now(logit_gradient, hidden)

@@ -1,0 +1,58 @@
+"""Kernels of `ops.activation`."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from broadloom.ops.kernels.launch import warps_for
+
+TILE = 2048  # elements
+
+
+def swiglu_forward(gate_up: Tensor) -> Tensor:
+    result = gate_up.new_empty((len(gate_up), gate_up.shape[1] // 2))
+    _launch(gate_up, result, backward=False)
+    return result
+
+
+def swiglu_backward(gate_up: Tensor, gradient: Tensor) -> None:
+    _launch(gate_up, gradient.contiguous(), backward=True)
+
+
+def _launch(gate_up: Tensor, narrow: Tensor, backward: bool) -> None:
+    tokens, width = narrow.shape
+    columns = min(max(width & -width, 128), TILE)  # a power of two that divides the width wastes no threads
+    rows = TILE // columns
+    programs = triton.cdiv(tokens, rows) * triton.cdiv(width, columns)
+    _swiglu[(programs,)](gate_up, narrow, tokens, backward, width, rows, columns, num_warps=warps_for(TILE))
+
+
+@triton.jit
+def gated(gate, up):
+    return gate * tl.sigmoid(gate) * up
+
+
+@triton.jit
+def gated_gradients(gate, up, gradient):
+    sigmoid = tl.sigmoid(gate)
+    silu = gate * sigmoid
+    return gradient * up * (sigmoid + silu * (1 - sigmoid)), gradient * silu
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _swiglu(
+    gate_up, narrow, tokens, BACKWARD: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """`narrow` is the result, or in the backward pass its gradient."""
+    across = (WIDTH + COLUMNS - 1) // COLUMNS
+    row = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (row < tokens) & (column < WIDTH)
+    gates, narrow = gate_up + row * 2 * WIDTH + column, narrow + row * WIDTH + column
+    gate, up = tl.load(gates, inside).to(tl.float32), tl.load(gates + WIDTH, inside).to(tl.float32)
+    if BACKWARD:
+        gate_gradient, up_gradient = gated_gradients(gate, up, tl.load(narrow, inside).to(tl.float32))
+        tl.store(gates, gate_gradient, inside)
+        tl.store(gates + WIDTH, up_gradient, inside)
+    else:
+        tl.store(narrow, gated(gate, up), inside)

@@ -1,0 +1,16 @@
+"""Sizes that the launchers share."""
+
+import functools
+
+import torch
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    """On the CPU, Triton's interpreter stands for a device with two."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+
+
+def warps_for(elements: int) -> int:
+    """Warps for a tile of this power of two, such that a thread has two 16-byte loads of bf16 in flight."""
+    return min(max(elements // 512, 1), 32)

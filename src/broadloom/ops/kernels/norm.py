@@ -1,0 +1,114 @@
+"""Kernels of `ops.norm`. A program holds whole rows in registers, so each tensor crosses memory once."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from broadloom.ops.kernels.launch import multiprocessors, warps_for
+
+TILE = 4096  # elements
+PROGRAMS_PER_MULTIPROCESSOR = 2
+STAGES = 3
+
+
+def add_norm_forward(
+    stream: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    tokens, width = stream.shape
+    rows, columns = _tile(width)
+    summed = stream if update is None else stream.new_empty(stream.shape)
+    normed = stream.new_empty(stream.shape)
+    _forward[(triton.cdiv(tokens, rows),)](
+        stream.contiguous(), _contiguous(update), weight, bias, summed, normed, tokens, eps,
+        width, rows, columns, num_warps=warps_for(rows * columns),
+    )  # fmt: skip
+    return summed, normed
+
+
+def add_norm_backward(
+    stream: Tensor,
+    normed_gradient: Tensor,
+    stream_gradient: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    centred: bool,
+    trained: bool,
+) -> tuple[Tensor, Tensor | None]:
+    tokens, width = stream.shape
+    rows, columns = _tile(width)
+    programs = min(triton.cdiv(tokens, rows), PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(stream.device))
+    gradient = stream.new_empty(stream.shape)
+    weight_sums = stream.new_empty((programs, width), dtype=torch.float32) if trained else None
+    stages = STAGES if columns * stream.element_size() <= 16384 else 1  # wider rows overflow shared memory
+    _backward[(programs,)](
+        stream.contiguous(), normed_gradient.contiguous(), _contiguous(stream_gradient), weight, gradient, weight_sums,
+        tokens, eps, centred, width, rows, columns, stages, num_warps=warps_for(rows * columns),
+    )  # fmt: skip
+    return gradient, None if weight_sums is None else weight_sums.sum(0)
+
+
+def _tile(width: int) -> tuple[int, int]:
+    columns = triton.next_power_of_2(width)
+    return max(1, TILE // columns), columns
+
+
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+@triton.jit
+def _less_mean(x, inside, WIDTH: tl.constexpr):
+    return tl.where(inside, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _forward(
+    stream, update, weight, bias, summed, normed, tokens, eps,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    place, inside = row * WIDTH + column, (row < tokens) & (column < WIDTH)
+    x = tl.load(stream + place, inside, 0.0)
+    if update is not None:
+        x = (x.to(tl.float32) + tl.load(update + place, inside, 0.0).to(tl.float32)).to(x.dtype)
+        tl.store(summed + place, x, inside)
+    x = x.to(tl.float32)
+    if bias is not None:
+        x = _less_mean(x, inside, WIDTH)
+    x *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + eps)
+    x *= tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
+    if bias is not None:
+        x += tl.load(bias + column, column < WIDTH, 0.0).to(tl.float32)
+    tl.store(normed + place, x, inside)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _backward(
+    stream, normed_gradient, stream_gradient, weight, gradient, weight_sums, tokens, eps,
+    CENTRED: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """Each program walks over many tiles, and leaves one partial sum of the weight's gradient."""
+    column = tl.arange(0, COLUMNS)[None, :]
+    gain = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
+    weight_sum = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in tl.range(tl.program_id(0) * ROWS, tokens, tl.num_programs(0) * ROWS, num_stages=STAGES):
+        row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+        place, inside = row * WIDTH + column, (row < tokens) & (column < WIDTH)
+        x = tl.load(stream + place, inside, 0.0).to(tl.float32)
+        dy = tl.load(normed_gradient + place, inside, 0.0).to(tl.float32)
+        if CENTRED:
+            x = _less_mean(x, inside, WIDTH)
+        factor = tl.where(row < tokens, tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + eps), 0.0)
+        x *= factor
+        weight_sum += dy * x
+        dy *= gain
+        dx = (dy - x * (tl.sum(dy * x, 1)[:, None] / WIDTH)) * factor
+        if CENTRED:
+            dx = _less_mean(dx, inside, WIDTH)
+        if stream_gradient is not None:
+            dx += tl.load(stream_gradient + place, inside, 0.0).to(tl.float32)
+        tl.store(gradient + place, dx, inside)
+    if weight_sums is not None:
+        tl.store(weight_sums + tl.program_id(0) * WIDTH + column, tl.sum(weight_sum, 0)[None, :], column < WIDTH)

@@ -1,0 +1,69 @@
+"""Kernels of `ops.optimizer`."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from broadloom.ops.optimizer import AdamWStep
+
+NORM_TILE = 16384
+UPDATE_TILE = 2048
+
+
+def squared_norm(flat: Tensor) -> Tensor:
+    sums = flat.new_empty(triton.cdiv(len(flat), NORM_TILE), dtype=torch.float32)
+    _squared_norm[(len(sums),)](flat.contiguous(), sums, len(flat), NORM_TILE, num_warps=16)
+    return sums.sum()
+
+
+def adamw(
+    master: Tensor,
+    grad: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    shadow: Tensor | None,
+    decayed: int,
+    step: AdamWStep,
+) -> None:
+    # A kernel's floats are fp32, in which 1 - 0.999 has four good digits. So it is given what it needs of each beta.
+    betas = [float(value) for beta in step.betas for value in (beta, 1 - beta, math.log(max(beta, 1e-30)))]
+    _adamw[(triton.cdiv(len(master), UPDATE_TILE),)](
+        master, grad, exp_avg, exp_avg_sq, shadow, len(master), decayed, step.count, step.gradient_scale,
+        float(step.lr), float(1 - step.lr * step.weight_decay), float(step.eps), *betas, UPDATE_TILE, num_warps=8,
+    )  # fmt: skip
+
+
+@triton.jit
+def _squared_norm(flat, sums, size, TILE: tl.constexpr):
+    place = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    values = tl.load(flat + place, place < size, 0.0).to(tl.float32)
+    tl.store(sums + tl.program_id(0), tl.sum(values * values))
+
+
+@triton.jit
+def _bias_correction(count, log_beta):
+    return (1 - tl.exp(count.to(tl.float64) * log_beta)).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["decayed"])
+def _adamw(
+    master, grad, exp_avg, exp_avg_sq, shadow, size, decayed, count, gradient_scale,
+    lr, decay, eps, beta1, rest1, log_beta1, beta2, rest2, log_beta2, TILE: tl.constexpr,
+):  # fmt: skip
+    scale, updates = tl.load(gradient_scale), tl.load(count)
+    place = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    inside = (place < size) & (scale == scale)
+    gradient = tl.load(grad + place, inside, 0.0).to(tl.float32) * scale
+    mean = beta1 * tl.load(exp_avg + place, inside, 0.0) + rest1 * gradient
+    mean_square = beta2 * tl.load(exp_avg_sq + place, inside, 0.0) + rest2 * gradient * gradient
+    weights = tl.load(master + place, inside, 0.0) * tl.where(place < decayed, decay, 1.0)
+    spread = tl.sqrt(mean_square) * tl.rsqrt(_bias_correction(updates, log_beta2)) + eps
+    weights -= lr / _bias_correction(updates, log_beta1) * mean / spread
+    tl.store(exp_avg + place, mean, inside)
+    tl.store(exp_avg_sq + place, mean_square, inside)
+    tl.store(master + place, weights, inside)
+    if shadow is not None:
+        tl.store(shadow + place, weights, inside)

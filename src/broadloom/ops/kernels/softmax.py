@@ -1,0 +1,117 @@
+"""Kernels of `ops.softmax`. A program takes one token's logits, a block at a time."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from broadloom.ops.kernels.launch import warps_for
+
+BLOCK = 16384
+
+
+def softmax_statistics(logits: Tensor, size: int, columns: Tensor, temperature: float) -> Tensor:
+    statistics = logits.new_empty((2, len(logits)), dtype=torch.float32)
+    _statistics[(len(logits),)](logits, size, columns, 1 / temperature, statistics, **_shape(logits))
+    return statistics
+
+
+def cross_entropy_in_place(
+    logits: Tensor, size: int, columns: Tensor, scale: Tensor, z_loss: float, statistics: Tensor | None
+) -> Tensor:
+    known = statistics is not None
+    if statistics is None:
+        statistics = logits.new_empty((2, len(logits)), dtype=torch.float32)
+    _cross_entropy[(len(logits),)](logits, size, columns, scale, float(z_loss), statistics, known, **_shape(logits))
+    return statistics
+
+
+def distillation_in_place(
+    logits: Tensor,
+    teacher_logits: Tensor,
+    size: int,
+    columns: Tensor,
+    scale: Tensor,
+    log_sums: Tensor,
+    temperature: float,
+    label_weight: float,
+) -> Tensor:
+    divergence = logits.new_empty(len(logits), dtype=torch.float32)
+    _distillation[(len(logits),)](
+        logits, teacher_logits, teacher_logits.stride(0), size, columns, scale, log_sums, divergence,
+        float(temperature), float(label_weight), **_shape(logits, BLOCK // 4),
+    )  # fmt: skip
+    return divergence
+
+
+def _shape(logits: Tensor, largest_block: int | None = None) -> dict[str, int]:
+    padded = logits.shape[1]
+    block = min(max(triton.next_power_of_2(padded), 512), largest_block or BLOCK)
+    return {"PADDED": padded, "BLOCK": block, "num_warps": warps_for(block)}
+
+
+@triton.jit
+def _measure(row, size, label, coolness, statistics, PADDED: tl.constexpr, BLOCK: tl.constexpr):
+    """Store a row's statistics, and return the first. Each thread keeps its own maximum, so none waits for another."""
+    picked = tl.load(row + label, (label >= 0) & (label < size), 0.0).to(tl.float32)
+    largest, total = tl.full((BLOCK // 8,), -1e30, tl.float32), tl.zeros((BLOCK // 8,), tl.float32)
+    for start in range(0, PADDED, BLOCK):
+        column = start + tl.arange(0, BLOCK // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
+        # Masking the load by `size`, which may be odd, would break it into single elements.
+        logits = tl.load(row + column, column < PADDED, 0.0).to(tl.float32)
+        logits = tl.where(column < size, logits * coolness, -float("inf"))
+        larger = tl.maximum(largest, tl.max(logits, 1))
+        total = total * tl.exp(largest - larger) + tl.sum(tl.exp(logits - larger[:, None]), 1)
+        largest = larger
+    overall = tl.max(largest)
+    log_sum = overall + tl.log(tl.sum(total * tl.exp(largest - overall)))
+    tl.store(statistics + tl.program_id(0), log_sum)
+    tl.store(statistics + tl.num_programs(0) + tl.program_id(0), picked)
+    return log_sum
+
+
+@triton.jit(do_not_specialize=["size"], do_not_specialize_on_alignment=["columns"])
+def _statistics(logits, size, columns, coolness, statistics, PADDED: tl.constexpr, BLOCK: tl.constexpr):
+    token = tl.program_id(0).to(tl.int64)
+    _measure(logits + token * PADDED, size, tl.load(columns + token), coolness, statistics, PADDED, BLOCK)
+
+
+@triton.jit(do_not_specialize=["size"], do_not_specialize_on_alignment=["columns", "scales"])
+def _cross_entropy(
+    logits, size, columns, scales, z_loss, statistics, KNOWN: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr
+):
+    token = tl.program_id(0).to(tl.int64)
+    row, label, scale = logits + token * PADDED, tl.load(columns + token).to(tl.int32), tl.load(scales + token)
+    log_sum = tl.load(statistics + token) if KNOWN else _measure(row, size, label, 1.0, statistics, PADDED, BLOCK)
+    softmax_scale = scale * (1 + 2 * z_loss * log_sum)
+    # Backwards, since the end of the row is the likeliest part to be in the L2 cache still.
+    blocks: tl.constexpr = (PADDED + BLOCK - 1) // BLOCK
+    for block in range(blocks):
+        column = (blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK)
+        values = tl.load(row + column, column < PADDED, 0.0, eviction_policy="evict_first").to(tl.float32)
+        gradient = tl.exp(values - log_sum) * softmax_scale - tl.where(column == label, scale, 0.0)
+        tl.store(row + column, tl.where(column < size, gradient, 0.0), column < PADDED, eviction_policy="evict_first")
+
+
+@triton.jit(do_not_specialize=["size"], do_not_specialize_on_alignment=["columns", "scales"])
+def _distillation(
+    logits, teacher_logits, teacher_padded, size, columns, scales, log_sums, divergence, temperature, label_weight,
+    PADDED: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    token, tokens = tl.program_id(0).to(tl.int64), tl.num_programs(0)
+    row, teacher_row = logits + token * PADDED, teacher_logits + token * teacher_padded
+    label, scale = tl.load(columns + token).to(tl.int32), tl.load(scales + token)
+    plain = tl.load(log_sums + token)
+    soft, teacher_soft = tl.load(log_sums + tokens + token), tl.load(log_sums + 2 * tokens + token)
+    coolness, total = 1 / temperature, tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, PADDED, BLOCK):
+        column = start + tl.arange(0, BLOCK)
+        values = tl.load(row + column, column < PADDED, 0.0).to(tl.float32)
+        student = values * coolness - soft
+        teacher = tl.load(teacher_row + column, column < teacher_padded, 0.0).to(tl.float32) * coolness - teacher_soft
+        wanted = tl.exp(teacher)
+        total += tl.where(column < size, wanted * (teacher - student), 0.0)
+        gradient = (1 - label_weight) * temperature * (tl.exp(student) - wanted)
+        gradient += label_weight * (tl.exp(values - plain) - tl.where(column == label, 1.0, 0.0))
+        tl.store(row + column, tl.where(column < size, gradient * scale, 0.0), column < PADDED)
+    tl.store(divergence + token, tl.sum(total))

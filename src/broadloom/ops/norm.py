@@ -1,0 +1,102 @@
+"""The residual add and the norm that follows it, in one pass over memory."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from broadloom.ops.dispatch import has_kernel, widened
+from broadloom.ops.products import add_bias_gradient
+from broadloom.ops.weight import Weight
+
+
+def add_norm(
+    stream: Tensor, update: Tensor | None, weight: Weight, bias: Weight | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    """Return `stream + update` and its norm: RMSNorm without a bias, LayerNorm with one. All are [tokens, width].
+
+    Go on with the returned stream even if there is no update, so that its gradient is added inside the kernel.
+    """
+    return _AddNorm.apply(stream, update, weight, bias, eps)
+
+
+class _AddNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, stream: Tensor, update: Tensor | None, weight: Weight, bias: Weight | None, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        stream, normed = add_norm_forward(stream, update, weight.data, None if bias is None else bias.data, eps)
+        ctx.weight, ctx.bias, ctx.eps, ctx.has_update = weight, bias, eps, update is not None
+        ctx.save_for_backward(stream)
+        ctx.set_materialize_grads(False)
+        return stream, normed
+
+    @staticmethod
+    def backward(ctx: Any, stream_gradient: Tensor | None, normed_gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        (stream,) = ctx.saved_tensors
+        weight, bias = ctx.weight, ctx.bias
+        if normed_gradient is not None:
+            stream_gradient, weight_gradient = add_norm_backward(
+                stream,
+                normed_gradient,
+                stream_gradient,
+                weight.data,
+                ctx.eps,
+                centred=bias is not None,
+                trained=weight.grad is not None,
+            )
+            if weight_gradient is not None:
+                weight.add_gradient(weight_gradient)
+            add_bias_gradient(bias, normed_gradient)
+        return stream_gradient, stream_gradient if ctx.has_update else None, None, None, None
+
+
+def standardised(x: Tensor, eps: float, centred: bool = False) -> tuple[Tensor, Tensor]:
+    """`x` scaled to a mean square of one over its last dimension, and the factor that did it."""
+    x = widened(x)
+    if centred:
+        x = x - x.mean(-1, keepdim=True)
+    factor = torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    return x * factor, factor
+
+
+def norm_gradients(
+    x: Tensor, gradient: Tensor, weight: Tensor, eps: float, centred: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The gradients of `standardised(x) * weight` with respect to `x` and to `weight`."""
+    unit, factor = standardised(x, eps, centred)
+    gradient, weight = widened(gradient), widened(weight)
+    product = gradient * unit
+    along = (product @ weight).unsqueeze(-1) / len(weight)
+    x_gradient = (gradient * weight).addcmul_(unit, along, value=-1)
+    if centred:
+        x_gradient -= x_gradient.mean(-1, keepdim=True)
+    return x_gradient.mul_(factor), product.flatten(0, -2).sum(0)
+
+
+@has_kernel
+def add_norm_forward(
+    stream: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    if update is not None:
+        stream = stream + update
+    normed = standardised(stream, eps, centred=bias is not None)[0].mul_(weight)
+    if bias is not None:
+        normed += bias
+    return stream, normed.to(stream.dtype)
+
+
+@has_kernel
+def add_norm_backward(
+    stream: Tensor,
+    normed_gradient: Tensor,
+    stream_gradient: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    centred: bool,
+    trained: bool,
+) -> tuple[Tensor, Tensor | None]:
+    gradient, weight_gradient = norm_gradients(stream, normed_gradient, weight, eps, centred)
+    if stream_gradient is not None:
+        gradient += stream_gradient
+    return gradient.to(stream.dtype), weight_gradient if trained else None

@@ -1,0 +1,141 @@
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from broadloom.comm.group import Group
+from broadloom.ops import Vocabulary, Weight, cross_entropy, distillation, head, token_losses
+from tests.ranks import run_ranks
+
+WIDTH = 32
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(head, "CPU_CHUNK_LOGITS", 8 * 320)
+    monkeypatch.setattr(head, "GPU_CHUNK_LOGITS", 8 * 320)
+
+
+def draw_targets(tokens, size, device="cpu"):
+    labels = torch.randint(size, (tokens,), device=device)
+    labels[1::4], labels[:1], labels[2:3] = -100, size - 1, 0
+    return labels, torch.rand(tokens, device=device)
+
+
+def exact_logits(hidden, weight, size, dtype):
+    """In float64, but with the rounding of the product that makes them."""
+    logits = hidden @ weight[:size].T
+    return logits + ((hidden.to(dtype) @ weight.to(dtype).T)[:, :size] - logits).detach()
+
+
+def plain_cross_entropy(logits, labels, z_loss):
+    return F.cross_entropy(logits, labels, reduction="none") + z_loss * logits.logsumexp(-1) ** 2 * (labels != -100)
+
+
+def plain_distillation(logits, teacher_logits, labels, temperature, label_weight):
+    student, teacher = (logits / temperature).log_softmax(-1), (teacher_logits / temperature).log_softmax(-1)
+    divergence = F.kl_div(student, teacher, reduction="none", log_target=True).sum(-1) * (labels != -100)
+    return (1 - label_weight) * temperature**2 * divergence + label_weight * plain_cross_entropy(logits, labels, 0)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "size", "rows", "z_loss"), [(21, 259, 320, 0.0), (3, 49_153, 49_216, 0.01), (5, 7, 7, 0), (0, 64, 64, 0)]
+)
+def test_cross_entropy_matches_torch(bench, tokens, size, rows, z_loss):
+    hidden, weight = bench.random(tokens, WIDTH), bench.weight(rows, WIDTH, std=0.5)
+    labels, scale = draw_targets(tokens, size, bench.device)
+    weight.backlog.products = []  # which the head must not use, since it overwrites the operands
+    losses, gradient = cross_entropy(hidden, Vocabulary(weight, 0, size), labels, scale, z_loss)
+
+    exact_hidden, exact_weight = bench.exact(hidden), bench.exact(weight.data)
+    logits = exact_logits(exact_hidden, exact_weight, size, bench.dtype)
+    expected = plain_cross_entropy(logits, labels, z_loss)
+    expected.backward(scale.double())
+    bench.check(losses, expected)
+    bench.check(gradient, exact_hidden.grad)
+    bench.check(weight.running_sum(), exact_weight.grad)
+    bench.check(token_losses(hidden, Vocabulary(weight, 0, size), labels), plain_cross_entropy(logits, labels, 0))
+
+
+def test_huge_logits_stay_finite(bench):
+    hidden, weight = 100 * bench.random(4, WIDTH), bench.weight(320, WIDTH)
+    labels, scale = draw_targets(4, 259, bench.device)
+    losses, gradient = cross_entropy(hidden, Vocabulary(weight, 0, 259), labels, scale)
+    bench.check(losses, plain_cross_entropy((hidden @ weight.data.T)[:, :259].double(), labels, 0))
+    assert gradient.isfinite().all()
+    assert weight.grad.isfinite().all()
+
+
+@pytest.mark.parametrize(("size", "temperature", "label_weight"), [(259, 2.0, 0.3), (20_001, 1.0, 0.0)])
+def test_distillation_matches_torch(bench, size, temperature, label_weight):
+    tokens, rows = 11 if size == 259 else 3, -(-size // 64) * 64
+    hidden, weight = bench.random(tokens, WIDTH), bench.weight(rows, WIDTH, std=0.5)
+    teacher_hidden, teacher = bench.random(tokens, 48), Weight(0.5 * bench.random(rows, 48))
+    labels, scale = draw_targets(tokens, size, bench.device)
+    inputs = hidden, Vocabulary(weight, 0, size), teacher_hidden, Vocabulary(teacher, 0, size), labels
+    scored, no_gradient = distillation(*inputs, None, temperature, label_weight)
+    assert no_gradient is None
+    assert weight.fresh
+    losses, gradient = distillation(*inputs, scale, temperature, label_weight)
+
+    exact_hidden, exact_weight = bench.exact(hidden), bench.exact(weight.data)
+    logits = exact_logits(exact_hidden, exact_weight, size, bench.dtype)
+    teacher_logits = (teacher_hidden @ teacher.data.T)[:, :size].double()
+    expected = plain_distillation(logits, teacher_logits, labels, temperature, label_weight)
+    expected.backward(scale.double())
+    assert torch.equal(scored, losses)
+    bench.check(losses, expected)
+    bench.check(gradient, exact_hidden.grad)
+    bench.check(weight.grad, exact_weight.grad)
+
+
+def test_a_slice_with_no_real_rows_adds_nothing(bench):
+    logits, (labels, scale) = bench.random(5, 64), draw_targets(5, 64, bench.device)
+    log_sum, picked = head.softmax_statistics(logits, 0, labels, 1.0)
+    assert log_sum.isneginf().all()
+    assert not picked.any()
+    head.cross_entropy_in_place(logits, 0, labels, scale, 0.1, torch.ones(2, 5, device=bench.device))
+    assert not logits.any()
+
+
+def split_case():
+    torch.manual_seed(0)
+    return torch.randn(21, WIDTH), *torch.randn(2, 192, WIDTH), *draw_targets(21, 67)
+
+
+def losses_on_a_slice(device):
+    """67 tokens on 3 ranks: a full slice, a padded one, and one of padding alone."""
+    group = Group.of(torch.distributed.group.WORLD)
+    hidden, weight, teacher, labels, scale = (tensor.to(device) for tensor in split_case())
+    first, size = 64 * group.rank, (64, 3, 0)[group.rank]
+    student = Vocabulary(Weight(weight[first : first + 64], hidden.new_empty(64, WIDTH)), first, size, group)
+    teacher = Vocabulary(Weight(teacher[first : first + 64]), first, size, group)
+    results = (
+        token_losses(hidden, student, labels),
+        *cross_entropy(hidden, student, labels, scale, 0.01),
+        *distillation(hidden, student, hidden, teacher, labels, scale, 2.0, 0.3),
+        student.weight.grad,
+    )
+    return [result.cpu() for result in results]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_split_vocabulary_gives_the_whole_one_s_results(device):
+    ranks = run_ranks(losses_on_a_slice, 3, device, device=device)
+    plain, entropy, entropy_gradient, distilled, distilled_gradient, weight_gradient = zip(*ranks, strict=True)
+
+    hidden, weight, teacher, labels, scale = split_case()
+    logits = hidden.requires_grad_() @ weight.requires_grad_()[:67].T
+    teacher_logits = hidden.detach() @ teacher[:67].T
+    close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=2e-5)
+    close(torch.stack(plain), plain_cross_entropy(logits, labels, 0).expand(3, -1))
+    for losses, gradients, expected in [
+        (entropy, entropy_gradient, plain_cross_entropy(logits, labels, 0.01)),
+        (distilled, distilled_gradient, plain_distillation(logits, teacher_logits, labels, 2.0, 0.3)),
+    ]:
+        hidden.grad = None
+        expected.backward(scale, retain_graph=True)
+        close(torch.stack(losses), expected.expand(3, -1))
+        close(sum(gradients), hidden.grad)
+    close(torch.cat(weight_gradient), weight.grad)
