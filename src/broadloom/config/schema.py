@@ -1,19 +1,16 @@
 """Every key of a run's YAML file. The docstring under a key is its entry in the config reference."""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from broadloom.config.values import CountOrAll, FilePath, Location, Section, named_sources, source_list
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 Objective = Literal["pretrain", "sft", "dpo", "distill"]
 Precision = Literal["fp32", "bf16", "fp8"]
 PipelineSchedule = Literal["breadth_first", "depth_first", "1f1b", "gpipe"]
 RowFormat = Literal["text", "chat", "sharegpt", "alpaca", "completion", "preference", "tokenised"]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
 
 
 class SparseAttentionConfig(Section):
@@ -51,11 +48,11 @@ class LoraConfig(Section):
 
 
 class ModelConfig(Section):
-    pretrained: str | None = None
+    pretrained: Location | None = None
     """A hub name, a Hugging Face folder or a run folder to start from. Leave it out to start from scratch."""
     architecture: dict[str, Any] = {}
     """Keys of a Hugging Face `config.json`. With `pretrained`, they override its values."""
-    tokenizer: str | None = None
+    tokenizer: Location | None = None
     """`bytes`, a `tokenizer.json`, a folder or a hub name. By default the pretrained model's, else `bytes`."""
     chat_template: str | None = None
     """A Jinja template, a file that holds one, or a model to take it from. By default the tokenizer's."""
@@ -70,28 +67,36 @@ class ModelConfig(Section):
 
 
 class Source(Section):
-    path: str
+    path: Location
     """A file, a folder, a glob, the stem of a Megatron `.bin`/`.idx` pair, or `hf:` and a hub data set's name."""
     weight: PositiveFloat | None = None
-    """This source's share of the rows. With no weights, sources mix in proportion to their size."""
+    """This source's share of the rows, by default 1. With no weights at all, sources mix in proportion to size."""
     name: str | None = None
     """What a validation set is called in the metrics. By default its file name."""
     format: RowFormat | None = None
     """The shape of the records. By default it is detected."""
     fields: dict[str, str] = {}
     """Where the file's field names differ from the usual ones, such as `{prompt: question, completion: answer}`."""
+    encoding: str = "utf-8"
+    """How the files' text is encoded, such as `cp1252` or `utf-16`."""
+    split: str | None = None
+    """The split of a hub data set or of a saved `datasets` folder. By default `train`."""
+    subset: str | None = None
+    """The subset, or configuration, of a hub data set."""
 
 
 class DataConfig(Section):
-    train: tuple[Source, ...]
+    train: Annotated[tuple[Source, ...], BeforeValidator(source_list)]
     """One path or source, or a list of them."""
-    validation: tuple[Source, ...] = ()
-    """One path or source, or a list of them. Each is scored on its own."""
+    validation: Annotated[tuple[Source, ...], BeforeValidator(named_sources)] = ()
+    """One path or source, a list of them, or a mapping from names to them. Each is scored on its own."""
     validation_share: Share = 0.0
     """Hold out this share of the training documents for validation."""
     sequence_length: Annotated[int, Field(ge=2)] = 1024
     """Tokens in a packed row."""
-    cache: Path | None = None
+    too_long: Literal["drop", "truncate"] = "drop"
+    """What happens to a fine-tuning example that is longer than a row. `truncate` keeps its start."""
+    cache: FilePath | None = None
     """The folder for tokenised data. By default `$BROADLOOM_CACHE`, else `~/.cache/broadloom`."""
 
 
@@ -108,7 +113,7 @@ class TrainingConfig(Section):
     """Precision of the computation. By default `bf16` on a GPU and `fp32` on a CPU."""
     device: Literal["cpu", "cuda"] | None = None
     """By default `cuda` where there is a GPU."""
-    recompute_layers: NonNegativeInt | Literal["all"] | None = None
+    recompute_layers: CountOrAll = None
     """Blocks whose activations are worked out again in the backward pass instead of kept: a count, or `all`."""
     z_loss: NonNegativeFloat = 0.0
     """Weight of the penalty on the squared log of the softmax's normaliser."""
@@ -181,7 +186,7 @@ class CheckpointConfig(Section):
     """Also save at every multiple of this step, and never prune those."""
     keep_best: bool = True
     """Never prune the checkpoint with the lowest validation loss."""
-    branch_from: Path | None = None
+    branch_from: FilePath | None = None
     """Start a new run from this checkpoint or run folder, at its step and with its optimizer state."""
 
 
@@ -191,7 +196,7 @@ class DpoConfig(Section):
 
 
 class DistillConfig(Section):
-    teacher: str
+    teacher: Location
     """A hub name, a Hugging Face folder or a run folder, with the student's vocabulary."""
     temperature: PositiveFloat = 1.0
     """Softens both distributions. The divergence is scaled by its square."""
@@ -209,18 +214,27 @@ class LoggingConfig(Section):
 
 
 class Config(Section):
-    output: Path
+    output: FilePath
     """The run folder."""
-    seed: NonNegativeInt = 0
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the initial weights, the order of the data and dropout."""
     objective: Objective = "pretrain"
     """What is trained for."""
     model: ModelConfig
+    """The model and its tokenizer."""
     data: DataConfig
+    """What to train and validate on."""
     training: TrainingConfig
+    """The length of the run and the shape of a step."""
     optimizer: OptimizerConfig = OptimizerConfig()
+    """AdamW and its learning-rate schedule."""
     parallel: ParallelConfig = ParallelConfig()
+    """How the work is split over ranks. Ranks that are left over are data-parallel."""
     checkpoint: CheckpointConfig = CheckpointConfig()
+    """When checkpoints are saved, and which stay."""
     dpo: DpoConfig = DpoConfig()
+    """Settings of `objective: dpo`."""
     distill: DistillConfig | None = None
+    """Settings of `objective: distill`."""
     logging: LoggingConfig = LoggingConfig()
+    """What is recorded beside `metrics.jsonl`."""
