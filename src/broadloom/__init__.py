@@ -1,0 +1,33 @@
+"""Pretrain, fine-tune and align language models, on a CPU, one GPU or a cluster."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from broadloom.config import Config, load_config
+    from broadloom.engine.dropin import clip_grad_norm_, full_state_dict, shard
+    from broadloom.errors import BroadloomError
+    from broadloom.training.launch import train
+
+__all__ = ["BroadloomError", "Config", "clip_grad_norm_", "full_state_dict", "load_config", "shard", "train"]
+
+# Each name is imported on first use, so that `--help` and a mistake in a config don't wait for torch.
+_HOMES = {
+    "BroadloomError": "errors",
+    "Config": "config",
+    "load_config": "config",
+    "train": "training.launch",
+    "shard": "engine.dropin",
+    "clip_grad_norm_": "engine.dropin",
+    "full_state_dict": "engine.dropin",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

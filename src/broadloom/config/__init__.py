@@ -1,1 +1,6 @@
 """The YAML schema and the description of a model. No torch."""
+
+from broadloom.config.loading import ConfigSource, dump_config, load_config, open_config
+from broadloom.config.schema import Config
+
+__all__ = ["Config", "ConfigSource", "dump_config", "load_config", "open_config"]

@@ -1,0 +1,45 @@
+"""The `broadloom` command. Each subcommand is one thin file, and imports what is slow only when it runs."""
+
+import sys
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from broadloom.cli.evaluate import evaluate
+from broadloom.cli.train import train
+from broadloom.errors import BroadloomError
+from broadloom.terminal import print_error, show_log
+
+COMMANDS: dict[str, Callable[..., None]] = {
+    "train": train,
+    "eval": evaluate,
+}
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for name, command in COMMANDS.items():
+    app.command(name)(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"broadloom {version('broadloom')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Pretrain, fine-tune and align language models from one YAML file."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command and exit. What the user can fix gets one message, and only a bug gets a traceback."""
+    show_log()
+    try:
+        app(arguments, prog_name="broadloom")
+    except (BroadloomError, OSError) as error:
+        print_error(error)
+        sys.exit(1)

@@ -1,0 +1,74 @@
+"""Rules that span keys, so that no setting is accepted and then ignored."""
+
+from collections.abc import Iterator
+from functools import reduce
+from typing import Any
+
+from broadloom.config.schema import Config
+from broadloom.errors import ConfigError
+
+
+def contradictions(config: Config) -> Iterator[ConfigError]:
+    """Settings under which the run would not be the one that the user asked for."""
+    model, training, optimizer = config.model, config.training, config.optimizer
+    if not model.pretrained and not model.architecture:
+        yield ConfigError("model", "give model.pretrained, or model.architecture to start from scratch.")
+    if training.steps is None and training.epochs is None:
+        yield ConfigError("training", "give the length of the run, as training.steps or training.epochs.")
+    if training.steps is not None and training.epochs is not None:
+        yield ConfigError("training.epochs", "training.steps is given too. Remove one, or set it to null.")
+    if optimizer.min_lr > optimizer.lr:
+        yield ConfigError("optimizer.min_lr", f"the floor is above optimizer.lr, which is {optimizer.lr}.")
+    if optimizer.decay_steps is not None and optimizer.schedule != "wsd":
+        yield ConfigError("optimizer.decay_steps", "only applies with `schedule: wsd`. Set that, or remove this key.")
+    if config.objective == "distill" and config.distill is None:
+        yield ConfigError("objective", "distill needs a teacher. Give distill.teacher.")
+    if config.objective != "distill" and config.distill is not None:
+        yield ConfigError("distill", "only applies with `objective: distill`. Set that, or remove this section.")
+    if config.objective != "dpo" and _is_changed(config, "dpo.beta"):
+        yield ConfigError("dpo.beta", "only applies with `objective: dpo`. Set that, or remove this key.")
+    yield from _source_contradictions(config)
+
+
+def _source_contradictions(config: Config) -> Iterator[ConfigError]:
+    train, validation = config.data.train, config.data.validation
+    if not train:
+        yield ConfigError("data.train", "give at least one path.")
+    for index, source in enumerate(validation):
+        if source.weight is not None:
+            yield ConfigError(f"data.validation.{index}.weight", "validation sets aren't mixed. Remove the weight.")
+        if source.name is not None and source.name in (earlier.name for earlier in validation[:index]):
+            yield ConfigError(f"data.validation.{index}.name", f"another set is called {source.name}. Rename one.")
+
+
+def idle_settings(config: Config) -> Iterator[ConfigError]:
+    """Settings that do no harm, but have nothing to act on."""
+    parallel = config.parallel
+    rules = [
+        (
+            not config.data.validation and not config.data.validation_share,
+            "without data.validation or data.validation_share",
+            ["training.evaluate_every", "training.evaluate_rows"],
+        ),
+        (config.optimizer.schedule == "constant", "with a constant schedule", ["optimizer.min_lr"]),
+        (
+            parallel.pipeline == 1,
+            "without parallel.pipeline",
+            ["parallel.defer_weight_gradients", "parallel.stages_per_rank", "parallel.schedule"],
+        ),
+        (parallel.pipeline > 1 and parallel.schedule == "1f1b", "with the 1f1b schedule", ["parallel.breadth"]),
+        (
+            not config.checkpoint.enabled,
+            "while checkpoint.enabled is false",
+            ["checkpoint.every", "checkpoint.keep", "checkpoint.milestone_every", "checkpoint.keep_best"],
+        ),
+    ]
+    for idle, when, keys in rules:
+        yield from (ConfigError(key, f"has no effect {when}.") for key in keys if idle and _is_changed(config, key))
+
+
+def _is_changed(config: Config, key: str) -> bool:
+    # Compared with the default, because a run folder's resolved config spells out every key.
+    *sections, name = key.split(".")
+    section: Any = reduce(getattr, sections, config)
+    return bool(getattr(section, name) != type(section).model_fields[name].default)

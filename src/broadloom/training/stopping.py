@@ -1,0 +1,58 @@
+"""Signals and the time limit, turned into one decision that every rank takes at the same step."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Self
+
+import torch
+
+from broadloom.comm.group import Group
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+
+_OUT_OF_TIME = signal.NSIG  # no signal has this number
+
+
+@contextmanager
+def handling(numbers: Iterable[signal.Signals], handler: Callable[[int], None]) -> Iterator[None]:
+    """Handle signals for a while. Python allows that on the main thread only, and `nohup` is respected."""
+    with ExitStack() as restore:
+        for number in numbers if threading.current_thread() is threading.main_thread() else ():
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                previous = signal.signal(number, lambda received, _: handler(received))
+                restore.callback(signal.signal, number, previous or signal.SIG_DFL)
+        yield
+
+
+class Stopper:
+    """While it is open, a stop signal waits for the end of the step. A second Ctrl-C doesn't."""
+
+    def __init__(self, time_limit_minutes: float | None, host: Group, started: float | None = None) -> None:
+        """The limit counts from `started`, a reading of `time.monotonic`, or else from now."""
+        self._deadline = (started or time.monotonic()) + 60 * (time_limit_minutes or float("inf"))
+        self._host = host
+        self._signals: list[int] = []
+        self._handling = handling(STOP_SIGNALS, self._receive)
+
+    def __enter__(self) -> Self:
+        self._handling.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._handling.__exit__(None, None, None)
+
+    def requested(self) -> str | None:
+        """Why the run should stop now, if any rank has a reason. Every rank calls this once a step."""
+        own = self._signals[0] if self._signals else _OUT_OF_TIME if time.monotonic() > self._deadline else 0
+        agreed = int(self._host.max(torch.tensor(own)))
+        if agreed == _OUT_OF_TIME:
+            return "the time limit"
+        return signal.Signals(agreed).name if agreed else None
+
+    def _receive(self, number: int) -> None:
+        if number == signal.SIGINT and number in self._signals:
+            raise KeyboardInterrupt
+        self._signals.append(number)
