@@ -1,1 +1,10 @@
-"""Readers, the token cache and packed rows. No torch."""
+"""Readers, the token cache and packed rows. No torch.
+
+Files become records (`readers`), records become samples (`shapes`, `samples`), and those become shards of tokens in the
+cache (`tokenising`, `store`). Shards are laid out in rows (`layouts`), which are shuffled and mixed (`row_sets`).
+"""
+
+from broadloom.data.preparation import PreparedData, evaluation_rows, prepare_data
+from broadloom.data.rows import IGNORED, Rows, RowSet
+
+__all__ = ["IGNORED", "PreparedData", "RowSet", "Rows", "evaluation_rows", "prepare_data"]

@@ -1,0 +1,101 @@
+"""From a config to the rows of a run."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+
+from broadloom.config.schema import Config, Objective, Source
+from broadloom.data.cache import Cache
+from broadloom.data.corpus import CorpusLoader, Progress
+from broadloom.data.layouts import PackingRule
+from broadloom.data.row_sets import InOrder, Shuffled
+from broadloom.data.rows import RowSet
+from broadloom.data.sources import PreparedSource, prepare_source
+from broadloom.errors import ConfigError
+from broadloom.text import Tokenizer
+
+HELD_OUT = "held_out"
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    train: RowSet  # the whole run: step s, from 1, takes rows (s - 1) * batch_size up to s * batch_size
+    train_once: RowSet  # every training row once, with the same pair numbers
+    validation: dict[str, RowSet]
+    train_sources: list[PreparedSource]
+    validation_sources: list[PreparedSource]
+
+    @property
+    def rows_per_epoch(self) -> int:
+        return self.train_once.length
+
+    @property
+    def largest_token(self) -> int:
+        sources = self.train_sources + self.validation_sources
+        return max(shard.largest_token for source in sources for shard in source.shards)
+
+
+def prepare_data(config: Config, tokenizer: Tokenizer, progress: Progress | None = None) -> PreparedData:
+    """Tokenises whatever the cache lacks. Any number of processes may call this at once, and the work is done once."""
+    data = config.data
+    _check_settings(config)
+    vocab_size = config.model.architecture.get("vocab_size")
+    vocab_size = vocab_size if isinstance(vocab_size, int) else tokenizer.vocab_size
+    loader = CorpusLoader(tokenizer, config.objective, Cache(data.cache), vocab_size, progress)
+    rule = PackingRule(data.sequence_length, paired=config.objective == "dpo", truncate=data.too_long == "truncate")
+    names = _validation_names(config)
+    # Validation sets are small, so a mistake in one shows before the long work starts.
+    validation_sources = [prepare_source(source, loader, rule) for source in data.validation]
+    train_sources = [prepare_source(source, loader, rule, data.validation_share) for source in data.train]
+
+    validation: dict[str, RowSet] = {
+        name: InOrder([source.layout], data.sequence_length)
+        for name, source in zip(names, validation_sources, strict=True)
+    }
+    if data.validation_share:
+        validation[HELD_OUT] = InOrder([one.held_out for one in train_sources if one.held_out], data.sequence_length)
+        if not validation[HELD_OUT].length:
+            raise ConfigError("data.validation_share", "holds out nothing that can be scored. Raise it, or remove it.")
+
+    layouts = [source.layout for source in train_sources]
+    once = InOrder(layouts, data.sequence_length)
+    weighted = any(source.weight for source in data.train)
+    weights = [source.weight or 1 for source in data.train] if weighted else [layout.length for layout in layouts]
+    train = Shuffled(layouts, data.sequence_length, weights, config.seed, _run_length(config, once.length))
+    return PreparedData(train, once, validation, train_sources, validation_sources)
+
+
+def evaluation_rows(
+    source: Source, tokenizer: Tokenizer, objective: Objective, sequence_length: int, cache: Path | None = None
+) -> RowSet:
+    """Rows that hold each of the source's targets once."""
+    loader = CorpusLoader(tokenizer, objective, Cache(cache), tokenizer.vocab_size)
+    rule = PackingRule(sequence_length, paired=objective == "dpo", truncate=False)
+    return InOrder([prepare_source(source, loader, rule).layout], sequence_length)
+
+
+def _check_settings(config: Config) -> None:
+    if config.data.too_long == "truncate" and config.objective in ("pretrain", "dpo"):
+        reason = "pretraining keeps every token" if config.objective == "pretrain" else "a pair is compared whole"
+        raise ConfigError("data.too_long", f"`truncate` is for sft and distill, since {reason}. Remove it.")
+    if any(source.weight for source in config.data.validation):
+        raise ConfigError("data.validation", "each set is scored on its own, so it takes no `weight`. Remove it.")
+
+
+def _validation_names(config: Config) -> list[str]:
+    """Each set's given name, else its file's, else its whole path where two files share a name."""
+    sources = config.data.validation
+    reserved = [HELD_OUT] if config.data.validation_share else []
+    short = [source.name or Path(source.path).name for source in sources]
+    names = [name if short.count(name) == 1 else one.name or one.path for name, one in zip(short, sources, strict=True)]
+    if repeated := [name for name in names if (names + reserved).count(name) > 1]:
+        raise ConfigError("data.validation", f"two sets are called `{repeated[0]}`. Give each its own `name`.")
+    return names
+
+
+def _run_length(config: Config, rows_per_epoch: int) -> int:
+    training = config.training
+    if training.steps:
+        return training.steps * training.batch_size
+    return math.ceil(Fraction(str(training.epochs or 1)) * rows_per_epoch)

@@ -1,0 +1,107 @@
+"""The format of a tokenised shard in the cache. docs/data.md describes it."""
+
+import hashlib
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from broadloom.data.cache import Manifest, digest
+from broadloom.data.shards import DiskArray, Dropped, Shard, add_dropped
+
+TOKENS, TARGETS, BORDERS = "tokens.bin", "targets.bin", "borders.bin"
+MOST_REASONS = 32  # a template's own error messages may differ for every record
+
+
+@dataclass(eq=False, kw_only=True)
+class CachedShard(Shard):
+    offsets: DiskArray
+    shapes: list[str]
+
+    @classmethod
+    def open(cls, folder: Path, manifest: Manifest) -> Self:
+        count = manifest["tokens"]
+        return cls(
+            tokens=DiskArray(folder / TOKENS, manifest["token_type"], count),
+            targets=DiskArray(folder / TARGETS, "?", count) if manifest["masked"] else None,
+            offsets=DiskArray(folder / BORDERS, "<i8", manifest["documents"] + 1),
+            documents=manifest["documents"],
+            largest_token=manifest["largest_token"],
+            fingerprint=manifest["fingerprint"],
+            shapes=manifest["shapes"],
+            dropped={reason: Dropped(**dropped) for reason, dropped in manifest["dropped"].items()},
+        )
+
+    def borders(self, documents: NDArray[np.int64]) -> NDArray[np.int64]:
+        return self.offsets[documents]
+
+    def starts_between(self, start: int, stop: int) -> NDArray[np.int64]:
+        offsets = self.offsets[:]
+        first, last = offsets.searchsorted((start + 1, stop))
+        return offsets[first:last]
+
+
+class ShardWriter(ExitStack):
+    """Appends documents to a shard's files. Either every document comes with its targets, or none does."""
+
+    def __init__(self, folder: Path, vocab_size: int) -> None:
+        super().__init__()
+        self.shapes: set[str] = set()
+        self._vocab_size = vocab_size
+        self._files = {name: self.enter_context((folder / name).open("wb")) for name in (TOKENS, TARGETS, BORDERS)}
+        self._hashes = {name: hashlib.sha256() for name in self._files}
+        self._ids: list[NDArray[np.uint32]] = []
+        self._targets: list[NDArray[np.bool_]] = []
+        self._borders = [0]
+        self._tokens = self._documents = self._largest = self._trained = 0
+        self._dropped: dict[str, Dropped] = {}
+
+    @property
+    def _token_type(self) -> str:
+        # Only plain text is narrowed: other shapes may share a shard with given ids, which needn't be the tokenizer's.
+        return "<u2" if self._vocab_size <= 2**16 and "text" in self.shapes else "<u4"
+
+    def add(self, ids: NDArray[np.uint32], targets: NDArray[np.bool_] | None = None, ends: bool = True) -> None:
+        self._ids.append(ids)
+        self._tokens += len(ids)
+        if targets is not None:
+            self._targets.append(targets)
+        if ends:
+            self._borders.append(self._tokens)
+            self._documents += 1
+
+    def drop(self, reason: str, place: str) -> None:
+        has_room = reason in self._dropped or len(self._dropped) < MOST_REASONS
+        add_dropped(self._dropped, reason if has_room else "other reasons", Dropped(1, place))
+
+    def flush(self) -> None:
+        if self._ids:
+            ids = np.concatenate(self._ids)
+            self._largest = int(ids.max(initial=self._largest))
+            self._write(TOKENS, ids.astype(self._token_type))
+        if self._targets:
+            targets = np.concatenate(self._targets)
+            self._trained += int(np.count_nonzero(targets))
+            self._write(TARGETS, targets)
+        self._write(BORDERS, np.array(self._borders, "<i8"))
+        self._ids, self._targets, self._borders = [], [], []
+
+    def _write(self, name: str, array: NDArray[Any]) -> None:
+        self._files[name].write(array.data)
+        self._hashes[name].update(array.data)
+
+    def manifest(self) -> Manifest:
+        self.flush()
+        return {
+            "tokens": self._tokens,
+            "token_type": self._token_type,
+            "documents": self._documents,
+            "masked": 0 < self._trained < self._tokens - self._documents,
+            "largest_token": self._largest,
+            "fingerprint": digest([content.hexdigest() for content in self._hashes.values()]),
+            "shapes": sorted(self.shapes),
+            "dropped": {reason: asdict(dropped) for reason, dropped in self._dropped.items()},
+        }

@@ -1,0 +1,115 @@
+"""Reads files and tokenises them in parallel, in order and in bounded memory."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from broadloom.config.schema import Objective, RowFormat, Source
+from broadloom.data.long_text import Piece, TextCutter
+from broadloom.data.messages import RecordError
+from broadloom.data.readers.containers import read_records
+from broadloom.data.samples import NO_TARGET, Document, Exchange, Pair, to_sample
+from broadloom.data.shapes import Fields, column_names, detect_shape
+from broadloom.data.store import ShardWriter
+from broadloom.errors import BroadloomError
+from broadloom.text import Example, Refusal, Tokenizer, encode_examples, encode_preferences
+
+BATCH_SIZE = 2**20  # characters
+BATCH_ITEMS = 4096
+# The tokenizer spreads a batch over all cores and releases the interpreter. With a few batches in flight, it stays
+# busy while this thread parses and writes.
+BATCHES_IN_FLIGHT = 3
+
+Item = Piece | Exchange | Pair | Example | Refusal
+
+
+class Tokenising:
+    """One pass over some of a source's files. `advance` hears how many of their bytes have been read."""
+
+    def __init__(self, source: Source, objective: Objective, tokenizer: Tokenizer, writer: ShardWriter) -> None:
+        self._source = source
+        self._objective = objective
+        self._tokenizer = tokenizer
+        self._writer = writer
+        self._cutter = TextCutter(tokenizer)
+        self._pool = ThreadPoolExecutor(BATCHES_IN_FLIGHT)
+        self._in_flight: deque[tuple[list[Item], list[str], Future[Sequence[Any]]]] = deque()
+        self._items: list[Item] = []
+        self._places: list[str] = []
+        self._size = 0
+
+    def run(self, files: Sequence[Path], advance: Callable[[int], None]) -> None:
+        finished = 0
+        with self._pool:
+            for path in files:
+                with path.open("rb") as file:
+                    for item, place, size in self._read(file, path):
+                        self._items.append(item)
+                        self._places.append(place)
+                        self._size += size
+                        if self._size >= BATCH_SIZE or len(self._items) >= BATCH_ITEMS:
+                            self._submit(leave=BATCHES_IN_FLIGHT)
+                            advance(finished + (0 if file.closed else file.tell()))
+                finished += path.stat().st_size
+            self._submit(leave=0)
+        advance(finished)
+
+    def _read(self, file: Any, path: Path) -> Iterator[tuple[Item, str, int]]:
+        shape = None
+        for record, place in read_records(file, path, self._source.encoding, column_names(self._source)):
+            try:
+                fields = Fields(record, self._source.fields)
+                shape = shape or self._start(detect_shape(fields, self._source, self._objective))
+                sample, size = to_sample(fields, shape)
+            except RecordError as error:
+                raise BroadloomError(f"{place}: {error}") from None
+            if isinstance(sample, Document):
+                yield from ((piece, place, len(piece.text)) for piece in self._cutter.pieces(sample.blocks))
+            else:
+                yield sample, place, size
+        if shape is None:
+            yield Refusal("the file is empty"), str(path), 0
+
+    def _start(self, shape: RowFormat) -> RowFormat:
+        if self._writer.shapes and (shape == "text") != ("text" in self._writer.shapes):
+            raise RecordError("plain text and other records can't share a source. List them as separate sources.")
+        self._writer.shapes.add(shape)
+        return shape
+
+    def _submit(self, leave: int) -> None:
+        """Starts on the gathered items, and writes finished batches until only `leave` are in flight."""
+        self._in_flight.append((self._items, self._places, self._pool.submit(self._encode, self._items)))
+        self._items, self._places, self._size = [], [], 0
+        while len(self._in_flight) > leave:
+            items, places, results = self._in_flight.popleft()
+            for item, place, result in zip(items, places, results.result(), strict=True):
+                self._write(item, place, result)
+            self._writer.flush()
+
+    def _encode(self, items: list[Item]) -> Sequence[Any]:
+        results: list[Any] = list(items)  # tokenised rows and refusals are their own results
+
+        def fill(kind: Any, encode: Callable[[list[Any]], Sequence[Any]]) -> None:
+            if indices := [index for index, item in enumerate(items) if isinstance(item, kind)]:
+                for index, result in zip(indices, encode([items[index] for index in indices]), strict=True):
+                    results[index] = result
+
+        if self._objective == "dpo":
+            fill(tuple, lambda pairs: encode_preferences(self._tokenizer, pairs))
+        else:
+            fill(Piece, lambda pieces: self._tokenizer.encode_documents([piece.text for piece in pieces]))
+            fill(Exchange, lambda exchanges: encode_examples(self._tokenizer, exchanges))
+        return results
+
+    def _write(self, item: Item, place: str, result: Any) -> None:
+        if isinstance(result, Refusal):
+            self._writer.drop(result.reason, place)
+        elif not isinstance(item, Piece):
+            for example in [result] if isinstance(result, Example) else result:
+                self._writer.add(example.ids, example.targets)
+        elif len(result) < 2 and not item.skip and not item.trim:
+            self._writer.drop(NO_TARGET.reason, place)
+        else:
+            self._writer.add(result[item.skip : len(result) - item.trim], ends=not item.trim)
