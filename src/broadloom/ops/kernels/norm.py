@@ -7,8 +7,8 @@ from torch import Tensor
 
 from broadloom.ops.kernels.launch import multiprocessors, warps_for
 
-TILE = 4096  # elements
-PROGRAMS_PER_MULTIPROCESSOR = 2
+TILE = 1024  # elements, or one row if that is longer
+WARPS_PER_MULTIPROCESSOR = 16
 STAGES = 3
 
 
@@ -37,13 +37,15 @@ def add_norm_backward(
 ) -> tuple[Tensor, Tensor | None]:
     tokens, width = stream.shape
     rows, columns = _tile(width)
-    programs = min(triton.cdiv(tokens, rows), PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(stream.device))
+    warps = warps_for(rows * columns)
+    resident = max(1, WARPS_PER_MULTIPROCESSOR // warps) * multiprocessors(stream.device)
+    programs = min(triton.cdiv(tokens, rows), resident)
     gradient = stream.new_empty(stream.shape)
     weight_sums = stream.new_empty((programs, width), dtype=torch.float32) if trained else None
     stages = STAGES if columns * stream.element_size() <= 16384 else 1  # wider rows overflow shared memory
     _backward[(programs,)](
         stream.contiguous(), normed_gradient.contiguous(), _contiguous(stream_gradient), weight, gradient, weight_sums,
-        tokens, eps, centred, width, rows, columns, stages, num_warps=warps_for(rows * columns),
+        tokens, eps, centred, width, rows, columns, stages, num_warps=warps,
     )  # fmt: skip
     return gradient, None if weight_sums is None else weight_sums.sum(0)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from broadloom.ops.optimizer import AdamWStep
 
 NORM_TILE = 16384
-UPDATE_TILE = 2048
+UPDATE_TILE = 1024
 
 
 def squared_norm(flat: Tensor) -> Tensor:
@@ -45,7 +45,9 @@ def _squared_norm(flat, sums, size, TILE: tl.constexpr):
 
 @triton.jit
 def _bias_correction(count, log_beta):
-    return (1 - tl.exp(count.to(tl.float64) * log_beta)).to(tl.float32)
+    """`1 - beta ** count`, by its series where the subtraction would cancel most digits."""
+    x = count * log_beta
+    return tl.where(x < -0.25, 1 - tl.exp(x), -x * (1 + x / 2 * (1 + x / 3 * (1 + x / 4 * (1 + x / 5 * (1 + x / 6))))))
 
 
 @triton.jit(do_not_specialize=["decayed"])
@@ -55,7 +57,7 @@ def _adamw(
 ):  # fmt: skip
     scale, updates = tl.load(gradient_scale), tl.load(count)
     place = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-    inside = (place < size) & (scale == scale)
+    inside = place < tl.where(scale == scale, size, 0)  # NaN skips the update
     gradient = tl.load(grad + place, inside, 0.0).to(tl.float32) * scale
     mean = beta1 * tl.load(exp_avg + place, inside, 0.0) + rest1 * gradient
     mean_square = beta2 * tl.load(exp_avg_sq + place, inside, 0.0) + rest2 * gradient * gradient

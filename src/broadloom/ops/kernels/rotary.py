@@ -83,8 +83,6 @@ def _rotate_heads(
         first_gain, second_gain = _load_halves(gain, 0, 1, head, column, inside, HALF)
         first, second = first * factor * first_gain, second * factor * second_gain
     first, second = _turn(first, second, cosines, sines, head, column, inside, 1)
-    # Warps can hold copies of a small tile, and all must have read it before one overwrites it.
-    tl.debug_barrier()
     _store_halves(target, first, second, head, column, inside, HALF)
 
 

@@ -1,0 +1,61 @@
+"""The model shapes, as Hugging Face `config.json` keys, and the training steps that the benchmarks share."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+def _llama(hidden: int, layers: int, mlp: int, heads: int, kv_heads: int, vocabulary: int, **rest: Any) -> dict:
+    return {
+        "model_type": "llama",
+        "hidden_size": hidden,
+        "num_hidden_layers": layers,
+        "intermediate_size": mlp,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocabulary,
+        "max_position_embeddings": 131_072,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 500_000.0,
+        "tie_word_embeddings": False,
+    } | rest
+
+
+SHAPES = {
+    "135m": _llama(576, 30, 1536, 9, 3, 49_152, tie_word_embeddings=True, rope_theta=100_000.0),  # SmolLM2-135M
+    "1b": _llama(2048, 16, 8192, 32, 8, 128_256, tie_word_embeddings=True),  # Llama-3.2-1B
+    "8b-slice": _llama(4096, 8, 14_336, 32, 8, 128_256),  # 8 layers of Llama-3-8B
+    "8b": _llama(4096, 32, 14_336, 32, 8, 128_256),
+    "34b": _llama(8192, 48, 22_016, 64, 8, 32_000),  # Code Llama 34B
+    "70b": _llama(8192, 80, 28_672, 64, 8, 128_256),
+    "mistral-7b": _llama(4096, 32, 14_336, 32, 8, 32_000, model_type="mistral", sliding_window=4096, rope_theta=1e4),
+    "tiny": _llama(64, 2, 128, 4, 2, 1024),  # tries a benchmark out on a CPU
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    sequence_length: int
+    batch_size: int
+    micro_batch_size: int
+
+    @property
+    def architecture(self) -> dict:
+        return SHAPES[self.name]
+
+    @property
+    def tokens(self) -> int:
+        """In a step."""
+        return self.sequence_length * self.batch_size
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in [
+        Workload("1b", 4096, 16, 4),
+        Workload("8b-slice", 8192, 8, 1),
+        Workload("135m", 1024, 60, 60),
+        Workload("mistral-7b", 8192, 32, 1),
+        Workload("tiny", 128, 4, 2),
+    ]
+}
