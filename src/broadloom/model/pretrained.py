@@ -1,0 +1,162 @@
+"""Weights from files, read a box at a time."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from broadloom.config.architecture import Architecture
+from broadloom.config.hub import WEIGHTS, weight_files
+from broadloom.config.jsonfile import read_json
+from broadloom.errors import BroadloomError
+from broadloom.model.source import WeightSource
+from broadloom.plan.layout import Box
+from broadloom.plan.parameters import Parameter, declare_units, parameters_of
+
+logger = logging.getLogger(__name__)
+
+_FLOATS = ("F64", "F32", "F16", "BF16")
+_ROWS_AT_ONCE = 4096
+
+
+class StoredWeights(Protocol):
+    """Named weights as they lie in a folder, whatever model is made of them."""
+
+    @property
+    def folder(self) -> Path: ...
+
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
+
+    def read(self, name: str, box: Box) -> Tensor: ...
+
+
+class SafetensorsFolder:
+    """A Hugging Face model's weights, in one file or in shards. The files are mapped, so a read touches only its box."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._tensors: dict[str, Any] = {}
+        index = weight_files(folder)
+        if not index and not (folder / WEIGHTS).exists():
+            raise BroadloomError(
+                f"{folder} has no {WEIGHTS}. Weights in .bin or .pt files can run code, so they are never read: "
+                "if you trust them, load them in transformers and write them again with save_pretrained."
+            )
+        for file in sorted(set(index.values())) or [WEIGHTS]:
+            handle = open_safetensors(folder / file)
+            for name in handle.keys():  # noqa: SIM118 - not a dict
+                if index.get(name, file) == file:
+                    self._tensors[name] = handle.get_slice(name)
+                    self.shapes[name] = tuple(self._tensors[name].get_shape())
+
+    def read(self, name: str, box: Box) -> Tensor:
+        tensor = self._tensors[name]
+        if tensor.get_dtype() not in _FLOATS:
+            raise BroadloomError(f"{self.folder}: {name} is {tensor.get_dtype()}. Use the model's unquantised weights.")
+        rows, columns = slice(box.rows.start, box.rows.stop), slice(box.columns.start, box.columns.stop)
+        return (tensor[rows, columns] if len(self.shapes[name]) > 1 else tensor[rows]).reshape(box.shape)
+
+
+class PretrainedWeights:
+    """Stored weights as the start of a model. Their names and shapes are checked before anything is read.
+
+    Adapters come from `fallback`. Rows added to the vocabulary start at the mean of the stored ones, which leaves the
+    model's predictions nearly as they were (Hewitt, "Initializing New Word Embeddings for Pretrained Language Models").
+    """
+
+    def __init__(self, stored: StoredWeights, architecture: Architecture, fallback: WeightSource | None = None) -> None:
+        self._stored = stored
+        self._fallback = fallback
+        self._tied = architecture.tied
+        self._means: dict[str, Tensor] = {}
+        self._embedding, self._head = f"{architecture.names.embedding}.weight", f"{architecture.names.head}.weight"
+        parameters = parameters_of(declare_units(architecture))
+        self._names = {parameter.name: self._locate(parameter) for parameter in parameters}
+        self._report_unused()
+
+    def read(self, parameter: Parameter, box: Box) -> Tensor:
+        if parameter.name not in self._names and self._fallback is not None:
+            return self._fallback.read(parameter, box)
+        name = self._names[parameter.name]
+        kept = range(box.rows.start, min(box.rows.stop, self._stored.shapes[name][0]))
+        if box.size and len(kept) == len(box.rows):
+            return self._stored.read(name, box)
+        values = torch.empty(box.shape)
+        if box.size:
+            values[:] = self._mean_row(name)[box.columns.start : box.columns.stop]
+        if box.size and kept:
+            values[: len(kept)] = self._stored.read(name, Box(kept, box.columns))
+        return values
+
+    def _locate(self, parameter: Parameter) -> str:
+        folder, shapes = self._stored.folder, self._stored.shapes
+        name = next((name for name in self._spellings(parameter.name) if name in shapes), None)
+        if name is None:
+            raise BroadloomError(
+                f"{folder} has no weight {parameter.name}, which this architecture needs. "
+                "Check that model.architecture and the folder's config.json describe these weights."
+            )
+        shape, wanted = shapes[name], parameter.shape
+        grows = parameter.split == "vocabulary" and shape[1:] == wanted[1:] and 0 < shape[0] < wanted[0]
+        if shape != wanted and not grows:
+            raise BroadloomError(
+                f"{folder}: {name} has shape {list(shape)}, but this architecture needs {list(wanted)}. "
+                "Check that model.architecture and the folder's config.json describe these weights."
+            )
+        if grows:
+            logger.info("%s grows from %d to %d rows. New rows start at the mean.", parameter.name, shape[0], wanted[0])
+        self._stored.read(name, Box(range(1), range(1)))  # a type that can't be read fails now
+        return name
+
+    def _spellings(self, name: str) -> list[str]:
+        # A tied weight is stored under either of its names, and a model saved without its head has no prefix.
+        pair = [self._embedding, self._head]
+        names = [name, *pair] if name in pair and self._stored_tied() else [name]
+        return [spelling for each in names for spelling in (each, each.removeprefix("model."))]
+
+    def _stored_tied(self) -> bool:
+        config = read_json(self._stored.folder / "config.json")
+        return bool(config.get("tie_word_embeddings", self._tied))
+
+    def _report_unused(self) -> None:
+        unused = {name for name in self._stored.shapes if not name.endswith("rotary_emb.inv_freq")}
+        unused -= set(self._names.values())
+        if self._tied and self._head in unused and self._head_is_embedding():
+            unused.remove(self._head)
+        if unused:
+            names = ", ".join(sorted(unused)[:3])
+            folder = self._stored.folder
+            logger.warning("This architecture leaves %d weights of %s unused, such as %s.", len(unused), folder, names)
+
+    def _head_is_embedding(self) -> bool:
+        embedding, shapes = self._names[self._embedding], self._stored.shapes
+        if shapes[embedding] != shapes[self._head]:
+            return False
+        sample = Box(range(min(shapes[embedding][0], 256)), range(shapes[embedding][1]))
+        return torch.equal(self._stored.read(embedding, sample).float(), self._stored.read(self._head, sample).float())
+
+    def _mean_row(self, name: str) -> Tensor:
+        # Always over the full width, so that every layout rounds alike.
+        if name not in self._means:
+            rows, columns = map(range, self._stored.shapes[name])
+            boxes = (Box(rows[start : start + _ROWS_AT_ONCE], columns) for start in rows[::_ROWS_AT_ONCE])
+            sums = [self._stored.read(name, box).sum(0, dtype=torch.float64) for box in boxes]
+            self._means[name] = (torch.stack(sums).sum(0) / len(rows)).float()
+        return self._means[name]
+
+
+def open_safetensors(path: Path) -> Any:
+    if not path.is_file():
+        raise BroadloomError(f"{path} is missing. Fetch or copy the model again.")
+    try:
+        return safe_open(path, framework="pt")
+    except (SafetensorError, OSError, RuntimeError) as error:
+        raise BroadloomError(
+            f"{path} isn't a whole safetensors file ({error}). Fetch it again; in a git clone, run `git lfs pull`."
+        ) from None
