@@ -59,6 +59,7 @@ class Placement:
     holdings: tuple[Holding, ...]
     first_trained: int  # no gradient flows into this unit's input, and no unit before it has a backward
     recomputed: frozenset[int]  # units that keep only their input, and run forward again inside their backward
+    work: tuple[float, ...]  # each unit's forward FLOPs for a token, by which stages are balanced and transfers ordered
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,57 @@
+"""What the planner knows about each kind of GPU and its links."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Hardware:
+    name: str
+    memory_gib: float  # as the driver reports it
+    peak_tflops: float  # dense bf16, from the data sheet; MFU is counted against it
+    memory_gbs: float
+    has_fp8: bool
+    watts: float
+    price: float  # dollars for a GPU-hour: a round figure, there to be replaced
+    node_size: int = 8
+    # What a collective moves into one GPU in a second. These are typical shares of the links' data-sheet rates.
+    node_link_gbs: float = 350
+    network_gbs: float = 45
+    host_gbs: float = 46  # to and from pinned memory at once
+    latency_us: float = 20  # of one collective or transfer
+    kernels: Literal["measured", "scaled"] = "scaled"  # scaled: the H100's measured shares of the two peaks
+
+
+HARDWARE = {
+    "h100": Hardware("H100", 79.18, 989.4, 3350, has_fp8=True, watts=700, price=3.0, kernels="measured"),
+    "h200": Hardware("H200", 139.8, 989.4, 4800, has_fp8=True, watts=700, price=3.5),
+    "a100": Hardware(
+        "A100", 79.25, 312, 2039, has_fp8=False, watts=400, price=1.8, node_link_gbs=230, network_gbs=22, host_gbs=22
+    ),
+}
+
+# Dense bf16 TFLOP/s with fp32 sums, from the makers' data sheets. The first match counts.
+_PEAKS = {
+    "H100 PCIE": 756.0,
+    "H100 NVL": 835.0,
+    "H200 NVL": 835.0,
+    "H100": 989.4,
+    "H200": 989.4,
+    "GH200": 989.4,
+    "H800": 989.4,
+    "B200": 2250.0,
+    "A100": 312.0,
+    "A800": 312.0,
+    "L40S": 362.0,
+    "L4": 121.0,
+    "RTX 4090": 165.2,
+    "RTX 3090": 71.0,
+}
+
+
+def peak_flops(device_name: str) -> float | None:
+    """The bf16 FLOP/s of a device, by the name that its driver gives. None if it is unknown."""
+    words = set(device_name.upper().replace("-", " ").split())
+    return next((tflops * 1e12 for name, tflops in _PEAKS.items() if words.issuperset(name.split())), None)
