@@ -126,7 +126,7 @@ def test_prompt_turns_unweighted_turns_and_empty_turns_are_not_trained(template)
 def test_two_answers_in_a_row_are_each_found():
     tokenizer = load("bytes")
     messages = [*chat("a", "b"), {"role": "assistant", "content": "c"}]
-    assert trained(tokenizer, encode(tokenizer, messages)) == ["b<|im_end|>", "c<|im_end|>"]
+    assert trained(tokenizer, encode(tokenizer, messages)) == ["b<|endoftext|>", "c<|endoftext|>"]
 
 
 def test_the_end_token_is_a_target_when_it_is_also_the_padding(tmp_path):
@@ -167,14 +167,14 @@ def test_a_template_with_no_end_token_gets_one_and_says_so(caplog):
 
 
 @pytest.mark.parametrize(
-    ("markers", "name", "end"),
-    [(["<s>", "</s>", "<|im_start|>", "<|im_end|>"], "ChatML", "<|im_end|>"), (["<s>", "</s>"], "plain", "</s>")],
+    ("markers", "name"),
+    [(["<s>", "</s>", "<|im_start|>", "<|im_end|>"], "ChatML"), (["<s>", "</s>"], "plain")],
 )
-def test_a_base_model_gets_a_built_in_template_and_says_so(tmp_path, caplog, markers, name, end):
+def test_a_base_model_gets_a_built_in_template_and_says_so(tmp_path, caplog, markers, name):
     caplog.set_level(logging.INFO)
     tokenizer = load(write_folder(tmp_path / "base", train_tokenizer(markers)))
     example = encode(tokenizer, Conversation(TOOL_CHAT, TOOLS))
-    assert trained(tokenizer, example) == [f"<tool_call>{json.dumps(CALL['function'])}</tool_call>{end}", f"four{end}"]
+    assert trained(tokenizer, example) == [f"<tool_call>{json.dumps(CALL['function'])}</tool_call></s>", "four</s>"]
     assert f"built-in {name}" in caplog.text
     assert example.ids[0] == 0
 
@@ -202,7 +202,7 @@ def test_a_preference_pair_is_kept_or_refused_whole():
     good, bad = (Conversation(chat("a", "b", "c", answer), prompt_turns=3) for answer in ("good", "bad"))
     refused, kept = encode_preferences(tokenizer, [(Completion("a", "b"), Completion("a", "")), (good, bad)])
     assert refused == Refusal("the completion is empty")
-    assert [trained(tokenizer, example) for example in kept] == [["good<|im_end|>"], ["bad<|im_end|>"]]
+    assert [trained(tokenizer, example) for example in kept] == [["good<|endoftext|>"], ["bad<|endoftext|>"]]
 
 
 @pytest.mark.hub

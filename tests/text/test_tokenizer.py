@@ -41,7 +41,8 @@ def test_transformers_encodes_the_export_as_we_do(tmp_path, name, chat):
 
 
 def test_a_base_model_tuned_on_chats_stops_at_the_end_of_its_turn(tmp_path):
-    tokenizer = load(write_folder(tmp_path / "base"))
+    base = write_folder(tmp_path / "base")
+    tokenizer = load(base, chat_template=str(TEMPLATES / "chatml.jinja"))
     tokenizer.save(tmp_path / "tuned", chat=True)
     turn_end = tokenizer.encode("<|im_end|>", special_tokens=False)[0]
     assert AutoTokenizer.from_pretrained(tmp_path / "tuned").eos_token_id == turn_end
@@ -49,7 +50,7 @@ def test_a_base_model_tuned_on_chats_stops_at_the_end_of_its_turn(tmp_path):
     assert tokenizer.config_ids(chat=True) == {"bos_token_id": 0, "eos_token_id": [turn_end, 1]}
     assert load(tmp_path / "tuned").stop_tokens == (turn_end, 1)
 
-    tokenizer.save(tmp_path / "pretrained", chat=False)
+    load(base).save(tmp_path / "pretrained", chat=False)
     assert not load(tmp_path / "pretrained").has_chat_template
     assert tokenizer.config_ids(chat=False)["eos_token_id"] == 1
 
@@ -156,7 +157,8 @@ def test_half_a_character_is_refused(tmp_path):
 
 @pytest.mark.hub
 def test_smollm2_is_encoded_by_its_file_and_so_is_its_export(tmp_path):
-    tokenizer = load_tokenizer(ModelConfig(pretrained="HuggingFaceTB/SmolLM2-135M"))
+    base = "HuggingFaceTB/SmolLM2-135M"
+    tokenizer = load_tokenizer(ModelConfig(pretrained=base, chat_template=f"{base}-Instruct"))
     assert documents(tokenizer, ["a   1"]) == [[81, 333, 33, 0]]
     tokenizer.save(tmp_path, chat=True)
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
