@@ -1,4 +1,4 @@
-"""Run `broadloom` commands in real processes. They fork from the server of `tests.ranks`, so torch isn't imported anew."""
+"""Run `broadloom` commands in real processes. They fork from the server of `tests.ranks`, which has torch loaded."""
 
 import multiprocessing
 import os

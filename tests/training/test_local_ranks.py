@@ -123,7 +123,7 @@ def test_a_signal_stops_all_ranks_at_the_same_step(target, number):
         os.kill({"launcher": job.process.pid, "one rank": rank.pid, "terminal": -job.process.pid}[target], number)
         assert job.wait().status == 0, job.stderr
     first, second = job.stdout.splitlines()[2:]
-    assert first == second and (target == "terminal" or number.name in first)
+    assert first == second and "a signal" in first
 
 
 def test_one_rank_out_of_time_stops_all():

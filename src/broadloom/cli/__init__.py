@@ -8,6 +8,8 @@ from typing import Annotated
 import typer
 
 from broadloom.cli.evaluate import evaluate
+from broadloom.cli.inspect import inspect
+from broadloom.cli.prepare import prepare
 from broadloom.cli.train import train
 from broadloom.errors import BroadloomError
 from broadloom.terminal import print_error, show_log
@@ -15,6 +17,8 @@ from broadloom.terminal import print_error, show_log
 COMMANDS: dict[str, Callable[..., None]] = {
     "train": train,
     "eval": evaluate,
+    "prepare": prepare,
+    "inspect": inspect,
 }
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

@@ -45,6 +45,7 @@ class Watchdog:
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._roll_call = 0
+        self._last_answer = time.monotonic()
 
     def __enter__(self) -> None:
         self._thread.start()
@@ -68,15 +69,14 @@ class Watchdog:
 
     def _watch(self) -> None:
         try:
-            stack, since, overdue = None, time.monotonic(), self._patience
+            stack, since = None, time.monotonic()
             while not self._closed.wait(self._period):
                 self._leave_if_another_failed()
                 self._answer_roll_call()
                 if stack != (stack := self._stack()):
-                    since, overdue = time.monotonic(), self._patience
-                elif (seconds := time.monotonic() - since) > overdue:
-                    self._call_roll(seconds)
-                    overdue += self._patience
+                    since = time.monotonic()
+                elif time.monotonic() - max(since, self._last_answer) > self._patience:
+                    self._call_roll(time.monotonic() - since)
         except dist.DistError as error:
             logger.warning(f"Rank {self._rank} lost the store, so it can't name a failed rank: {summary(error)}")
 
@@ -92,14 +92,16 @@ class Watchdog:
             answer = _Whereabouts(socket.gethostname(), place, waiting=file.startswith(_WAITING_ROOMS))
             self._store.set(f"roll/{self._roll_call}/{self._rank}", json.dumps(asdict(answer)))
             self._roll_call += 1
+            self._last_answer = time.monotonic()
 
     def _call_roll(self, seconds: float) -> None:
         key = f"roll/{self._roll_call}"
         if self._store.add(key, 1) > 1:
             return  # another rank asked first
-        self._answer_roll_call()
-        if self._closed.wait(5 * self._period):
-            return
+        for _ in range(5):
+            self._answer_roll_call()
+            if self._closed.wait(self._period) or self._read("failure"):
+                return
         texts = [self._read(f"{key}/{rank}") for rank in range(self._size)]
         if verdict := _verdict([_Whereabouts(**json.loads(text)) if text else None for text in texts]):
             message = f"No progress for {seconds:.0f} s: {verdict}."

@@ -50,7 +50,7 @@ class LoraConfig(Section):
 class ModelConfig(Section):
     pretrained: Location | None = None
     """A hub name, a Hugging Face folder or a run folder to start from. Leave it out to start from scratch."""
-    architecture: dict[str, Any] = {}
+    architecture: dict[str, Any] = Field(default={})
     """Keys of a Hugging Face `config.json`. With `pretrained`, they override its values."""
     tokenizer: Location | None = None
     """`bytes`, a `tokenizer.json`, a folder or a hub name. By default the pretrained model's, else `bytes`."""
@@ -75,7 +75,7 @@ class Source(Section):
     """What a validation set is called in the metrics. By default its file name."""
     format: RowFormat | None = None
     """The shape of the records. By default it is detected."""
-    fields: dict[str, str] = {}
+    fields: dict[str, str] = Field(default={})
     """Where the file's field names differ from the usual ones, such as `{prompt: question, completion: answer}`."""
     encoding: str = "utf-8"
     """How the files' text is encoded, such as `cp1252` or `utf-16`."""

@@ -47,6 +47,7 @@ def run_on_local_ranks(job: Callable[[], None], count: int) -> None:
         "fork" if sys.platform == "linux" and not torch.cuda.is_initialized() else "spawn"
     )
     ranks: list[_Rank] = []
+    relay = _Relay(ranks)
     with tempfile.TemporaryDirectory(prefix="broadloom-") as folder:
         try:
             for number in range(count):
@@ -56,13 +57,15 @@ def run_on_local_ranks(job: Callable[[], None], count: int) -> None:
                 process.start()
                 writer.close()
                 ranks.append(_Rank(number, process, reader))
-            with handling(STOP_SIGNALS, _Relay(ranks)):
-                _supervise(ranks)
+            with handling(STOP_SIGNALS, relay):
+                failed = _supervise(ranks)
         finally:
             for rank in ranks:
                 rank.process.kill()
             for rank in ranks:
                 rank.process.join()
+    if failed:
+        raise KeyboardInterrupt if relay.interrupted and not any(it.failure for it in failed) else _cause(failed, count)
 
 
 def _variables(rank: int, count: int, folder: Path) -> dict[str, str]:
@@ -82,6 +85,8 @@ def _variables(rank: int, count: int, folder: Path) -> dict[str, str]:
 
 def _run_rank(job: Callable[[], None], variables: dict[str, str], pipe: Connection) -> None:
     os.environ.update(variables)
+    # Ctrl-C reaches the whole process group. The launcher counts the presses and relays them.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     threading.Thread(target=_die_with_parent, daemon=True).start()
     if variables["RANK"] != "0" or not logging.getLogger("broadloom").hasHandlers():
         show_log()
@@ -91,8 +96,8 @@ def _run_rank(job: Callable[[], None], variables: dict[str, str], pipe: Connecti
         return
     except BroadloomError as error:
         pipe.send(_Failure(error))
-    except (OSError, KeyboardInterrupt) as error:
-        pipe.send(_Failure(BroadloomError(str(error) or "interrupted.")))
+    except OSError as error:
+        pipe.send(_Failure(BroadloomError(str(error))))
     except Exception as error:
         pipe.send(_Failure(BroadloomError(summary(error)), traceback.format_exc()))
     os._exit(1)  # a normal exit would wait for collectives that never finish
@@ -116,14 +121,14 @@ class _Relay:
         if number == signal.SIGINT:
             if self.interrupted:
                 raise KeyboardInterrupt
-            # A terminal sends Ctrl-C to the ranks too, and they would take ours for a second one.
             self.interrupted, number = True, signal.SIGTERM
         for rank in self.ranks:
             if rank.process.pid and rank.process.exitcode is None:
                 os.kill(rank.process.pid, number)
 
 
-def _supervise(ranks: list[_Rank]) -> None:
+def _supervise(ranks: list[_Rank]) -> list[_Rank]:
+    """Wait until all ranks are done or one has failed, and return those that failed."""
     running, failed, deadline = list(ranks), [], float("inf")
     while running and time.monotonic() < deadline:
         # Polled too, because workers that a dead rank leaves behind keep its pipe open.
@@ -135,8 +140,7 @@ def _supervise(ranks: list[_Rank]) -> None:
             if rank.process.exitcode != 0:
                 failed.append(rank)
                 deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-    if failed:
-        raise _cause(failed, len(ranks))
+    return failed
 
 
 def _read_failure(pipe: Connection) -> _Failure | None:

@@ -13,7 +13,7 @@ from broadloom.comm.group import Group
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
-_OUT_OF_TIME = signal.NSIG  # no signal has this number
+_REASONS = (None, "the time limit", "a signal")
 
 
 @contextmanager
@@ -46,11 +46,8 @@ class Stopper:
 
     def requested(self) -> str | None:
         """Why the run should stop now, if any rank has a reason. Every rank calls this once a step."""
-        own = self._signals[0] if self._signals else _OUT_OF_TIME if time.monotonic() > self._deadline else 0
-        agreed = int(self._host.max(torch.tensor(own)))
-        if agreed == _OUT_OF_TIME:
-            return "the time limit"
-        return signal.Signals(agreed).name if agreed else None
+        own = "a signal" if self._signals else "the time limit" if time.monotonic() > self._deadline else None
+        return _REASONS[int(self._host.max(torch.tensor(_REASONS.index(own))))]
 
     def _receive(self, number: int) -> None:
         if number == signal.SIGINT and number in self._signals:
