@@ -1,0 +1,67 @@
+"""This rank's place in the grid, and its groups."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from broadloom.comm.group import ALONE, Group
+from broadloom.plan.grid import Grid
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    grid: Grid
+    everyone: Group = ALONE
+    host: Group = ALONE  # everyone, for tensors on the CPU
+    pipeline: Group = ALONE
+    ends: Group = ALONE  # a pipeline's first and last rank, which both hold a tied embedding
+    shards: Group = ALONE
+    replicas: Group = ALONE
+    context: Group = ALONE
+    tensor: Group = ALONE
+    kv_copies: Group = ALONE  # tensor ranks that hold the same KV head
+
+    @property
+    def data_rank(self) -> int:
+        return self.grid.coordinates(self.everyone.rank)[1]
+
+    def copies(self, count: int) -> Group:
+        """The tensor ranks that hold a parameter of which there are `count` copies."""
+        return self.tensor if count == self.tensor.size else self.kv_copies
+
+
+def form_world(
+    device: torch.device, everyone: Group, host: Group, grid: Grid, kv_heads: int, timeout_minutes: float
+) -> World:
+    """Every rank calls this together. Each job gets a communicator of its own, so that they can overlap."""
+
+    def own(groups: list[list[int]]) -> Group:
+        found = ALONE
+        for ranks in groups:
+            if len(set(ranks)) > 1:
+                handle = dist.new_group(ranks, timedelta(minutes=timeout_minutes), pg_options=_options())
+                found = Group.of(handle) if everyone.rank in ranks else found
+        return found
+
+    pipelines = grid.pipeline_groups()
+    return World(
+        device,
+        grid,
+        everyone,
+        host,
+        pipeline=own(pipelines),
+        ends=own([[ranks[0], ranks[-1]] for ranks in pipelines]),
+        shards=own(grid.shard_groups()),
+        replicas=own(grid.replica_groups()),
+        context=own(grid.context_groups()),
+        tensor=own(grid.tensor_groups()),
+        kv_copies=own(grid.tensor_groups(max(1, grid.tensor // kv_heads))),
+    )
+
+
+def _options() -> object:
+    # On a stream of high priority, a transfer starts as soon as the device has room, not after the queued kernels.
+    return dist.ProcessGroupNCCL.Options(is_high_priority_stream=True) if dist.get_backend() == "nccl" else None

@@ -1,0 +1,78 @@
+"""Gathers and reduces. They run on one side stream, straight into and out of the slots, with no copy or allocation."""
+
+from collections import Counter
+
+from broadloom.comm.streams import Lane, Mark
+from broadloom.engine.state import State, UnitState
+from broadloom.plan.actions import Action, Kind
+
+
+class Sharding:
+    def __init__(self, state: State) -> None:
+        self._state, self._world = state, state.world
+        self._lane = Lane(state.world.device)
+        self._gathered: dict[int, Mark] = {}  # by owner: its weights are in their slot
+        self._drained: dict[int, Mark] = {}  # by gradient slot: the last reduce has read it
+        self._tenants: dict[int, int] = {}  # by weight slot: whose frozen weights it has
+        self._reduces_left: Counter[int] = Counter()
+        self._reduced: set[int] = set()
+
+    def begin(self, actions: tuple[Action, ...]) -> None:
+        self._reduces_left = Counter(action.unit for action in actions if action.kind is Kind.REDUCE)
+        self._reduced.clear()
+
+    def end(self) -> None:
+        self._lane.join()
+
+    def forget_slots(self) -> None:
+        """The frozen shards have changed."""
+        self._tenants.clear()
+
+    def gather(self, owner: int) -> None:
+        unit, slot = self._state.units[owner], self._state.holding.weight_slots[owner]
+        border = unit.layout.trained.size
+        with self._lane.after(self._lane.mark()):
+            if border:
+                self._world.shards.all_gather(unit.weight_slot[:border], unit.shadow)
+            if unit.layout.frozen.size and self._tenants.get(slot) != owner:
+                self._world.shards.all_gather(unit.weight_slot[border:], unit.frozen)
+            self._gathered[owner] = self._lane.mark()
+        self._tenants[slot] = owner
+
+    def wait_for_weights(self, owner: int) -> None:
+        self._lane.wait(self._gathered.pop(owner, None))
+
+    def claim(self, owner: int) -> None:
+        self._lane.wait(self._drained.pop(self._state.holding.gradient_slots[owner], None))
+        self._state.units[owner].weights.claim_gradients()
+
+    def reduce(self, owner: int) -> None:
+        unit = self._state.units[owner]
+        unit.weights.complete_gradients()
+        self._reduces_left[owner] -= 1
+        if self._world.shards.size == self._world.replicas.size == 1:
+            return
+        with self._lane.after(self._lane.mark()):
+            if self._world.shards.size > 1:
+                self._reduce_scatter(unit, first=owner not in self._reduced)
+                self._drained[self._state.holding.gradient_slots[owner]] = self._lane.mark()
+            if self._world.replicas.size > 1 and not self._reduces_left[owner]:
+                self._sum_replicas(unit)
+        self._reduced.add(owner)
+
+    def _reduce_scatter(self, unit: UnitState, first: bool) -> None:
+        if first and unit.gradient_slot.dtype == unit.gradient.dtype:
+            self._world.shards.reduce_scatter(unit.gradient, unit.gradient_slot)
+            return
+        staged = self._world.shards.reduce_scatter(self._state.staging[: len(unit.gradient)], unit.gradient_slot)
+        if first:
+            unit.gradient.copy_(staged)
+        else:
+            unit.gradient.add_(staged)
+
+    def _sum_replicas(self, unit: UnitState) -> None:
+        if self._state.staging.dtype == unit.gradient.dtype:
+            self._world.replicas.sum(unit.gradient)
+        else:
+            staged = self._state.staging[: len(unit.gradient)].copy_(unit.gradient)
+            unit.gradient.copy_(self._world.replicas.sum(staged))

@@ -1,0 +1,45 @@
+"""Rotary position embeddings, with the context extensions of Llama 3 and of YaRN (arXiv 2309.00071)."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from broadloom.config.architecture import Architecture, Rope
+from broadloom.ops import Rotation
+
+
+class Rotary:
+    def __init__(self, architecture: Architecture, device: torch.device) -> None:
+        self._frequencies = _frequencies(architecture.rope, architecture.head_dim).to(device)
+        self._amplitude = architecture.rope.attention_factor
+
+    def at(self, positions: Tensor) -> Rotation:
+        angles = positions[:, None].float() * self._frequencies
+        return Rotation(angles.cos().mul_(self._amplitude), angles.sin().mul_(self._amplitude))
+
+
+def _frequencies(rope: Rope, dim: int) -> Tensor:
+    plain = 1.0 / rope.theta ** (torch.arange(0, dim, 2).float() / dim)
+    if rope.kind == "default":
+        return plain
+    kept = _kept_share(rope, plain, dim).clamp(0, 1)
+    return plain / rope.factor * (1 - kept) + plain * kept
+
+
+def _kept_share(rope: Rope, plain: Tensor, dim: int) -> Tensor:
+    """1 for the fast frequencies, which stay as they are, and 0 for the slow ones, which are stretched."""
+    if rope.kind == "linear":
+        return torch.zeros_like(plain)
+    if rope.kind == "llama3":
+        turns = rope.original_positions / (2 * math.pi / plain)
+        return (turns - rope.low_frequency_factor) / (rope.high_frequency_factor - rope.low_frequency_factor)
+
+    def pair_that_makes(turns: float) -> float:
+        return dim * math.log(rope.original_positions / (2 * math.pi * turns)) / (2 * math.log(rope.theta))
+
+    fast, slow = pair_that_makes(rope.beta_fast), pair_that_makes(rope.beta_slow)
+    if rope.truncate:
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, dim - 1)
+    return 1 - (torch.arange(dim // 2) - fast) / (slow - fast or 0.001)

@@ -1,0 +1,76 @@
+"""A unit's weights by name, as views into flat buffers."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from torch import Tensor
+
+from broadloom.model.source import WeightSource
+from broadloom.ops.weight import Backlog, Weight
+from broadloom.plan.layout import Box, Entry, FlatLayout, UnitLayout
+
+_READ_ELEMENTS = 1 << 24  # bounds the memory that loading needs beside the buffers themselves
+
+
+class UnitWeights:
+    def __init__(
+        self, layout: UnitLayout, slot: Tensor, gradients: Tensor | None = None, backlog: Backlog | None = None
+    ) -> None:
+        self.entries = {entry.parameter.name: entry for entry in layout.trained.entries + layout.frozen.entries}
+        self._trained, self._frozen = slot[: layout.trained.size], slot[layout.trained.size :]
+        self._gradients = gradients
+        self._gaps = [] if gradients is None else [gradients[gap.start : gap.stop] for gap in layout.trained.gaps()]
+        self._backlog = backlog or Backlog()
+        self._handles: dict[str, Weight] = {}
+
+    def __getitem__(self, name: str) -> Weight:
+        return self._handles.get(name) or self._view([self.entries[name]])
+
+    def get(self, name: str) -> Weight | None:
+        return self[name] if name in self.entries else None
+
+    def can_join(self, names: Sequence[str]) -> bool:
+        """Whether the weights lie end to end, which they don't if only some of them are frozen."""
+        return all(
+            a.parameter.frozen == b.parameter.frozen and a.offset + a.size == b.offset
+            for a, b in pairwise(self.entries[name] for name in names)
+        )
+
+    def joined(self, names: Sequence[str]) -> Weight:
+        """One weight whose rows are those of all the named ones."""
+        return self._view([self.entries[name] for name in names])
+
+    def claim_gradients(self) -> None:
+        for handle in self._handles.values():
+            handle.fresh = True
+
+    def complete_gradients(self) -> None:
+        """Zero whatever no gradient has overwritten since the claim."""
+        for name, entry in self.entries.items():
+            if not entry.parameter.frozen:
+                self[name].running_sum()
+        for gap in self._gaps:
+            gap.zero_()
+
+    def _view(self, entries: list[Entry]) -> Weight:
+        first = entries[0]
+        span = slice(first.offset, entries[-1].offset + entries[-1].size)
+        shape = (-1, *first.shape[1:])
+        if first.parameter.frozen:
+            handle = Weight(self._frozen[span].view(shape))
+        else:
+            assert self._gradients is not None
+            handle = Weight(self._trained[span].view(shape), self._gradients[span].view(shape), backlog=self._backlog)
+        self._handles.update((entry.parameter.name, handle) for entry in entries)
+        return handle
+
+
+def fill(buffer: Tensor, layout: FlatLayout, span: range, source: WeightSource) -> None:
+    """Read the span of a flat layout into `buffer`."""
+    for entry in layout.entries:
+        for box, offset in entry.boxes(span):
+            target = buffer[offset : offset + box.size].view(box.shape)
+            height = max(1, _READ_ELEMENTS // len(box.columns))
+            for top in range(0, len(box.rows), height):
+                band = slice(top, top + height)
+                target[band].copy_(source.read(entry.parameter, Box(box.rows[band], box.columns)))

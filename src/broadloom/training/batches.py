@@ -1,0 +1,122 @@
+"""Cuts a step's rows into this rank's micro-batches, and moves them to the device without waiting for it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from broadloom.data.rows import IGNORED, Rows, RowSet
+from broadloom.engine.engine import Engine
+from broadloom.model.batch import Batch, Documents, Noise
+from broadloom.plan.work import step_flops
+from broadloom.plan.layout import round_up
+
+Array = NDArray[np.int64]
+
+# Below this share of targets, picking them out costs less than the head's work on the other tokens.
+_SPARSE_TARGETS = 0.95
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """The preference pairs of a micro-batch."""
+
+    numbers: Tensor  # [pairs], in the whole data set
+    sequences: Tensor  # like the labels: 2 * (place in `numbers`), plus 1 if rejected; 2 * pairs on padding
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    inputs: Batch
+    positions: Tensor
+    scored: Tensor | None  # the tokens that go through the head; None is all
+    labels: Tensor  # of those tokens
+    pairs: Pairs | None
+
+
+class Counts(NamedTuple):
+    """Of a step, over all ranks. Padding counts for nothing."""
+
+    targets: int
+    pairs: int
+    tokens: int
+    flops: float
+
+
+class Feeder:
+    def __init__(self, engine: Engine, micro_batch_size: int) -> None:
+        self._engine, self._world, self._size = engine, engine.world, micro_batch_size
+
+    def feed(
+        self, source: RowSet, span: range, noise_key: tuple[int, int] | None = None
+    ) -> tuple[list[MicroBatch], Counts]:
+        """Every data rank gets as many rows, with fillers where they run out."""
+        share = round_up(len(span), self._world.grid.data) // self._world.grid.data
+        first = self._world.data_rank * share
+        rows = _read(source, span[first : first + share], share)
+        micro_batches = [
+            self._micro_batch(rows, slice(top, top + self._size), first + top, noise_key)
+            for top in range(0, share, self._size)
+        ]
+        return micro_batches, self._count(rows)
+
+    def _micro_batch(self, rows: Rows, band: slice, first_row: int, noise_key: tuple[int, int] | None) -> MicroBatch:
+        context = self._world.context
+        count, length = rows.tokens[band].shape
+        total = round_up(count * length, context.size * self._world.tensor.size)
+        padding = np.arange(total - count * length)  # one more document, so that the ranks' stretches are equal
+        own = slice(context.rank * total // context.size, (context.rank + 1) * total // context.size)
+
+        def flat(array: Array, filler: Array | int) -> Array:
+            return np.concatenate([array[band].ravel(), np.broadcast_to(filler, padding.shape)])
+
+        all_positions, labels = flat(rows.positions, padding), flat(rows.labels, IGNORED)[own]
+        starts = np.flatnonzero(all_positions == 0)
+        bounds = None if len(starts) == count else self._move(np.append(starts, total).astype(np.int32))
+        positions, noise = self._move(all_positions[own]), None
+        if noise_key:
+            noise = Noise(noise_key, self._move((np.arange(total)[own] + first_row * length).astype(np.int32)))
+        tokens = self._move(flat(rows.tokens, 0)[own])
+        inputs = Batch(tokens, self._engine.rotary.at(positions), Documents(len(starts), bounds), noise)
+
+        targets = np.flatnonzero(labels != IGNORED)
+        scored = targets if len(targets) < _SPARSE_TARGETS * len(labels) else slice(None)
+        pairs = None
+        if rows.sequences is not None:
+            sequences = flat(rows.sequences, -1)
+            numbers = np.unique(sequences[sequences >= 0] // 2)
+            local = np.where(
+                sequences < 0, 2 * len(numbers), 2 * np.searchsorted(numbers, sequences // 2) + sequences % 2
+            )
+            pairs = Pairs(self._move(numbers), self._move(local[own][scored]))
+        picked = None if isinstance(scored, slice) else self._move(scored)
+        return MicroBatch(inputs, positions, picked, self._move(labels[scored]), pairs)
+
+    def _count(self, rows: Rows) -> Counts:
+        world, counts = self._world, torch.zeros(len(Counts._fields), dtype=torch.float64)
+        if world.pipeline.rank == world.context.rank == world.tensor.rank == 0:
+            is_target, starts = rows.labels.ravel() != IGNORED, np.flatnonzero(rows.positions.ravel() == 0)
+            lengths = np.diff(starts, append=len(is_target))[np.logical_or.reduceat(is_target, starts)]
+            pairs = 0 if rows.sequences is None else len(np.unique(rows.sequences[rows.sequences >= 0] // 2))
+            flops = step_flops(self._engine.architecture, self._engine.units, lengths)
+            counts = counts.new_tensor([int(is_target.sum()), pairs, int(lengths.sum()), flops])
+        targets, pairs, tokens, flops = world.host.sum(counts).tolist()
+        return Counts(int(targets), int(pairs), int(tokens), flops)
+
+    def _move(self, array: NDArray[np.integer]) -> Tensor:
+        tensor, device = torch.from_numpy(np.ascontiguousarray(array)), self._world.device
+        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def _read(source: RowSet, span: range, count: int) -> Rows:
+    """The rows of the span, then fillers up to `count`."""
+    if len(span) == count:
+        return source.read(span.start, span.stop)
+    rows = source.read(source.length, source.length + count)
+    if not span:
+        return rows
+    real = vars(source.read(span.start, span.stop))
+    return Rows(**{k: np.concatenate([v, vars(rows)[k][len(span) :]]) for k, v in real.items() if v is not None})

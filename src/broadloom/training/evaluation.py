@@ -1,0 +1,63 @@
+"""Scoring rows without training on them."""
+
+from dataclasses import dataclass
+
+import torch
+
+from broadloom.checkpoint import open_weights
+from broadloom.comm.connect import connect
+from broadloom.comm.world import World
+from broadloom.config.huggingface import resolve_architecture
+from broadloom.config.schema import ModelConfig, Objective, ParallelConfig, Source
+from broadloom.data import evaluation_rows
+from broadloom.engine.engine import DTYPES, Engine
+from broadloom.plan.grid import Grid
+from broadloom.plan.parameters import declare_units
+from broadloom.plan.placement import place
+from broadloom.text import load_tokenizer
+from broadloom.training.batches import Feeder
+from broadloom.training.objectives import NextToken
+from broadloom.training.setup import default_precision
+from broadloom.training.task import Task, run_objective
+
+_TOKENS_AT_ONCE = 8192
+_LONGEST_DEFAULT_ROW = 2048
+
+
+@dataclass(frozen=True)
+class Score:
+    means: dict[str, float]  # of each of the objective's metrics
+    target_tokens: int
+
+    @property
+    def loss(self) -> float:
+        return self.means["loss"]
+
+
+def score_rows(engine: Engine, feeder: Feeder, task: Task, batch_size: int, limit: int | None = None) -> Score:
+    """Every rank calls this together. It writes no gradient."""
+    objective, rows = task.objective, range(task.rows.length)[:limit]
+    sums = torch.zeros(len(objective.metrics), dtype=torch.float64, device=engine.world.device)
+    divisor = targets = 0
+    for start in rows[::batch_size]:
+        micro_batches, counts = feeder.feed(task.rows, rows[start : start + batch_size])
+        sums += run_objective(engine, objective, micro_batches, scale=None)
+        divisor, targets = divisor + objective.divisor(counts), targets + counts.targets
+    means = (engine.world.everyone.sum(sums) / divisor).tolist()
+    return Score(dict(zip(objective.metrics, means, strict=True)), targets)
+
+
+def evaluate(model: str, data: str, objective: Objective = "pretrain", sequence_length: int | None = None) -> Score:
+    """The mean loss per target token of a hub name, a Hugging Face folder or a run folder."""
+    tokenizer = load_tokenizer(ModelConfig(pretrained=model))
+    architecture = resolve_architecture(ModelConfig(pretrained=model), None)
+    length = sequence_length or min(architecture.max_positions, _LONGEST_DEFAULT_ROW)
+    rows = evaluation_rows(Source(path=data), tokenizer, objective, length)
+    parallel, units = ParallelConfig(), declare_units(architecture, freeze=("*",))
+    with connect(None, parallel.timeout_minutes) as connection:
+        world = World(connection.device, Grid())
+        placement = place(architecture, units, parallel, world.grid, length, recompute_layers=0)
+        engine = Engine(architecture, units, placement, parallel, world, DTYPES[default_precision(world.device)])
+        engine.load(open_weights(model, architecture))
+        rows_at_once = max(1, _TOKENS_AT_ONCE // length)
+        return score_rows(engine, Feeder(engine, rows_at_once), Task(rows, NextToken()), rows_at_once)

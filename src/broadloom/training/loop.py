@@ -1,0 +1,54 @@
+"""The training loop. There is one, for every objective and layout."""
+
+from broadloom.checkpoint import Run
+from broadloom.comm.connect import Connection, connect
+from broadloom.config.schema import Config
+from broadloom.plan.hardware import peak_flops
+from broadloom.training.learning_rate import learning_rate
+from broadloom.training.metrics import Metrics
+from broadloom.training.setup import device_name
+from broadloom.training.start import Job, open_run
+from broadloom.training.stopping import Stopper
+
+
+def train(config: Config) -> None:
+    with (
+        connect(config.training.device, config.parallel.timeout_minutes) as connection,
+        open_run(config, connection) as (run, job),
+    ):
+        if job is None or _take_steps(config, connection, run, job):
+            run.finish()
+
+
+def _take_steps(config: Config, connection: Connection, run: Run, job: Job) -> bool:
+    """Returns whether the run reached its end."""
+    evaluate_every = config.training.evaluate_every or job.steps
+    with (
+        Stopper(config.training.time_limit_minutes, connection.host) as stopper,
+        Metrics(config, connection, run.step, job.steps, peak_flops(device_name(connection.device))) as metrics,
+    ):
+        for step in range(run.step + 1, job.steps + 1):
+            last, lr = step == job.steps, learning_rate(config.optimizer, step, job.steps)
+            with metrics.timing(step):
+                values, counts = job.trainer.step(job.training, step, lr, run.before_update)
+            validation = _validate(config, job) if last or step % evaluate_every == 0 else {}
+            metrics.record(step, values | validation, counts.tokens, counts.flops)
+            stop = stopper.requested()
+            if stop or last or (run.is_due(step) and metrics.healthy()):
+                metrics.flush()
+                run.save(step, job.extra(), validation.get("validation_loss"))
+            if stop:
+                return last
+    return True
+
+
+def _validate(config: Config, job: Job) -> dict[str, float]:
+    """Each metric's mean over the sets, and each set's own where there are several."""
+    values: dict[str, float] = {}
+    for name, task in job.validation.items():
+        for metric, mean in job.trainer.evaluate(task, config.training.evaluate_rows).means.items():
+            key = f"validation_{metric}"
+            values[key] = values.get(key, 0.0) + mean / len(job.validation)
+            if len(job.validation) > 1:
+                values[f"{key}/{name}"] = mean
+    return values

@@ -1,0 +1,73 @@
+"""What a run says before its first step: what it trains, how, and what deserves a second look."""
+
+import logging
+
+import torch
+
+from broadloom import ops
+from broadloom.attention import attention_backend
+from broadloom.engine.engine import DTYPES
+from broadloom.model.transformer import pattern_of
+from broadloom.plan.parameters import parameters_of
+from broadloom.training.setup import Setup, device_name
+
+logger = logging.getLogger(__name__)
+
+_BACKENDS = {"cudnn": "cuDNN", "triton": "Triton", "torch": "plain torch"}
+
+
+def announce(setup: Setup, device: torch.device, steps: int, rows_per_epoch: int) -> None:
+    config, parameters = setup.config, parameters_of(setup.units)
+    total, trained = sum(p.size for p in parameters), sum(p.size for p in parameters if not p.frozen)
+    rows, length = config.training.batch_size, config.data.sequence_length
+    share = "" if trained == total else f", {trained:,} trained"
+    logger.info(f"Model: {setup.architecture.model_type}, {total:,} parameters{share}, in {setup.precision}.")
+    logger.info(f"Data: {steps:,} steps of {rows} x {length} tokens, {steps * rows / rows_per_epoch:.3g} epochs.")
+    logger.info(f"Layout: {_layout(setup, device)}.")
+    logger.info(f"Path: {_path(setup, device)}.")
+    _warn(setup, steps)
+
+
+def _layout(setup: Setup, device: torch.device) -> str:
+    grid, training = setup.grid, setup.config.training
+    parts = [f"{grid.ranks} x {device_name(device)}"]
+    parts += [f"{axis} {size}" for axis, size in vars(grid).items() if size > 1 and axis != "shards"]
+    if grid.shards > 1:
+        parts.append(f"ZeRO-{setup.config.parallel.zero} over {grid.shards}")
+    for key in ("micro_batch_size", "recompute_layers"):
+        parts.append(f"{key} {getattr(setup, key)}" + " (picked)" * (getattr(training, key) is None))
+    return ", ".join(parts)
+
+
+def _path(setup: Setup, device: torch.device) -> str:
+    a = setup.architecture
+    kinds = {(pattern_of(a, layer), a.window_of(layer)) for layer in range(a.layers)}
+    q = torch.empty((), dtype=DTYPES[setup.precision], device=device)
+    q = q.expand(1, setup.config.data.sequence_length, a.heads, a.head_dim)
+
+    def backends(q: torch.Tensor, bounds: torch.Tensor | None) -> str:
+        names = {attention_backend(q, pattern, cu_seqlens=bounds, window=window) for pattern, window in kinds}
+        return " and ".join(sorted(_BACKENDS[name] for name in names))
+
+    whole, packed = backends(q, None), backends(q[0], q.new_zeros(2, dtype=torch.int32))
+    attention = whole if whole == packed else f"{whole} for whole rows, {packed} for packed ones"
+    return f"{'Triton kernels' if ops.uses_kernels(device) else 'plain torch ops'}; attention by {attention}"
+
+
+def _warn(setup: Setup, steps: int) -> None:
+    config, a = setup.config, setup.architecture
+    pattern = next(filter(None, (pattern_of(a, layer) for layer in range(a.layers))), None)
+    if pattern and not pattern.covers_past(a.kv_heads):
+        logger.warning(
+            f"In the sparse layers, the {a.kv_heads} KV heads together leave part of the past unread. "
+            f"Use a stride of at most {a.kv_heads} with the default head_step, or set dense_heads to 1."
+        )
+    if config.data.sequence_length > a.max_positions:
+        logger.warning(
+            f"Rows have {config.data.sequence_length} tokens, but the model declares {a.max_positions} positions. "
+            "Raise model.architecture.max_position_embeddings, so that the export says what it was trained for."
+        )
+    if config.optimizer.warmup_steps > steps:
+        logger.warning(f"The run ends after {steps} steps, before its warm-up of {config.optimizer.warmup_steps} does.")
+    if config.model.special_tokens and config.model.lora and not config.model.lora.train_embeddings:
+        logger.warning("The embedding is frozen, so new special tokens can't be learnt. Set lora.train_embeddings.")

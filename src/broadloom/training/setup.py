@@ -1,0 +1,68 @@
+"""A config with every choice made: the grid, the precision, the micro-batch and the recomputation."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from broadloom.comm.connect import Connection
+from broadloom.comm.world import World, form_world
+from broadloom.config.architecture import Architecture
+from broadloom.config.schema import Config, Precision
+from broadloom.engine.engine import DTYPES, Engine
+from broadloom.errors import ConfigError
+from broadloom.plan.choice import choose
+from broadloom.plan.feasibility import make_grid
+from broadloom.plan.grid import Grid
+from broadloom.plan.parameters import Unit, declare_units
+from broadloom.plan.placement import place
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config
+    architecture: Architecture
+    units: tuple[Unit, ...]
+    grid: Grid
+    precision: Precision
+    micro_batch_size: int
+    recompute_layers: int
+
+    def world(self, connection: Connection) -> World:
+        """Every rank calls this together."""
+        kv_heads, timeout = self.architecture.kv_heads, self.config.parallel.timeout_minutes
+        return form_world(connection.device, connection.everyone, connection.host, self.grid, kv_heads, timeout)
+
+    def engine(self, world: World) -> Engine:
+        config, architecture = self.config, self.architecture
+        length = config.data.sequence_length
+        placement = place(architecture, self.units, config.parallel, self.grid, length, self.recompute_layers)
+        dtype = DTYPES[self.precision]
+        return Engine(architecture, self.units, placement, config.parallel, world, dtype, config.model.lora)
+
+
+def make_setup(config: Config, architecture: Architecture, connection: Connection) -> Setup:
+    """Refuses what can't run. Every rank calls this together, and gets the same answer."""
+    device = connection.device
+    grid = make_grid(config.parallel, architecture, connection.everyone.size)
+    units = declare_units(architecture, config.model.lora, config.model.freeze)
+    if not any(unit.trained for unit in units):
+        raise ConfigError("model.freeze", "leaves no weight to train. Remove a pattern.")
+    precision = config.training.precision or default_precision(device)
+    least_memory = -int(connection.host.max(torch.tensor([-_memory_bytes(device)])))
+    micro_batch_size, recompute_layers = choose(config, architecture, grid, device_name(device), least_memory)
+    return Setup(config, architecture, units, grid, precision, micro_batch_size, recompute_layers)
+
+
+def default_precision(device: torch.device) -> Precision:
+    return "bf16" if device.type == "cuda" else "fp32"
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+
+def _memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)

@@ -1,0 +1,52 @@
+"""One training step, for every objective and layout."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from broadloom.comm.world import World
+from broadloom.engine.gradients import Gradients
+from broadloom.engine.optimizer import AdamW
+from broadloom.model.source import WeightSource
+from broadloom.training.batches import Counts, Feeder
+from broadloom.training.evaluation import Score, score_rows
+from broadloom.training.setup import Setup
+from broadloom.training.task import Task, run_objective
+
+
+class StepResult(NamedTuple):
+    values: dict[str, Tensor | float]  # the same on every rank; tensors are still being worked out on the device
+    counts: Counts
+
+
+class Trainer:
+    def __init__(self, setup: Setup, world: World) -> None:
+        self.setup, self.config, self.world = setup, setup.config, world
+        self.engine = setup.engine(world)
+        self.optimizer = AdamW(self.engine.state, self.config.optimizer)
+        self.gradients = Gradients(self.engine.state)
+        self.feeder = Feeder(self.engine, setup.micro_batch_size)
+
+    def load(self, source: WeightSource) -> None:
+        self.engine.load(source, self.optimizer)
+
+    def step(self, task: Task, step: int, lr: float, before_update: Callable[[], None] | None = None) -> StepResult:
+        """Steps count from 1. The host never waits for the device here."""
+        size = self.config.training.batch_size
+        noise_key = (self.config.seed, step) if self.config.model.lora else None
+        micro_batches, counts = self.feeder.feed(task.rows, range((step - 1) * size, step * size), noise_key)
+        scale = 1 / max(1, task.objective.divisor(counts))
+        sums = run_objective(self.engine, task.objective, micro_batches, scale)
+        self.gradients.sum_copies()
+        totals = self.world.everyone.sum(torch.cat([sums * scale, self.gradients.squared_norm()[None]]))
+        norm = totals[-1].sqrt()
+        if before_update:
+            before_update()
+        self.optimizer.step(lr, norm)
+        means = dict(zip(task.objective.metrics, totals[:-1], strict=True))
+        return StepResult({**means, "grad_norm": norm, "lr": lr, "target_tokens": counts.targets}, counts)
+
+    def evaluate(self, task: Task, limit: int | None = None) -> Score:
+        return score_rows(self.engine, self.feeder, task, self.config.training.batch_size, limit)
