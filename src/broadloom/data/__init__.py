@@ -5,6 +5,7 @@ cache (`tokenising`, `store`). Shards are laid out in rows (`layouts`), which ar
 """
 
 from broadloom.data.preparation import PreparedData, evaluation_rows, prepare_data
+from broadloom.data.progress import show_progress
 from broadloom.data.rows import IGNORED, Rows, RowSet
 
-__all__ = ["IGNORED", "PreparedData", "RowSet", "Rows", "evaluation_rows", "prepare_data"]
+__all__ = ["IGNORED", "PreparedData", "RowSet", "Rows", "evaluation_rows", "prepare_data", "show_progress"]

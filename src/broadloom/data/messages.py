@@ -64,8 +64,6 @@ def _to_message(turn: Any, name: str, role_key: str, content_key: str) -> Messag
             "`from` and `value`. Map other names with `fields: {role: ..., content: ...}`."
         )
     content = message.pop(content_key, None)
-    if not isinstance(content, str | list | None):
-        raise RecordError(f"a turn's content in `{name}` must be text or a list of parts, not {brief(content)}.")
     role = role.strip().lower()
     if role == "function_call":
         return message | {"role": "assistant", "content": "", "tool_calls": _tool_calls(content)}
@@ -77,7 +75,7 @@ def _tool_calls(content: Any) -> list[Message]:
     calls = calls if isinstance(calls, list) else [calls]
     if not all(isinstance(call, dict) and "name" in call for call in calls):
         raise RecordError("a `function_call` turn must hold JSON with `name` and `arguments`.")
-    return [{"type": "function", "function": call} for call in calls]
+    return calls
 
 
 def to_tools(value: Any) -> list[Message] | None:

@@ -101,7 +101,7 @@ def detect_shape(fields: Fields, source: Source, objective: Objective) -> RowFor
             return shape
     if candidates:
         raise RecordError(_wrong_objective(candidates[0], objective))
-    wanted = "; or ".join(" and ".join(f"`{mark}`" for mark in MARKS[shape]) for shape in ACCEPTED[objective])
+    wanted = " or ".join("+".join(f"`{mark}`" for mark in MARKS[shape]) for shape in ACCEPTED[objective])
     raise RecordError(
         f"the record's fields are {fields.listing()}, and `objective: {objective}` needs {wanted}. "
         f"Map them, as in `{{path: {source.path}, fields: {{{_likely_mapping(fields, objective)}}}}}`."

@@ -46,6 +46,9 @@ class Dropped:
     count: int
     first: str  # where the first one is
 
+    def describe(self, reason: str) -> str:
+        return f"dropped {self.count:,} (first: {self.first}): {reason.rstrip('.')}."
+
 
 def add_dropped(total: dict[str, Dropped], reason: str, more: Dropped) -> None:
     before = total.get(reason, Dropped(0, more.first))

@@ -77,7 +77,7 @@ def _split_stream(shards: list[Shard], share: float, source: Source) -> list[Cha
 
 
 def _report(source: Source, layout: Layout, dropped: dict[str, Dropped]) -> None:
-    lines = [f"dropped {lost.count:,} (first: {lost.first}): {reason.rstrip('.')}." for reason, lost in dropped.items()]
+    lines = [lost.describe(reason) for reason, lost in dropped.items()]
     if not layout.length:
         raise BroadloomError(" ".join([f"{source.path} has no tokens to train on or to score:", *lines]))
     for line in lines:

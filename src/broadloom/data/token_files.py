@@ -22,7 +22,8 @@ MEGATRON_MAGIC = b"MMIDIDX\0\0"
 MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 LLMC_HEADER_BYTES = 1024
 LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by magic number: GPT-2's files, and Llama 3's
-SAMPLES, SAMPLE_LENGTH = 16, 2**14
+SMALL_ARRAY = 2**22
+SAMPLES, SAMPLE_LENGTH = 16, 2**13
 
 
 @dataclass(eq=False, kw_only=True)
@@ -150,7 +151,7 @@ def _head(path: Path, size: int) -> bytes:
 
 def _sample(array: DiskArray) -> NDArray[Any]:
     """All of a small array, and evenly spaced stretches of a large one."""
-    if len(array) <= SAMPLES * SAMPLE_LENGTH:
+    if len(array) <= SMALL_ARRAY:
         return array[:]
     starts = (index * (len(array) - SAMPLE_LENGTH) // (SAMPLES - 1) for index in range(SAMPLES))
     width = np.dtype(array.dtype).itemsize

@@ -10,7 +10,7 @@ from broadloom.data.readers.record import LARGEST_RECORD, TOO_DEEP, TOO_LARGE, R
 from broadloom.errors import BroadloomError
 
 BLOCK = 2**20
-NOT_SPACE = re.compile(r"[^ \t\r\n]")
+NOT_SPACE = re.compile(r"[^ \t\r\n\ufeff]")  # files that were joined end to end keep their byte-order marks
 LONGEST_ATOM = 16  # a number, word or escape that the buffer's end cuts fails no further back than this
 
 
