@@ -1,0 +1,171 @@
+"""The lists of tiles that the kernels work through, and the patterns in the form that they read.
+
+The host never learns the documents' lengths. So each list is built on the device, at a length that is enough for any
+documents, and is padded with rows of length 0. All layers of a step share the lists through a cache.
+"""
+
+from collections.abc import Callable, Hashable
+from functools import lru_cache, wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+from triton import cdiv
+
+from broadloom.attention.kernels.tiles import FAR
+from broadloom.attention.patterns import BlockPattern, LocalStride
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_packed_documents = WeakIdKeyDictionary()
+_block_tables = WeakIdKeyDictionary()
+
+
+def _kept(
+    method: Callable[Concatenate["Documents", Arguments], Result],
+) -> Callable[Concatenate["Documents", Arguments], Result]:
+    @wraps(method)
+    def cached(self: "Documents", /, *arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        key = (method, arguments, *options.items())
+        if key not in self.results:
+            self.results[key] = method(self, *arguments, **options)
+        return self.results[key]
+
+    return cached
+
+
+class Documents:
+    """The documents of a call. A row of a work list starts with a document's batch index, start and length."""
+
+    def __init__(self, batch: Tensor, starts: Tensor, lengths: Tensor, *, longest: int, total: int) -> None:
+        self.rows = torch.stack([batch, starts, lengths], dim=1)
+        self.lengths = lengths
+        self.longest, self.total = longest, total  # bounds on one length, and on their sum
+        self.results: dict[Hashable, Any] = {}
+
+    @_kept
+    def query_tiles(self, size: int, cached: int) -> Tensor:
+        """Rows that end in a tile's first position. Tiles wholly within the first `cached` tokens are left out."""
+        skipped = cached // size
+        rows, index = self._expand(cdiv(self.lengths, size) - skipped, self._most_tiles(size, skipped))
+        first = (index + skipped) * size
+        return _heaviest_first(rows, [first], weight=first)
+
+    @_kept
+    def key_tiles(self, size: int) -> Tensor:
+        rows, index = self._expand(cdiv(self.lengths, size), self._most_tiles(size, 0))
+        return _heaviest_first(rows, [index * size], weight=rows[:, 2] - index * size)
+
+    @_kept
+    def remote_tiles(self, pattern: LocalStride, size: int, segment: int) -> tuple[Tensor, Tensor]:
+        """A list with a row for each tile of remote keys and each segment of queries, and one with a row a tile."""
+        block, sinks, stride = pattern.block, min(pattern.sink_blocks, FAR.value), min(pattern.stride, FAR.value)
+        reach = min(pattern.local_blocks * block, FAR.value)
+        past = cdiv(self.lengths - reach, block).clamp(min=0)  # blocks that leave the local window
+        tiles = cdiv((past.clamp(max=sinks) + cdiv((past - sinks).clamp(min=0), stride)) * block, size)
+        segments = cdiv(self.lengths, segment)
+
+        def most_tiles(longer_than: int) -> int:
+            documents = min(len(self.rows), self.total // (longer_than + 1))
+            keys = min(self.total // stride + documents * (sinks + 1) * block, self.total)
+            return keys // size + documents if documents else 0
+
+        most = most_tiles(reach)
+        most_parts = most + most_tiles(max(reach, segment)) * (cdiv(self.longest, segment) - 1)
+        first_part = (tiles * segments).cumsum(0) - tiles * segments
+
+        rows, index = self._expand(tiles, most, first_part, segments)
+        by_tile = torch.cat([rows[:, :3], torch.stack([index * size, rows[:, 3] + index * rows[:, 4]], dim=1)], dim=1)
+
+        rows, index = self._expand(tiles * segments, most_parts, first_part, segments.clamp(min=1))
+        first, part = index // rows[:, 4] * size, index % rows[:, 4]
+        first_reader = (first - sinks * block).clamp(min=0) * stride + reach  # of the earliest stripe
+        weight = torch.minimum(rows[:, 2], (part + 1) * segment) - torch.maximum(first_reader, part * segment)
+        # Among equals, the tiles of one segment stay together: they read the same queries.
+        weight = weight * cdiv(self.longest, segment) - part
+        return _heaviest_first(rows[:, :3], [first, part, rows[:, 3] + index], weight), by_tile.int()
+
+    @_kept
+    def stripes(self, pattern: LocalStride, first_head: int, kv_heads: int, total_heads: int) -> Tensor:
+        """A row of `Stripes` for each KV head."""
+        far = FAR.value // pattern.block
+        sinks, stride = min(pattern.sink_blocks, far), pattern.stride
+        heads = torch.arange(first_head, first_head + kv_heads, device=self.rows.device)
+        local_blocks = torch.where(heads >= total_heads - pattern.dense_heads, far, min(pattern.local_blocks, far))
+        first_stripe = (
+            sinks + -(heads * (pattern.step(total_heads) % stride) + (sinks + pattern.offset) % stride) % stride
+        )
+        columns = [local_blocks, torch.full_like(heads, sinks), first_stripe, torch.full_like(heads, stride)]
+        return torch.stack(columns, dim=1).clamp(max=far).int()
+
+    @_kept
+    def check_longest(self, tokens: int) -> None:
+        torch._assert_async(self.lengths.max() <= tokens, "attention: a document is longer than its BlockPattern")
+
+    def _most_tiles(self, size: int, skipped: int) -> int:
+        documents = len(self.rows)
+        return min(documents * (cdiv(self.longest, size) - skipped), self.total // size + documents)
+
+    def _expand(self, counts: Tensor, most: int, *columns: Tensor) -> tuple[Tensor, Tensor]:
+        """Repeats each document's row, with further columns, `counts` times. Also numbers the repeats."""
+        ends, item = counts.cumsum(0), torch.arange(most, device=counts.device)
+        document = torch.searchsorted(ends, item, right=True).clamp_(max=len(ends) - 1)
+        rows = torch.column_stack([self.rows, *columns, ends - counts])[document]
+        used = item < ends[-1]
+        rows[:, 2] *= used
+        return rows[:, :-1], (item - rows[:, -1]) * used
+
+
+def _heaviest_first(rows: Tensor, columns: list[Tensor], weight: Tensor) -> Tensor:
+    return torch.column_stack([rows, *columns]).int()[weight.argsort(descending=True, stable=True)]
+
+
+def documents_of(k: Tensor, cu_seqlens: Tensor | None) -> Documents:
+    batch, tokens = k.shape[:2]
+    stream = torch.cuda.current_stream(k.device).cuda_stream if k.is_cuda else None
+    # A CUDA graph must own its lists and rebuild them on replay. An inference tensor doesn't tell when it changes.
+    capturing = k.is_cuda and torch.cuda.is_current_stream_capturing()
+    if cu_seqlens is None:
+        return (_batched.__wrapped__ if capturing else _batched)(batch, tokens, k.device, stream)
+    if capturing or cu_seqlens.is_inference():
+        return _packed(cu_seqlens, tokens)
+    key = (cu_seqlens._version, tokens, stream)
+    if key not in _packed_documents.get(cu_seqlens, ()):
+        _packed_documents[cu_seqlens] = {key: _packed(cu_seqlens, tokens)}
+    return _packed_documents[cu_seqlens][key]
+
+
+@lru_cache(maxsize=32)
+def _batched(batch: int, tokens: int, device: torch.device, stream: int | None) -> Documents:
+    index = torch.arange(batch, device=device)
+    return Documents(index, index * 0, torch.full_like(index, tokens), longest=tokens, total=batch * tokens)
+
+
+def _packed(cu_seqlens: Tensor, tokens: int) -> Documents:
+    bounds = cu_seqlens.long()
+    lengths = bounds.diff()
+    torch._assert_async(
+        (lengths.min() >= 0) & (bounds[0] == 0) & (bounds[-1] == tokens),
+        "attention: cu_seqlens must start at 0, never fall, and end at the number of tokens",
+    )
+    return Documents(torch.zeros_like(lengths), bounds[:-1], lengths, longest=tokens, total=tokens)
+
+
+def block_table(
+    pattern: BlockPattern, first_head: int, kv_heads: int, device: torch.device, *, by_keys: bool
+) -> Tensor:
+    """A mask's rows, or columns, as lists of blocks. One array holds three parts, which point into it:
+
+    for each KV head, where its bounds start; for each block, the bounds of its list; and the lists.
+    """
+    tables, key = _block_tables.setdefault(pattern.mask, {}), (first_head, kv_heads, device, by_keys)
+    if key not in tables:
+        mask = pattern.mask if len(pattern.mask) == 1 else pattern.mask[first_head : first_head + kv_heads]
+        mask = mask.mT if by_keys else mask
+        heads = kv_heads + torch.arange(kv_heads) % len(mask) * mask.shape[1]
+        counts = torch.cat([torch.zeros(1, dtype=torch.int64), *(head.sum(dim=1) for head in mask)])
+        parts = [heads, kv_heads + len(counts) + counts.cumsum(0), *(head.nonzero()[:, 1] for head in mask)]
+        tables[key] = torch.cat([part.int() for part in parts]).to(device, non_blocking=True)
+    return tables[key]

@@ -1,0 +1,78 @@
+"""The kernels' logic in Triton's interpreter, in fp32, with Hopper's tiles and descriptors and with the plain loads."""
+
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+
+from broadloom.attention import LocalStride, blockwise
+from broadloom.attention.mask import Mask
+from tests.attention.oracle import Case, random_blocks, seeded_cases, with_gradients
+
+pytest.importorskip("triton", minversion="3.7")
+if os.environ.get("TRITON_INTERPRET") != "1":
+    pytest.skip("Triton compiles its kernels here", allow_module_level=True)
+
+from broadloom.attention.kernels import launch, work
+
+STRIPES = LocalStride(block=16, local_blocks=1, stride=2)
+CHOSEN = [
+    Case(None, (130, 0, 3), heads=2, kv_heads=1, dim=128),
+    Case(replace(STRIPES, block=64), 330, heads=2, kv_heads=2),
+    Case(replace(STRIPES, block=128, sink_blocks=1), 270, heads=2, kv_heads=1),
+    Case(replace(STRIPES, stride=1, local_blocks=2), (40, 300), heads=1, kv_heads=1, window=150),
+    Case(replace(STRIPES, stride=10**12, local_blocks=3), 100, heads=2, kv_heads=2),
+    Case(random_blocks(128, 3, 1, share=0.8), (260, 20), heads=1, kv_heads=1),
+]
+
+
+@pytest.fixture(autouse=True)
+def _short_segments_and_poisoned_buffers(monkeypatch):
+    monkeypatch.setattr(launch, "SHORTEST_SEGMENT", 128)
+    new_empty = torch.Tensor.new_empty
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *args, **kw: new_empty(*args, **kw).fill_(-12345))
+
+
+def run_kernels(case, mask, q, k, v, grad_out):
+    q4, k4, v4, grad4 = (x[None] if case.packed else x for x in (q, k, v, grad_out))
+    out, lse = launch.forward(q4, k4, v4, case.bounds(), mask, case.dim**-0.5)
+    grads = launch.backward(grad4, q4, k4, v4, out, lse, case.bounds(), mask, case.dim**-0.5)
+    found = out, *grads.split([q.shape[-2], k.shape[-2], k.shape[-2]], dim=2)
+    return tuple(x[0] if case.packed else x for x in found)
+
+
+@pytest.mark.parametrize(("index", "case"), list(enumerate([*CHOSEN, *seeded_cases(8, seed=3, longest=110)])))
+def test_output_and_gradients_match_masked_attention(index, case, monkeypatch):
+    monkeypatch.setattr(launch, "_is_hopper", lambda device: index % 3 != 2)
+    found = run_kernels(case, Mask(case.pattern, case.window, 0, case.kv_heads), *case.inputs())
+    torch.testing.assert_close(found, with_gradients(case.masked, *case.inputs()))
+
+
+@pytest.mark.parametrize("pattern", [replace(STRIPES, stride=3, dense_heads=1), random_blocks(16, 5, 3)])
+def test_a_rank_with_some_heads_gets_their_global_stripes(pattern):
+    case = Case(pattern, 70, heads=3, kv_heads=3)
+    found = run_kernels(case, Mask(pattern, None, 1, 3), *(x[:, :, 1:] for x in case.inputs()))
+    torch.testing.assert_close(found, [x[:, :, 1:] for x in with_gradients(case.masked, *case.inputs())])
+
+
+@pytest.mark.parametrize(("pattern", "queries"), [(None, 1), (STRIPES, 75), (random_blocks(16, 13, 2), 20)])
+def test_queries_after_cached_keys(pattern, queries):
+    q, k, v, _ = Case(pattern, 200).inputs()
+    arguments = q[:, -queries:], k, v, None, Mask(pattern, None, 0, 2), 0.3
+    torch.testing.assert_close(launch.forward(*arguments), blockwise.forward(*arguments))
+
+
+def test_work_lists_are_shared_until_the_bounds_change():
+    k, bounds = torch.empty(1, 100, 1, 16), torch.tensor([0, 30, 100], dtype=torch.int32)
+    tiles = work.documents_of(k, bounds).key_tiles(64)
+    assert work.documents_of(k, bounds).key_tiles(64) is tiles
+    bounds[1] = 10
+    assert work.documents_of(k, bounds).key_tiles(64).tolist() == [[0, 10, 90, 0], [0, 10, 90, 64], [0, 0, 10, 0]]
+
+
+def test_bad_bounds_stop_the_device():
+    with pytest.raises(RuntimeError, match="cu_seqlens must start at 0"):
+        work.documents_of(torch.empty(1, 100, 1, 16), torch.tensor([0, 30, 99]))
+    with pytest.raises(RuntimeError, match="longer than its BlockPattern"):
+        work.documents_of(torch.empty(1, 100, 1, 16), torch.tensor([0, 30, 100])).check_longest(64)
