@@ -28,7 +28,7 @@ SHAPES = {
     "34b": _llama(8192, 48, 22_016, 64, 8, 32_000),  # Code Llama 34B
     "70b": _llama(8192, 80, 28_672, 64, 8, 128_256),
     "mistral-7b": _llama(4096, 32, 14_336, 32, 8, 32_000, model_type="mistral", sliding_window=4096, rope_theta=1e4),
-    "tiny": _llama(64, 2, 128, 4, 2, 1024),  # tries a benchmark out on a CPU
+    "tiny": _llama(64, 2, 128, 4, 2, 16_384),  # tries a benchmark out on a CPU
 }
 
 
@@ -38,6 +38,7 @@ class Workload:
     sequence_length: int
     batch_size: int
     micro_batch_size: int
+    overrides: tuple[str, ...] = ()
 
     @property
     def architecture(self) -> dict:
@@ -55,7 +56,7 @@ WORKLOADS = {
         Workload("1b", 4096, 16, 4),
         Workload("8b-slice", 8192, 8, 1),
         Workload("135m", 1024, 60, 60),
-        Workload("mistral-7b", 8192, 32, 1),
+        Workload("mistral-7b", 8192, 32, 1, ("optimizer.offload=true",)),
         Workload("tiny", 128, 4, 2),
     ]
 }

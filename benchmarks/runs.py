@@ -1,0 +1,107 @@
+"""Runs a config through the real trainer, and reads its figures from the run folder."""
+
+import gzip
+import json
+import logging
+import statistics
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import broadloom
+from benchmarks.cases import Case, Figures
+from benchmarks.corpus import VOCABULARY
+from benchmarks.workloads import Workload
+from broadloom.config import Config, load_config
+from broadloom.data import IGNORED, Rows, RowSet, prepare_data
+from broadloom.text import load_tokenizer
+
+GIB = 2**30
+WARM_UP_STEPS = 2
+
+
+def workload_config(workload: Workload, data: str, steps: int, overrides: Iterable[str]) -> Config:
+    """Its data is tokenised now, so that no case spends its turn on that."""
+    settings = {
+        "output": "unused",
+        "model": {"architecture": workload.architecture},
+        "data": {"train": data, "sequence_length": workload.sequence_length},
+        "training": {
+            "steps": steps,
+            "batch_size": workload.batch_size,
+            "micro_batch_size": workload.micro_batch_size,
+            "recompute_layers": 0,
+        },
+        "optimizer": {"lr": 1e-4, "warmup_steps": 2},
+        "checkpoint": {"enabled": False},
+    }
+    config = load_config(settings, overrides)
+    training_rows(config)
+    return config
+
+
+def training_rows(config: Config) -> RowSet:
+    return prepare_data(config, load_tokenizer(config.model)).train
+
+
+def real_tokens(rows: Rows) -> int:
+    """Padding is a document with no targets."""
+    starts = np.flatnonzero(rows.positions == 0)
+    trained = np.logical_or.reduceat(rows.labels.ravel() != IGNORED, starts)
+    return int(np.diff(starts, append=rows.positions.size)[trained].sum())
+
+
+def speed_case(train: Callable[[Config], Figures], config: Config) -> Case:
+    """The warm-up is one micro-batch of a shrunken model, which compiles the layers' kernels in little memory."""
+    brief = ["training.steps=1", f"training.batch_size={config.training.micro_batch_size}", "logging.profile_steps=[]"]
+    brief += ["model.architecture.num_hidden_layers=2", f"model.architecture.vocab_size={VOCABULARY}"]
+    brief += ["optimizer.warmup_steps=0"]
+    return Case(partial(train, config), partial(train, load_config(config, brief)))
+
+
+def train_broadloom(config: Config) -> Figures:
+    logging.basicConfig(level=logging.WARNING)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name) / "run"
+        broadloom.train(config, [f"output={folder}"])
+        rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+        traces = [kernel_times(path) for path in folder.glob("traces/*.json.gz")]
+    figures = summary([row for row in rows if row["step"] not in config.logging.profile_steps])
+    return figures | ({"profile": traces[0]} if traces else {})
+
+
+def train_transformers(config: Config, attention: str = "sdpa") -> Figures:
+    from benchmarks import peer  # slow to import, and only the peer's own process needs it
+
+    return peer.train(config, attention)
+
+
+def summary(rows: list[dict]) -> Figures:
+    """From rows like those of `metrics.jsonl`."""
+    timed, last = rows[WARM_UP_STEPS:] or rows, rows[-1]
+    figures = {
+        key: statistics.median(row[key] for row in timed)
+        for key in ("tokens_per_s", "mfu")
+        if last.get(key) is not None
+    }
+    return figures | {
+        "allocated_gib": last["memory_allocated"] / GIB,
+        "reserved_gib": last["memory_reserved"] / GIB,
+        "reserved_growth_after_step_3_gib": (last["memory_reserved"] - rows[:3][-1]["memory_reserved"]) / GIB,
+        **{key: last[key] for key in ("loss", "validation_loss") if key in last},
+        "losses": [row["loss"] for row in rows],
+    }
+
+
+def kernel_times(trace: Path) -> list[tuple[str, int, float]]:
+    """Each kernel's name, calls and milliseconds, the longest first."""
+    calls, microseconds = Counter(), Counter()
+    for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]:
+        if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset"):
+            calls[event["name"]] += 1
+            microseconds[event["name"]] += event["dur"]
+    return [(name, calls[name], total / 1000) for name, total in microseconds.most_common()]
