@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from broadloom.cli.evaluate import evaluate
+from broadloom.cli.export import export
 from broadloom.cli.inspect import inspect
 from broadloom.cli.prepare import prepare
 from broadloom.cli.train import train
@@ -17,6 +18,7 @@ from broadloom.terminal import print_error, show_log
 COMMANDS: dict[str, Callable[..., None]] = {
     "train": train,
     "eval": evaluate,
+    "export": export,
     "prepare": prepare,
     "inspect": inspect,
 }

@@ -1,6 +1,7 @@
 """Finds a model's files, given a hub name, a Hugging Face folder, a run folder or a checkpoint."""
 
 import re
+import zlib
 from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -67,11 +68,21 @@ def is_inside(relative: str) -> bool:
 
 
 def _inside_run(run: Path) -> Path:
-    published = [folder for folder in checkpoint_folders(run).values() if (folder / MANIFEST).is_file()]
-    for folder in (*published, run / EXPORT):
-        if (folder / "config.json").is_file():
-            return folder
-    raise BroadloomError(f"The run in {run} has no checkpoint yet. Let it train until it has saved one.")
+    if newest := next(filter(_describes_model, checkpoint_folders(run).values()), None):
+        return newest
+    if (run / EXPORT / "config.json").is_file():
+        return run / EXPORT
+    raise BroadloomError(f"The run in {run} has no whole checkpoint. Let it train until it has saved one.")
+
+
+def _describes_model(checkpoint: Path) -> bool:
+    """Whether its config.json and tokenizer files are whole. Whoever reads the weights checks and reports the rest."""
+    try:
+        files = read_json(checkpoint / MANIFEST)["files"]
+        paths = [checkpoint / name for name in files if is_inside(name) and not name.endswith(".safetensors")]
+        return all(path.is_file() and zlib.crc32(path.read_bytes()) == files[path.name][1] for path in paths)
+    except (BroadloomError, LookupError, TypeError):
+        return False
 
 
 @cache

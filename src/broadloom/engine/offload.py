@@ -1,15 +1,13 @@
 """Optimizer state that lives in pinned host memory, and streams through the device in chunks."""
 
-import os
-import weakref
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from broadloom.comm.streams import Lane, Mark
+from broadloom.engine.pinned import host_memory_per_rank, pinned_zeros
 from broadloom.errors import BroadloomError
 
 CHUNK = 1 << 24
@@ -30,7 +28,7 @@ class Update(NamedTuple):
 class Offload:
     def __init__(self, elements: int, device: torch.device) -> None:
         _check_host_memory(12 * elements)
-        self._free = _pinned_zeros(3 * elements, self) if device.type == "cuda" else torch.zeros(3 * elements)
+        self._free = pinned_zeros(3 * elements, self) if device.type == "cuda" else torch.zeros(3 * elements)
         self._buffers = torch.empty(_BUFFERS, 3, min(CHUNK, elements), device=device)
         self._inbound, self._outbound = Lane(device), Lane(device)
 
@@ -64,27 +62,9 @@ def _chunks(updates: list[Update]) -> Iterator[Update]:
             yield Update(master, exp_avg, exp_avg_sq, gradient, shadow, decayed)
 
 
-def _pinned_zeros(size: int, owner: object) -> Tensor:
-    """Registering ordinary memory is ten times as fast as `pin_memory`, which also rounds up to a power of two."""
-    tensor, runtime = torch.zeros(size), torch.cuda.cudart()
-    if size:
-        if int(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)):
-            raise BroadloomError(
-                f"optimizer.offload: could not pin {tensor.nbytes / 2**30:.1f} GiB of host memory. "
-                "Raise the limit on locked memory (ulimit -l), or turn offload off."
-            )
-        weakref.finalize(owner, lambda: runtime.cudaHostUnregister(tensor.data_ptr())).atexit = False
-    return tensor
-
-
 def _check_host_memory(needed: int) -> None:
-    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for path in map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")):
-        if path.exists() and (text := path.read_text().strip()).isdigit():
-            limits.append(int(text))
-    if needed * local_ranks > min(limits):
+    if needed > (allowed := host_memory_per_rank()):
         raise BroadloomError(
-            f"optimizer.offload needs {needed * local_ranks / 2**30:.1f} GiB of host memory, and this machine allows "
-            f"{min(limits) / 2**30:.1f} GiB. Shard over more machines, or train fewer weights with model.lora."
+            f"optimizer.offload needs {needed / 2**30:.1f} GiB of host memory a rank, and this machine allows "
+            f"{allowed / 2**30:.1f} GiB. Shard over more machines, or train fewer weights with model.lora."
         )

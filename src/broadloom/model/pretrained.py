@@ -36,7 +36,7 @@ class StoredWeights(Protocol):
 
 
 class SafetensorsFolder:
-    """A Hugging Face model's weights, in one file or in shards. The files are mapped, so a read touches only its box."""
+    """A Hugging Face model's weights, in one file or in shards. They are mapped, so a read touches only its box."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

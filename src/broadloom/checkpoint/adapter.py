@@ -1,0 +1,47 @@
+"""A LoRA checkpoint as an adapter that peft loads."""
+
+from pathlib import Path
+
+import torch
+
+from broadloom.checkpoint.files import Planned, write_safetensors, write_text
+from broadloom.checkpoint.reading import Checkpoint
+from broadloom.checkpoint.weights import is_adapter
+from broadloom.config.architecture import Architecture
+from broadloom.config.jsonfile import json_text
+from broadloom.config.schema import LoraConfig
+from broadloom.plan.layout import Box
+
+
+def write_adapter(checkpoint: Checkpoint, lora: LoraConfig, architecture: Architecture, folder: Path) -> None:
+    parameters, model = checkpoint.manifest.parameters, checkpoint.manifest.setup.config.get("model", {})
+    sources = {name: name for name in parameters if is_adapter(name)}  # peft's name for each, and ours
+    targets = sorted({name.split(".")[-3] for name in sources})
+    embedding, head = architecture.names.embedding, architecture.names.head
+    # Rows that were added to the vocabulary aren't in the base model, even if they stayed frozen.
+    tables = [embedding, head] if lora.train_embeddings or model.get("special_tokens") else []
+    sources |= {f"{table}.weight": f"{embedding if architecture.tied else table}.weight" for table in tables}
+
+    planned = [
+        Planned(f"base_model.model.{name}", parameters[own].shape, torch.float32) for name, own in sources.items()
+    ]
+    boxes = ((name, Box(*map(range, parameters[name].shape))) for name in sources.values())
+    folder.mkdir()
+    values = (checkpoint.read_into(torch.zeros(box.shape), name, box) for name, box in boxes)
+    write_safetensors(folder / "adapter_model.safetensors", planned, values)
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": model.get("pretrained"),
+        "inference_mode": True,
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "lora_dropout": lora.dropout,
+        "bias": "none",
+        "target_modules": targets,
+        "layers_to_transform": lora.layers,
+        "modules_to_save": [table.rpartition(".")[2] for table in tables] or None,
+    }
+    if tables and architecture.tied:
+        settings["ensure_weight_tying"] = True
+    write_text(folder / "adapter_config.json", json_text(settings))

@@ -1,0 +1,104 @@
+"""What differs between a checkpoint and the run that is about to go on from it."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from broadloom.checkpoint.manifest import Setup
+from broadloom.checkpoint.reading import Checkpoint
+from broadloom.config.architecture import Architecture
+from broadloom.config.huggingface import architecture_from, config_json, read_config
+from broadloom.plan.parameters import Parameter
+
+# With any of these changed, the steps so far and the steps to come would belong to different runs.
+_FIXED_KEYS = ("objective", "seed", "training.batch_size", "data.sequence_length", "model.lora")
+_FREE_KEYS = ("model.lora.dropout",)
+# Keys of config.json that don't reach the mathematics of a trained model, or that repeat another key.
+_IDLE_ARCHITECTURE = ("max_position_embeddings", "initializer_range", "architectures", "rope_theta", "rope_scaling")
+_FINGERPRINTED = {
+    "data.train": "the training rows aren't the same: the files, their weights or how they are read changed",
+    "model.tokenizer": "the tokenizer or its chat template changed",
+    "model.pretrained": "these are other weights",
+    "distill.teacher": "this is another teacher",
+}
+
+
+@dataclass(frozen=True)
+class Changes:
+    settings: dict[str, str]  # by config key: the old and the new value
+    architecture: dict[str, str]
+    contents: dict[str, str]  # by the config key that points at what changed
+    parameters: list[str]
+
+    def against_resuming(self) -> list[str]:
+        fixed = {k: v for k, v in self.settings.items() if k.startswith(_FIXED_KEYS) and k not in _FREE_KEYS}
+        contents = {
+            key: f"{self.settings[key]}; {cause}" if key in self.settings else cause
+            for key, cause in self.contents.items()
+        }
+        return _lines(self.architecture | fixed | contents) or self.parameters
+
+    def against_branching(self) -> list[str]:
+        """A branch may change the data and the mathematics, as long as the stored state still means the same."""
+        adapters = {key: change for key, change in self.settings.items() if key == "model.lora.alpha"}
+        tokenizer = {key: cause for key, cause in self.contents.items() if key == "model.tokenizer"}
+        return _lines(adapters | tokenizer) + self.parameters
+
+    def summary(self) -> str:
+        return "; ".join(_lines(self.settings))
+
+
+def compare(
+    checkpoint: Checkpoint, setup: Setup, architecture: Architecture, parameters: tuple[Parameter, ...]
+) -> Changes:
+    old = checkpoint.manifest.setup
+    saved = architecture_from(read_config(checkpoint.folder), checkpoint.folder / "config.json")
+    settings = dict(_differences(_settings(old), _settings(setup), ""))
+    shape = dict(_differences(_mathematics(saved), _mathematics(architecture), "model.architecture."))
+    contents = {
+        key: cause for key, cause in _FINGERPRINTED.items() if old.fingerprints.get(key) != setup.fingerprints.get(key)
+    }
+    return Changes(settings, shape, contents, _parameter_differences(checkpoint, parameters))
+
+
+def _settings(setup: Setup) -> dict[str, Any]:
+    return {key: value for key, value in setup.config.items() if key != "output"}
+
+
+def _mathematics(architecture: Architecture) -> dict[str, Any]:
+    config = config_json(replace(architecture, source={}))
+    return {key: value for key, value in config.items() if key not in _IDLE_ARCHITECTURE}
+
+
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
+    for key in {**old, **new}:
+        before, after = old.get(key), new.get(key)
+        if isinstance(before, dict) and isinstance(after, dict):
+            yield from _differences(before, after, f"{prefix}{key}.")
+        elif before != after:
+            yield prefix + key, f"{_shown(before)} -> {_shown(after)}"
+
+
+def _shown(value: Any) -> str:
+    def without_blanks(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: inner for key, inner in item.items() if inner not in (None, {}, [])}
+        return [without_blanks(inner) for inner in item] if isinstance(item, list) else item
+
+    text = value if isinstance(value, str) else json.dumps(without_blanks(value), ensure_ascii=False)
+    return text if len(text) <= 300 else f"{text[:297]}..."
+
+
+def _parameter_differences(checkpoint: Checkpoint, parameters: tuple[Parameter, ...]) -> list[str]:
+    def described(shape: tuple[int, ...], frozen: bool) -> str:
+        return f"{list(shape)} {'frozen' if frozen else 'trained'}"
+
+    old = {name: described(stored.shape, stored.frozen) for name, stored in checkpoint.manifest.parameters.items()}
+    new = {parameter.name: described(parameter.shape, parameter.frozen) for parameter in parameters}
+    lines = _lines(dict(_differences(old, new, "")))
+    return lines if len(lines) <= 4 else [*lines[:3], f"and {len(lines) - 3} more weights"]
+
+
+def _lines(changes: Mapping[str, str]) -> list[str]:
+    return [f"{key}: {change}" for key, change in changes.items()]

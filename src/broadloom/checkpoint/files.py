@@ -1,0 +1,105 @@
+"""Writing files so that they outlive a crash."""
+
+import json
+import math
+import os
+import struct
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_CHUNK = 1 << 24
+_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
+
+
+class Checksum(NamedTuple):
+    size: int
+    crc32: int
+
+
+class Planned(NamedTuple):
+    """A tensor that is about to be written."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def write_safetensors(path: Path, planned: Sequence[Planned], values: Iterable[Tensor]) -> Checksum:
+    """`values` are the planned tensors in order, whole or in runs of rows.
+
+    The library's own writer needs all tensors at once and gives no checksum. This one holds a chunk at a time, and
+    leaves the interpreter lock to the training thread while it works.
+    """
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for tensor in planned:
+        start, end = end, end + tensor.size
+        header[tensor.name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return _write(path, chain([struct.pack("<Q", len(text)), text], _bytes_of(values)))
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace a small file in one step."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        _write(partial, [text.encode()])
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Wait until a file's content, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if not path.is_dir():  # some network file systems can't sync a folder, and need not
+            raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        os.close(descriptor)
+
+
+def publish(partial: Path, folder: Path) -> None:
+    """Give a finished folder its name. Its files must have been synced."""
+    sync(partial)
+    partial.rename(folder)
+    sync(folder.parent)
+
+
+def checksum(path: Path) -> Checksum:
+    size = crc = 0
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK):
+            size, crc = size + len(chunk), zlib.crc32(chunk, crc)
+    return Checksum(size, crc)
+
+
+def _write(path: Path, chunks: Iterable[bytes | memoryview]) -> Checksum:
+    size = crc = 0
+    try:
+        with path.open("wb") as file:
+            for chunk in chunks:
+                size, crc = size + file.write(chunk), zlib.crc32(chunk, crc)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None  # a failed write doesn't name its file
+    return Checksum(size, crc)
+
+
+def _bytes_of(tensors: Iterable[Tensor]) -> Iterator[memoryview]:
+    for tensor in tensors:
+        for chunk in tensor.detach().reshape(-1).view(torch.uint8).split(_CHUNK):
+            yield chunk.cpu().numpy().data

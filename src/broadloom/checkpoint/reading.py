@@ -1,0 +1,146 @@
+"""Finds a whole checkpoint, and reads any box out of it, whatever layout wrote it."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from broadloom.checkpoint.agreement import on_every_rank, on_first_rank
+from broadloom.checkpoint.files import checksum
+from broadloom.checkpoint.manifest import DamageError, file_name, read_manifest, tensor_name
+from broadloom.comm.group import ALONE, Group
+from broadloom.config.hub import MANIFEST, WEIGHTS, WEIGHTS_INDEX, checkpoint_folders, is_run_folder
+from broadloom.engine.pieces import Piece, Quantity
+from broadloom.errors import BroadloomError
+from broadloom.model.pretrained import open_safetensors
+from broadloom.plan.layout import Box
+
+logger = logging.getLogger(__name__)
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.manifest = read_manifest(folder)
+        self._files: dict[str, Any] = {}
+
+    def verify(self, names: Sequence[str]) -> None:
+        self.verify_sizes(names)
+        with ThreadPoolExecutor(4) as pool:
+            for name, found in zip(names, pool.map(checksum, (self.folder / name for name in names)), strict=True):
+                if found != self.manifest.files[name]:
+                    raise DamageError(f"{self.folder / name} doesn't match its checksum.")
+
+    def verify_sizes(self, names: Iterable[str]) -> None:
+        for name in names:
+            path, expected = self.folder / name, self.manifest.files[name].size
+            if not path.is_file():
+                raise DamageError(f"{path} is missing.")
+            if (size := path.stat().st_size) != expected:
+                raise DamageError(f"{path} has {size:,} bytes instead of {expected:,}.")
+
+    def restore(self, pieces: Iterable[Piece]) -> None:
+        for piece in pieces:
+            for quantity, tensor in piece.tensors.items():
+                self.read_into(tensor, piece.parameter.name, piece.box, quantity)
+
+    @torch.no_grad()
+    def read_into(self, target: Tensor, name: str, box: Box, quantity: Quantity = "weight") -> Tensor:
+        parameter = self.manifest.parameters[name]
+        for part in parameter.parts:
+            stored = part.box
+            shared = Box(_overlap(box.rows, stored.rows), _overlap(box.columns, stored.columns))
+            if shared.size:
+                file = file_name("frozen" if parameter.frozen else quantity, part.rank)
+                target[_within(box, shared)].copy_(self._tensor(file, name, stored)[_within(stored, shared)])
+        return target
+
+    def _tensor(self, file: str, name: str, box: Box) -> Any:
+        if file not in self._files:
+            self._files[file] = open_safetensors(self.folder / file)
+        try:
+            tensor = self._files[file].get_slice(tensor_name(name, box))
+        except SafetensorError:
+            tensor = None
+        if tensor is None or tuple(tensor.get_shape()) != box.shape:
+            raise DamageError(f"{self.folder / file} doesn't hold {tensor_name(name, box)}, as its manifest says.")
+        return tensor
+
+
+class Search(NamedTuple):
+    whole: Checkpoint | None  # None only if there are no checkpoints at all
+    damaged: list[Path]  # the newer ones that were passed over
+
+
+def is_checkpoint(path: Path) -> bool:
+    is_export = (path / WEIGHTS).exists() or (path / WEIGHTS_INDEX).exists()
+    return not is_export and ((path / MANIFEST).exists() or any(path.glob("weight-?????.safetensors")))
+
+
+def find_checkpoint(path: Path, host: Group = ALONE, moments: bool = False) -> Checkpoint | None:
+    """The checkpoint at `path`, or the newest whole one of the run at `path`. None if it is neither, or has none."""
+    if is_checkpoint(path):
+        return _first_whole([path], host, moments).whole
+    return search_run(path, host, moments).whole if is_run_folder(path) else None
+
+
+def search_run(run: Path, host: Group, moments: bool) -> Search:
+    # The first rank's listing decides, since a run that is still going may publish while the ranks look.
+    folders = on_first_rank(host, lambda: [str(folder) for folder in checkpoint_folders(run).values()])
+    return _first_whole([Path(folder) for folder in folders], host, moments)
+
+
+def _first_whole(folders: list[Path], host: Group, moments: bool) -> Search:
+    problems: list[str] = []
+    for index, folder in enumerate(folders):
+        opened = _open_verified(folder, host, moments)
+        if isinstance(opened, Checkpoint):
+            for problem in problems:
+                logger.warning("A checkpoint is damaged: %s Going back to %s, the last whole one.", problem, folder)
+            return Search(opened, folders[:index])
+        problems.append(opened)
+    if problems:
+        raise DamageError(
+            f"Every checkpoint there is damaged: {' '.join(problems)} Nothing was changed. "
+            "Restore one from a copy, or train again into another output folder."
+        )
+    return Search(None, [])
+
+
+def _open_verified(folder: Path, host: Group, moments: bool) -> Checkpoint | str:
+    """The checkpoint, or what is wrong with it. The ranks share the reading."""
+    opened: list[Checkpoint] = []
+
+    def find_damage() -> str | None:
+        try:
+            opened.append(checkpoint := Checkpoint(folder))
+            names = sorted(checkpoint.manifest.files if moments else checkpoint.manifest.model_files)
+            checkpoint.verify(names[host.rank :: host.size])
+        except DamageError as error:
+            return str(error)
+        return None
+
+    return next(filter(None, on_every_rank(host, find_damage)), None) or opened[0]
+
+
+def require_checkpoint(path: Path, host: Group = ALONE, moments: bool = False) -> Checkpoint:
+    if checkpoint := find_checkpoint(path, host, moments):
+        return checkpoint
+    if is_run_folder(path):
+        raise BroadloomError(f"The run in {path} has no checkpoint. Let it train until it has saved one.")
+    raise BroadloomError(f"{path} is neither a run folder nor a checkpoint, such as RUN/checkpoints/step-000100.")
+
+
+def _overlap(one: range, other: range) -> range:
+    return range(max(one.start, other.start), min(one.stop, other.stop))
+
+
+def _within(outer: Box, inner: Box) -> tuple[slice, slice]:
+    top, left = outer.rows.start, outer.columns.start
+    rows, columns = inner.rows, inner.columns
+    return slice(rows.start - top, rows.stop - top), slice(columns.start - left, columns.stop - left)

@@ -1,0 +1,89 @@
+"""A rank's state, held still for the thread that writes it while training goes on."""
+
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from broadloom.checkpoint.files import Checksum, Planned, write_safetensors
+from broadloom.checkpoint.manifest import Content, tensor_name
+from broadloom.comm.streams import Lane, Mark
+from broadloom.engine.pieces import Piece
+from broadloom.engine.pinned import host_memory_per_rank, pinned_zeros
+
+logger = logging.getLogger(__name__)
+
+
+class Snapshot:
+    """Device state is copied to pinned memory on a side stream, and the next update waits for that on the device.
+
+    State that is on the host already, offloaded or on a CPU run, is written from where it lies, and the next update
+    waits for the write. Frozen weights never change, so nothing waits for them.
+    """
+
+    def __init__(self, pieces: Sequence[Piece]) -> None:
+        self.tensors: dict[Content, dict[str, Tensor]] = {}
+        for piece in filter(lambda piece: piece.primary, pieces):
+            for quantity, tensor in piece.tensors.items():
+                file = self.tensors.setdefault("frozen" if piece.parameter.frozen else quantity, {})
+                file[tensor_name(piece.parameter.name, piece.box)] = tensor.detach()
+        self.changing: list[Content] = [content for content in self.tensors if content != "frozen"]
+        live = [tensor for file in self.tensors.values() for tensor in file.values()]
+        # Offloaded state is on the host, but the device's streams write it.
+        on_gpu = any(tensor.is_cuda for tensor in live) or torch.cuda.is_initialized()
+        self._lane = Lane(torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu"))
+        self._copies = self._stage()
+        self._in_place = len(self._copies) < sum(len(self.tensors[content]) for content in self.changing)
+        self._taken: Mark = None
+        self._written = threading.Event()
+        self._written.set()
+
+    def take(self) -> None:
+        """Capture the state as the current stream will leave it. The host doesn't wait."""
+        if self._in_place:
+            self._written.clear()
+        with self._lane.after(self._lane.mark()):
+            for staged, live in self._copies:
+                staged.copy_(live, non_blocking=True)
+            self._taken = self._lane.mark()
+
+    def before_update(self) -> None:
+        self._written.wait()
+        if self._taken is not None and not self._taken.query():
+            self._lane.wait(self._taken)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """For the writing thread: inside, the changing tensors hold what was taken."""
+        try:
+            if self._taken is not None:
+                self._taken.synchronize()
+            yield
+        finally:
+            self._written.set()
+
+    def write(self, content: Content, path: Path) -> Checksum:
+        tensors = self.tensors[content]
+        planned = [Planned(name, tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()]
+        with self._lane.after(None):  # what is still on the device mustn't queue behind the training's kernels
+            return write_safetensors(path, planned, tensors.values())
+
+    def _stage(self) -> list[tuple[Tensor, Tensor]]:
+        """Put a pinned twin in the place of each changing device tensor, and return the pairs."""
+        files = [self.tensors[content] for content in self.changing]
+        on_device = [(file, name, tensor) for file in files for name, tensor in file.items() if tensor.is_cuda]
+        sizes = [tensor.numel() for _, _, tensor in on_device]
+        if not sizes:
+            return []
+        if 4 * sum(sizes) > 0.7 * host_memory_per_rank():
+            logger.warning("Host memory can't hold a copy of the state, so training waits while a save is written.")
+            return []
+        copies = []
+        for (file, name, live), staged in zip(on_device, pinned_zeros(sum(sizes), self).split(sizes), strict=True):
+            file[name] = staged.view(live.shape)
+            copies.append((file[name], live))
+        return copies

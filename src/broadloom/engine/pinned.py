@@ -1,0 +1,32 @@
+"""Host memory that the device can copy to and from while the host works on."""
+
+import os
+import weakref
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from broadloom.errors import BroadloomError
+
+
+def pinned_zeros(size: int, owner: object) -> Tensor:
+    """Registering ordinary memory is ten times as fast as `pin_memory`, which also rounds up to a power of two."""
+    tensor, runtime = torch.zeros(size), torch.cuda.cudart()
+    if size:
+        if int(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)):
+            raise BroadloomError(
+                f"Could not pin {tensor.nbytes / 2**30:.1f} GiB of host memory, for checkpoints or optimizer.offload. "
+                "Raise the limit on locked memory (ulimit -l)."
+            )
+        weakref.finalize(owner, lambda: runtime.cudaHostUnregister(tensor.data_ptr())).atexit = False
+    return tensor
+
+
+def host_memory_per_rank() -> int:
+    """This rank's share of the bytes that the machine, or the container, allows."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for path in map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")):
+        if path.exists() and (text := path.read_text().strip()).isdigit():
+            limits.append(int(text))
+    return min(limits) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
