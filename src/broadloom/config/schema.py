@@ -115,6 +115,8 @@ class TrainingConfig(Section):
     """By default `cuda` where there is a GPU."""
     recompute_layers: CountOrAll = None
     """Blocks whose activations are worked out again in the backward pass instead of kept: a count, or `all`."""
+    recompute_activations: bool | None = None
+    """Work the outputs of norms and SwiGLU out again in the backward pass. It costs far less than whole blocks do."""
     z_loss: NonNegativeFloat = 0.0
     """Weight of the penalty on the squared log of the softmax's normaliser."""
     evaluate_every: PositiveInt | None = None
