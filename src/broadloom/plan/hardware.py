@@ -1,9 +1,33 @@
 """What the planner knows about each kind of GPU and its links."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Link:
+    """What joins the ranks of one group. Sizes are the bytes of the whole tensor, and results are seconds."""
+
+    ranks: int
+    between_nodes: bool
+    latency: float
+    ring_rate: float  # a ring can cross between nodes through the adapters of all its ranks there
+    direct_rate: float
+
+    def ring(self, size: float) -> float:
+        """A gather or a reduce-scatter."""
+        return self.latency + size * (self.ranks - 1) / self.ranks / self.ring_rate
+
+    def all_reduce(self, size: float) -> float:
+        return self.ring(2 * size) if self.ranks > 1 else 0.0
+
+    def all_to_all(self, size: float) -> float:
+        return self.send(size * (self.ranks - 1) / self.ranks)
+
+    def send(self, size: float) -> float:
+        return self.latency + size / self.direct_rate
 
 
 @dataclass(frozen=True)
@@ -21,7 +45,19 @@ class Hardware:
     network_gbs: float = 45
     host_gbs: float = 46  # to and from pinned memory at once
     latency_us: float = 20  # of one collective or transfer
+    hop_us: float = 3  # more for each further node in a ring
+    fp32_slowdown: float = 15  # fp32 products don't use the matrix units
     kernels: Literal["measured", "scaled"] = "scaled"  # scaled: the H100's measured shares of the two peaks
+
+    def link(self, ranks: int, stride: int) -> Link:
+        """For a group whose ranks lie `stride` apart. Each GPU has a network adapter of its own."""
+        in_node = min(ranks, max(1, self.node_size // stride))
+        inside, latency = self.node_link_gbs * 1e9, self.latency_us * 1e-6
+        if in_node == ranks:
+            return Link(ranks, False, latency, inside, inside)
+        outside, hops = self.network_gbs * 1e9, -(-ranks // in_node) - 1
+        ring_rate = max(outside, min(inside, in_node * outside))
+        return Link(ranks, True, latency + hops * self.hop_us * 1e-6, ring_rate, outside)
 
 
 HARDWARE = {
@@ -55,3 +91,15 @@ def peak_flops(device_name: str) -> float | None:
     """The bf16 FLOP/s of a device, by the name that its driver gives. None if it is unknown."""
     words = set(device_name.upper().replace("-", " ").split())
     return next((tflops * 1e12 for name, tflops in _PEAKS.items() if words.issuperset(name.split())), None)
+
+
+def hardware_of(device_name: str, memory_bytes: int) -> Hardware:
+    """A stand-in for a real device, good enough to rank settings by. Unknown GPUs are taken for A100s."""
+    if device_name == "cpu":
+        known = Hardware(
+            "CPU", 0, 0.2, 20, False, 0, 0, node_link_gbs=1, network_gbs=1, latency_us=200, fp32_slowdown=1
+        )
+    else:
+        known = next((entry for entry in HARDWARE.values() if entry.name in device_name.upper()), HARDWARE["a100"])
+        known = replace(known, peak_tflops=(peak_flops(device_name) or known.peak_tflops * 1e12) / 1e12)
+    return replace(known, memory_gib=memory_bytes / GIB)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import lru_cache
 
 from broadloom.config.architecture import Architecture
 from broadloom.config.schema import ParallelConfig
@@ -28,12 +29,13 @@ def place(
     costs = [
         flops * (1 + (unit.index >= first) + units[unit.owner].trained) for unit, flops in zip(units, work, strict=True)
     ]
-    stages = _balance(costs, grid.pipeline, parallel.stages_per_rank if grid.pipeline > 1 else 1)
+    stages = _balance(tuple(costs), grid.pipeline, parallel.stages_per_rank if grid.pipeline > 1 else 1)
     holdings = tuple(_hold(stages[rank :: grid.pipeline], units, parallel.zero, grid) for rank in range(grid.pipeline))
     return Placement(stages, holdings, first, _recomputed(holdings, units, first, recompute_layers), work)
 
 
-def _balance(costs: Sequence[float], ranks: int, stages_per_rank: int) -> tuple[range, ...]:
+@lru_cache(maxsize=256)
+def _balance(costs: tuple[float, ...], ranks: int, stages_per_rank: int) -> tuple[range, ...]:
     """Cut the units into stages, so that first the ranks and then the stages have about the same cost."""
     count = ranks * stages_per_rank
     if count == 1:

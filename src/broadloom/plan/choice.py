@@ -1,0 +1,146 @@
+"""Pick the micro-batch size and the recomputation that a config leaves open, and say what would fit."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import replace
+
+from broadloom.config.architecture import Architecture
+from broadloom.config.schema import Config
+from broadloom.plan.feasibility import divisors
+from broadloom.plan.grid import Grid
+from broadloom.plan.hardware import GIB, Hardware, hardware_of
+from broadloom.plan.job import Job
+from broadloom.plan.memory import peak_memory, usable_bytes
+from broadloom.plan.timing import time_step
+
+# Estimates this close are a tie, which the setting with less memory wins.
+_TIE = 1.005
+# A larger micro-batch gains nothing, and on a CPU it falls out of the caches.
+_MOST_TOKENS, _MOST_CPU_TOKENS = 2**16, 2**12
+
+
+def choose(
+    config: Config, architecture: Architecture, grid: Grid, device_name: str, memory_bytes: int
+) -> tuple[int, int]:
+    """The micro-batch size and the number of recomputed layers: the config's, or else the fastest that fit."""
+    job = Job.of(config, architecture, grid, "fp32" if device_name == "cpu" else "bf16")
+    job = fastest_fit(job, hardware_of(device_name, memory_bytes))
+    return job.micro_batch_size, job.recompute_layers
+
+
+def fastest_fit(job: Job, hardware: Hardware) -> Job:
+    """If nothing fits, the job that needs the least memory."""
+    training = job.config.training
+    sizes = [job.micro_batch_size] if training.micro_batch_size else micro_batch_sizes(job, hardware)
+    free = training.recompute_layers is None
+    if fitting := _fitting(job, hardware, sizes, free):
+        return _fastest(fitting, hardware)
+    layers = job.architecture.layers if free else job.recompute_layers
+    return replace(job, micro_batch_size=sizes[0], recompute_layers=layers)
+
+
+def micro_batch_sizes(job: Job, hardware: Hardware) -> list[int]:
+    """Sizes that cut a rank's rows evenly or nearly so, from small to large."""
+    most_tokens = (_MOST_CPU_TOKENS if hardware.name == "CPU" else _MOST_TOKENS) * job.grid.context
+    counts = {*divisors(job.rows), *(2**power for power in range(job.rows.bit_length()))}
+    sizes = sorted({-(-job.rows // count) for count in counts})
+    return [size for size in sizes if size == 1 or size * job.config.data.sequence_length <= most_tokens]
+
+
+def fits(job: Job, hardware: Hardware) -> bool:
+    return peak_memory(job) <= usable_bytes(hardware, job.grid.ranks)
+
+
+def least_recomputation(job: Job, hardware: Hardware) -> Job | None:
+    """The job with just enough recomputed layers to fit, and at least those that it has."""
+    if fits(job, hardware):
+        return job
+    counts = range(job.recompute_layers + 1, job.architecture.layers + 1)
+
+    def enough(count: int) -> bool:
+        return fits(replace(job, recompute_layers=count), hardware)
+
+    if not counts or not enough(counts[-1]):
+        return None
+    return replace(job, recompute_layers=counts[bisect_left(counts, True, key=enough)])
+
+
+def _fitting(job: Job, hardware: Hardware, sizes: list[int], may_recompute: bool) -> list[Job]:
+    jobs: list[Job] = []
+    for size in sizes:
+        sized = replace(job, micro_batch_size=size)
+        found = least_recomputation(sized, hardware) if may_recompute else sized if fits(sized, hardware) else None
+        if found is None:
+            break
+        jobs.append(found)
+    return jobs
+
+
+def _fastest(jobs: list[Job], hardware: Hardware) -> Job:
+    """The jobs come from small micro-batches to large ones."""
+    if len(jobs) == 1:
+        return jobs[0]
+    seconds = [time_step(job, hardware).seconds for job in jobs]
+    return next(job for job, own in zip(jobs, seconds, strict=True) if own <= _TIE * min(seconds))
+
+
+def out_of_memory_advice(
+    config: Config,
+    architecture: Architecture,
+    grid: Grid,
+    device_name: str,
+    memory_bytes: int,
+    micro_batch_size: int,
+    recompute_layers: int,
+) -> str:
+    """What to tell a user whose run has just failed with these settings."""
+    job = Job.of(config, architecture, grid, "fp32" if device_name == "cpu" else "bf16")
+    job = replace(job, micro_batch_size=micro_batch_size, recompute_layers=recompute_layers)
+    hardware, needed = hardware_of(device_name, memory_bytes), peak_memory(job)
+    facts = f"With {_settings(job)}, a rank needs about {needed / GIB:.1f} GiB of the {hardware.memory_gib:.1f} GiB."
+    if fits(job, hardware):
+        # The estimate has just been proved wrong, so aim well below it.
+        facts += " That should fit: check whether another process is using the device."
+        hardware = replace(
+            hardware, memory_gib=hardware.memory_gib * 0.85 * needed / usable_bytes(hardware, grid.ranks)
+        )
+    return f"{facts} {remedies(job, hardware)}"
+
+
+def remedies(job: Job, hardware: Hardware) -> str:
+    """Names the mildest change with which a job fits."""
+    for keys, changed in _savings(job):
+        if fitting := _fitting(
+            replace(changed, recompute_layers=0), hardware, micro_batch_sizes(changed, hardware), True
+        ):
+            found = _fastest(fitting, hardware)
+            return f"This would fit, in about {peak_memory(found) / GIB:.1f} GiB: {' '.join([*keys, _settings(found)])}"
+    return (
+        "No micro-batch size or recomputation makes it fit. Use more ranks (`broadloom plan --search` finds a layout), "
+        "a shorter data.sequence_length, or model.lora."
+    )
+
+
+def _savings(job: Job) -> Iterator[tuple[list[str], Job]]:
+    """The job, then with ever more of the settings that trade speed for memory and leave the result alone."""
+    keys: list[str] = []
+    yield keys, job
+    changes = (
+        {"breadth": job.grid.pipeline} if job.breadth > job.grid.pipeline and job.parallel.schedule != "1f1b" else {}
+    )
+    if job.grid.shards > 1 and job.parallel.zero < 3:
+        changes["zero"] = 3
+    for key, value in changes.items():
+        keys, job = (
+            [*keys, f"parallel.{key}={value}"],
+            replace(job, parallel=job.parallel.model_copy(update={key: value})),
+        )
+        yield keys, job
+    if not job.config.optimizer.offload:
+        optimizer = job.config.optimizer.model_copy(update={"offload": True})
+        config = job.config.model_copy(update={"optimizer": optimizer})
+        yield [*keys, "optimizer.offload=true"], replace(job, config=config)
+
+
+def _settings(job: Job) -> str:
+    return f"training.micro_batch_size={job.micro_batch_size} training.recompute_layers={job.recompute_layers}"

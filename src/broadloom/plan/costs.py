@@ -1,0 +1,163 @@
+"""Seconds for each action of a job on given hardware."""
+
+from dataclasses import dataclass
+
+from broadloom.plan.hardware import HARDWARE, Hardware, Link
+from broadloom.plan.job import Job
+from broadloom.plan.kernels import Load, unit_load, update_load
+
+# Seconds for one of each on an H100, and for the host to launch a kernel. benchmarks/calibrate.py fits them.
+H100_RATES = Load(
+    flops=1 / 740e12,
+    fp8_flops=1 / 1300e12,
+    pairs=0.5e-12,
+    operand_bytes=1 / 30e12,
+    streamed_bytes=1 / 2.8e12,
+    launches=2e-6,
+)
+HOST_SECONDS = 25e-6
+# A collective costs the host about as much as this many kernels.
+COLLECTIVE_LAUNCHES = 3
+
+
+@dataclass(frozen=True)
+class Computation:
+    device: float = 0.0
+    collectives: float = 0.0  # between tensor and context ranks; the device waits for them
+    host: float = 0.0
+
+    def __add__(self, other: "Computation") -> "Computation":
+        return Computation(self.device + other.device, self.collectives + other.collectives, self.host + other.host)
+
+    @property
+    def seconds(self) -> float:
+        return self.device + self.collectives
+
+
+@dataclass(frozen=True)
+class UnitCosts:
+    """For one micro-batch."""
+
+    forward: Computation
+    backward: Computation = Computation()  # without recomputation and weight gradients
+    weight_gradient: Computation = Computation()
+
+
+@dataclass(frozen=True)
+class Collective:
+    """A gather, a reduce or a sum on the side stream."""
+
+    link: float = 0.0
+    device: float = 0.0  # its reads and writes slow the computation beside it by this much
+
+
+@dataclass(frozen=True)
+class OwnerCosts:
+    gather: Collective = Collective()
+    gather_frozen: Collective = Collective()  # needless while the slot has had no other owner
+    reduce: Collective = Collective()
+    sum_replicas: Collective = Collective()
+    clear: float = 0.0  # zeroing what a claim's first writes don't overwrite
+
+
+@dataclass(frozen=True)
+class Costs:
+    """All that the simulator needs. It can be filled from measurements just as well."""
+
+    units: tuple[tuple[UnitCosts, ...], ...]  # by micro-batch, then by unit
+    owners: tuple[OwnerCosts, ...]
+    updates: tuple[Computation, ...]  # for each pipeline rank: the gradient norm and the optimizer
+    transfer: float = 0.0
+    tied_sum: float = 0.0  # between the two ends of a pipeline
+    collective_host: float = 0.0
+    one_link: bool = False  # tensor or context collectives queue behind the side stream's
+
+
+def job_costs(job: Job, hardware: Hardware) -> Costs:
+    grid, layouts = job.grid, job.layouts
+    tables = {rows: unit_costs(job, hardware, rows) for rows in set(map(len, job.micro_batches))}
+    shards, _ = _weight_links(job, hardware)
+    inner = hardware.link(grid.tensor * grid.context, stride=1)
+    between = hardware.link(2, stride=grid.ranks // 2) if grid.pipeline > 1 else shards
+    tied = grid.pipeline > 1 and job.architecture.tied and job.training
+    sizes = [[layouts[o].trained.shard_size for o in holding.gradient_slots] for holding in job.placement.holdings]
+    return Costs(
+        units=tuple(tables[len(rows)] for rows in job.micro_batches),
+        owners=owner_costs(job, hardware),
+        updates=tuple(update_costs(job, hardware, sum(own), len(own)) for own in sizes),
+        transfer=between.send(job.tokens() // grid.tensor * job.architecture.hidden_size * job.element),
+        tied_sum=between.all_reduce(4 * layouts[0].trained.shard_size) if tied else 0.0,
+        collective_host=COLLECTIVE_LAUNCHES * HOST_SECONDS,
+        one_link=inner.between_nodes == shards.between_nodes,
+    )
+
+
+def unit_costs(job: Job, hardware: Hardware, rows: int | None = None) -> tuple[UnitCosts, ...]:
+    tokens, rates = job.tokens(rows), _rates(job, hardware)
+
+    def costs(unit: int) -> UnitCosts:
+        forward, backward, weight_gradient = (_computation(load, rates) for load in unit_load(job, unit, tokens))
+        collectives = _collectives(job, hardware, unit, tokens)
+        is_head = job.model.units[unit].kind == "head"
+        return UnitCosts(forward + collectives, backward if is_head else backward + collectives, weight_gradient)
+
+    distinct = {unit: costs(unit) for unit in set(job.model.exemplars)}
+    return tuple(distinct[unit] for unit in job.model.exemplars)
+
+
+def owner_costs(job: Job, hardware: Hardware) -> tuple[OwnerCosts, ...]:
+    (shards, replicas), byte = _weight_links(job, hardware), _rates(job, hardware).streamed_bytes
+
+    def ring(size: int) -> Collective:
+        return Collective(shards.ring(size), size * byte) if size and shards.ranks > 1 else Collective()
+
+    def costs(unit: int) -> OwnerCosts:
+        trained, frozen = job.layouts[unit].trained, job.layouts[unit].frozen
+        gathers = ring(trained.size * job.element), ring(frozen.size * job.element)
+        shard = trained.shard_size * job.reduced_element
+        summed = Collective(replicas.all_reduce(shard), 2 * shard * byte) if replicas.ranks > 1 else Collective()
+        clear = trained.size * job.reduced_element * byte if unit == 0 and not job.architecture.tied else 0.0
+        return OwnerCosts(*gathers, ring(trained.size * job.reduced_element), summed, clear)
+
+    distinct = {unit: costs(unit) for unit in set(job.model.exemplars)}
+    return tuple(distinct[unit] for unit in job.model.exemplars)
+
+
+def update_costs(job: Job, hardware: Hardware, elements: int, units: int) -> Computation:
+    if not job.training:
+        return Computation()
+    update = _computation(update_load(elements, units, job.element), _rates(job, hardware))
+    crossing = 12 * elements / (hardware.host_gbs * 1e9) if job.config.optimizer.offload else 0.0
+    return Computation(max(update.device, crossing), hardware.link(job.grid.ranks, stride=1).all_reduce(8), update.host)
+
+
+def _rates(job: Job, hardware: Hardware) -> Load:
+    """Other devices are taken to reach the same shares of their peaks as the H100."""
+    h100, measured = HARDWARE["h100"], H100_RATES
+    compute, memory = h100.peak_tflops / hardware.peak_tflops, h100.memory_gbs / hardware.memory_gbs
+    slowdown = hardware.fp32_slowdown if job.precision == "fp32" else 1
+    arithmetic = (measured.flops * compute * slowdown, measured.fp8_flops * compute, measured.pairs * compute)
+    return Load(*arithmetic, measured.operand_bytes * memory, measured.streamed_bytes * memory, measured.launches)
+
+
+def _computation(load: Load, rates: Load) -> Computation:
+    return Computation(load.seconds(rates), host=load.launches * HOST_SECONDS)
+
+
+def _weight_links(job: Job, hardware: Hardware) -> tuple[Link, Link]:
+    grid = job.grid
+    return hardware.link(grid.shards, grid.tensor), hardware.link(grid.replicas, grid.tensor * grid.shards)
+
+
+def _collectives(job: Job, hardware: Hardware, unit: int, tokens: int) -> Computation:
+    """Of one pass. The backward pass makes the same moves the other way."""
+    a, grid, kind = job.architecture, job.grid, job.model.units[unit].kind
+    times = []
+    if grid.tensor > 1:
+        count = {"embedding": 1, "block": 4, "head": 1 + job.training}[kind]
+        times += [hardware.link(grid.tensor, stride=1).ring(tokens * a.hidden_size * job.element)] * count
+    if grid.context > 1 and kind == "block":
+        heads, kv_heads = a.heads // grid.tensor, max(a.kv_heads // grid.tensor, grid.context)
+        link, head = hardware.link(grid.context, grid.tensor), tokens * a.head_dim * job.element
+        times += [link.all_to_all(count * head) for count in (heads, kv_heads, kv_heads, heads)]
+    return Computation(collectives=sum(times), host=len(times) * COLLECTIVE_LAUNCHES * HOST_SECONDS)
