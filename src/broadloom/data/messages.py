@@ -1,13 +1,18 @@
 """Chat turns in any of the usual spellings, as OpenAI-style messages."""
 
 import json
+import logging
+from functools import lru_cache
 from typing import Any
 
 from broadloom.data.readers.decoding import first_surrogate
 from broadloom.data.readers.record import DEEPEST_NESTING, TOO_DEEP
 
+logger = logging.getLogger(__name__)
+
 Message = dict[str, Any]
 
+USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "function", "ipython"}
 ROLES = {
     "human": "user",
     "gpt": "assistant",
@@ -17,7 +22,6 @@ ROLES = {
     "observation": "tool",
     "function_response": "tool",
 }
-HALF_A_CHARACTER = "has a \\u escape that is only half of a character. Mend or remove it."
 
 
 class RecordError(Exception):
@@ -58,16 +62,23 @@ def _to_message(turn: Any, name: str, role_key: str, content_key: str) -> Messag
     message = dict(turn)
     role = message.pop(role_key if role_key in turn else "from", None)
     content_key = content_key if content_key in turn else "value"
-    if not isinstance(role, str) or not (content_key in turn or turn.get("tool_calls")):
+    if not (role and isinstance(role, str)) or not (content_key in turn or turn.get("tool_calls")):
         raise RecordError(
-            f"a turn of `{name}` has the fields {', '.join(turn) or '(none)'}. It needs `role` and `content`, or "
+            f"a turn of `{name}` has only {', '.join(filter(turn.get, turn)) or 'empty fields'}. It needs `role` and `content`, or "
             "`from` and `value`. Map other names with `fields: {role: ..., content: ...}`."
         )
     content = message.pop(content_key, None)
     role = role.strip().lower()
     if role == "function_call":
         return message | {"role": "assistant", "content": "", "tool_calls": _tool_calls(content)}
-    return message | {"role": ROLES.get(role, role), "content": content}
+    return message | {"role": _usual_role(role), "content": content}
+
+
+@lru_cache(maxsize=1024)  # so that each is reported once
+def _usual_role(role: str) -> str:
+    if role not in ROLES and role not in USUAL_ROLES:
+        logger.warning("The role %s is unknown. Its turns go to the template as they are, untrained.", brief(role))
+    return ROLES.get(role, role)
 
 
 def _tool_calls(content: Any) -> list[Message]:
@@ -90,7 +101,7 @@ def checked_size(value: Any, depth: int = 0) -> int:
     """Roughly how many characters a value holds. Refuses what would break a template or a tokenizer."""
     if isinstance(value, str):
         if first_surrogate(value) >= 0:
-            raise RecordError(f"the text {HALF_A_CHARACTER}")
+            raise RecordError("the text has a \\u escape that is only half of a character. Mend or remove it.")
         return len(value)
     if not isinstance(value, dict | list | tuple):
         return 1

@@ -97,15 +97,15 @@ class TextReader:
             ) from None
         if self._at_start:
             text, self._at_start = text.removeprefix("\ufeff"), False
-        faults = [fault for fault in (first_surrogate(text), text.find("\0")) if fault >= 0]
-        if faults:
-            raise self._not_text(self.line + text.count("\n", 0, min(faults)))
+        for index, what in ((first_surrogate(text), "bytes that aren't"), (text.find("\0"), "a NUL byte, so isn't")):
+            if index >= 0:
+                raise self._not_text(self.line + text.count("\n", 0, index), what)
         self.line += text.count("\n")
         return text
 
-    def _not_text(self, line: int) -> BroadloomError:
+    def _not_text(self, line: int, what: str = "bytes that aren't") -> BroadloomError:
         return BroadloomError(
-            f"{self.place(line)} has bytes that aren't {self._encoding} text. Save the file as UTF-8, "
+            f"{self.place(line)} has {what} {self._encoding} text. Save the file as UTF-8, "
             "or give this source its `encoding`, such as cp1252 or utf-16."
         )
 

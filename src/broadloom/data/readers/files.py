@@ -55,9 +55,9 @@ def find_files(source: Source) -> list[Path]:
     if source.subset:
         raise BroadloomError(f"{path}: `subset` is for hub data sets, whose path starts with `{HUB_PREFIX}`.")
 
-    files = [file for match in _matches(path) for file in (_folder_files(match) if match.is_dir() else [match])]
+    files = _expand(path)
     if not files:
-        raise BroadloomError(f"{path}: there are no data files in this folder.")
+        raise BroadloomError(f"{path}: there are no data files here. Give text, JSON Lines, JSON, CSV or Parquet.")
     for file in files:
         if content_suffix(file) in FOREIGN_SUFFIXES:
             raise BroadloomError(
@@ -69,29 +69,39 @@ def find_files(source: Source) -> list[Path]:
     return list(dict.fromkeys(file.with_suffix(".bin") if file.suffix == ".idx" else file for file in files))
 
 
-def _matches(path: Path) -> list[Path]:
+def _expand(path: Path) -> list[Path]:
+    if path.is_dir():
+        return _folder_files(path)
     if path.exists():
         return [path]
     if (index := Path(f"{path}.idx")).exists():
         return [index]
-    if matches := sorted(map(Path, glob.glob(str(path), recursive=True))):  # noqa: PTH207 (the pattern may be absolute)
-        return matches
+    if matches := _glob(str(path)):
+        files = {file for match in matches for file in (_folder_files(match) if match.is_dir() else [match])}
+        return _only_data(path, sorted(files))
     neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
     hint = suggestion(path.name, neighbours) or f" A data set on the hub is written `{HUB_PREFIX}owner/name`."
     raise BroadloomError(f"{path}: no such file or folder, and nothing matches it (from {Path.cwd()}).{hint}")
 
 
+def _glob(pattern: str) -> list[Path]:
+    return sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207 (Path.glob takes in hidden files)
+
+
 def _folder_files(folder: Path) -> list[Path]:
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
         return _saved_shards(folder)
-    found = sorted(map(Path, glob.glob(f"{glob.escape(str(folder))}/**", recursive=True)))  # noqa: PTH207 (skips hidden)
-    found = [file for file in found if file.is_file()]
+    return _only_data(folder, [file for file in _glob(f"{glob.escape(str(folder))}/**") if not file.is_dir()])
+
+
+def _only_data(path: Path, found: list[Path]) -> list[Path]:
+    """Beside records, other files are notes and scripts. Where there are no records, any text is a document."""
     if any(container_of(file) != "text" for file in found):
         kept = [file for file in found if _belongs_to_data_set(file)]
     else:
         kept = [file for file in found if not _is_binary(file)]
     if passed := sorted(set(found) - set(kept)):
-        logger.warning("%s: passed over %d files that aren't data, such as %s.", folder, len(passed), passed[0].name)
+        logger.warning("%s: passed over %d files that aren't data, such as %s.", path, len(passed), passed[0].name)
     return kept
 
 
@@ -103,7 +113,7 @@ def _belongs_to_data_set(file: Path) -> bool:
 def _is_binary(file: Path) -> bool:
     if content_suffix(file) in FOREIGN_SUFFIXES:
         return True
-    if content_suffix(file) == ".txt" or file.suffix.lower() in DECOMPRESSORS:
+    if content_suffix(file) == ".txt" or file.suffix.lower() in DECOMPRESSORS or not file.is_file():
         return False
     with file.open("rb") as handle:
         return b"\0" in handle.read(4096)

@@ -4,6 +4,7 @@ import csv
 import itertools
 import re
 from collections.abc import Collection, Iterator
+from typing import Any
 
 from broadloom.data.readers.decoding import TextReader
 from broadloom.data.readers.record import LARGEST_RECORD, Record
@@ -16,11 +17,13 @@ HEADER_SEARCH_LINES = 10  # a title, a note or Excel's `sep=` line may come firs
 def read_table(reader: TextReader, delimiter: str, known: Collection[str]) -> Iterator[Record]:
     """`known` holds the field names that can be used. They show which line is the header, and its delimiter."""
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_RECORD))
-    lines = iter(reader.read_line, "")
+    lines: Iterator[str] = iter(reader.read_line, "")
     head = list(itertools.islice(lines, HEADER_SEARCH_LINES))
     spellings = {name.lower(): name for name in known}
     skipped, delimiter = _find_header(head, delimiter, spellings)
-    rows = _rows(reader, itertools.chain(head[skipped:], lines), delimiter, skipped)
+    spaced = any(0 < line.count(delimiter) == line.count(f"{delimiter} ") for line in head[skipped : skipped + 1])
+    lines = itertools.chain(head[skipped:], lines)
+    rows = _rows(reader, csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True), skipped)
     place, header = next(rows, ("", []))
     names = [spellings.get(cell.strip().lower(), cell.strip()) for cell in header]
     if repeated := [name for name in names if name in known and names.count(name) > 1]:
@@ -49,8 +52,7 @@ def _find_header(head: list[str], usual: str, spellings: Collection[str]) -> tup
     return 0, max(usual + DELIMITERS, key=first.count)
 
 
-def _rows(reader: TextReader, lines: Iterator[str], delimiter: str, skipped: int) -> Iterator[tuple[str, list[str]]]:
-    rows = csv.reader(lines, delimiter=delimiter, strict=True)
+def _rows(reader: TextReader, rows: Any, skipped: int) -> Iterator[tuple[str, list[str]]]:
     while True:
         place = reader.place(skipped + rows.line_num + 1)
         try:
