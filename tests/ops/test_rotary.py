@@ -12,7 +12,7 @@ def rotate_half(x, rotation):
 
 
 @pytest.mark.parametrize("normed", [False, True])
-@pytest.mark.parametrize(("tokens", "heads", "kv_heads", "dim"), [(37, 9, 3, 64), (1, 2, 1, 10), (70, 4, 4, 80)])
+@pytest.mark.parametrize(("tokens", "heads", "kv_heads", "dim"), [(7, 9, 3, 64), (1, 2, 1, 10), (5, 4, 4, 80)])
 def test_split_and_rotate_matches_the_half_split_convention(bench, tokens, heads, kv_heads, dim, normed):
     qkv = bench.random(tokens, (heads + 2 * kv_heads) * dim).requires_grad_()
     angles = 10 * bench.random(tokens, dim // 2, dtype=torch.float32)

@@ -6,7 +6,8 @@ from broadloom.ops.embedding import embed, embed_backward
 from broadloom.ops.head import Vocabulary, cross_entropy, distillation, token_losses
 from broadloom.ops.norm import add_norm
 from broadloom.ops.optimizer import AdamWStep, adamw, squared_norm
-from broadloom.ops.products import linear
+from broadloom.ops.products import gated_feed_forward, linear
+from broadloom.ops.recomputation import recomputing_activations
 from broadloom.ops.rotary import HeadNorms, Rotation, split_and_rotate
 from broadloom.ops.weight import Backlog, Weight
 
@@ -23,8 +24,10 @@ __all__ = [
     "distillation",
     "embed",
     "embed_backward",
+    "gated_feed_forward",
     "gelu",
     "linear",
+    "recomputing_activations",
     "split_and_rotate",
     "squared_norm",
     "swiglu",

@@ -7,22 +7,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from broadloom.ops.dispatch import has_kernel, widened
+from broadloom.ops.recomputation import cheap
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
     """`silu(gate) * up` from [tokens, 2 * width], gate first. The backward pass overwrites `gate_up`."""
-    return _SwiGlu.apply(gate_up)
+    gate_up = gate_up.contiguous()
+    return cheap(_SwiGlu.apply(gate_up), lambda: swiglu_forward(gate_up.detach()))
 
 
 def gelu(x: Tensor) -> Tensor:
     """GELU's tanh form. torch's own kernel already makes one pass over memory in each direction."""
-    return F.gelu(x, approximate="tanh")
+    return cheap(F.gelu(x, approximate="tanh"), lambda: F.gelu(x.detach(), approximate="tanh"))
 
 
 class _SwiGlu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor) -> Tensor:
-        gate_up = gate_up.detach().contiguous()
+        gate_up = gate_up.detach()
         ctx.save_for_backward(gate_up)
         return swiglu_forward(gate_up)
 

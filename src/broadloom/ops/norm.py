@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from broadloom.ops.dispatch import has_kernel, widened
-from broadloom.ops.products import add_bias_gradient
+from broadloom.ops.recomputation import cheap
 from broadloom.ops.weight import Weight
 
 
@@ -17,7 +17,12 @@ def add_norm(
 
     Go on with the returned stream even if there is no update, so that its gradient is added inside the kernel.
     """
-    return _AddNorm.apply(stream, update, weight, bias, eps)
+    stream, normed = _AddNorm.apply(stream, update, weight, bias, eps)
+
+    def remake() -> Tensor:
+        return add_norm_forward(stream.detach(), None, weight.data, None if bias is None else bias.data, eps)[1]
+
+    return stream, cheap(normed, remake)
 
 
 class _AddNorm(torch.autograd.Function):
@@ -47,7 +52,8 @@ class _AddNorm(torch.autograd.Function):
             )
             if weight_gradient is not None:
                 weight.add_gradient(weight_gradient)
-            add_bias_gradient(bias, normed_gradient)
+            if bias is not None:
+                bias.add_column_sums(normed_gradient)
         return stream_gradient, stream_gradient if ctx.has_update else None, None, None, None
 
 

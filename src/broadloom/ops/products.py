@@ -1,4 +1,4 @@
-"""A linear layer whose weight gradient goes straight into the engine's buffer."""
+"""Linear layers whose weight gradients go straight into the engine's buffer."""
 
 from typing import Any
 
@@ -6,17 +6,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from broadloom.ops.activation import swiglu
+from broadloom.ops.float8_products import Float8FeedForward, Float8Linear
 from broadloom.ops.weight import Weight
 
 
 def linear(x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
     """`x @ weight.T + bias`, for `x` of shape [tokens, inputs]."""
-    return _Linear.apply(x, weight, bias)
+    return (_Linear if weight.float8 is None else Float8Linear).apply(x, weight, bias)
 
 
-def add_bias_gradient(bias: Weight | None, gradient: Tensor) -> None:
-    if bias is not None and bias.grad is not None:
-        bias.add_gradient(gradient.sum(0, dtype=torch.promote_types(gradient.dtype, torch.float32)))
+def gated_feed_forward(x: Tensor, up: Weight, down: Weight) -> Tensor:
+    """`linear(swiglu(linear(x, up)), down)`."""
+    if up.float8 is not None:
+        return Float8FeedForward.apply(x, up, down)
+    return linear(swiglu(linear(x, up)), down)
 
 
 class _Linear(torch.autograd.Function):
@@ -31,5 +35,6 @@ class _Linear(torch.autograd.Function):
         (x,) = ctx.saved_tensors
         x_gradient = gradient @ ctx.weight.data
         ctx.weight.add_product(gradient, x)
-        add_bias_gradient(ctx.bias, gradient)
+        if ctx.bias is not None:
+            ctx.bias.add_column_sums(gradient)
         return x_gradient, None, None

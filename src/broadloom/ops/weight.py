@@ -6,12 +6,20 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from broadloom.ops.float8 import Float8Weight
+
 
 @dataclass
 class Backlog:
     """While `products` is a list, weight-gradient products wait in it instead of running."""
 
     products: list[Callable[[], None]] | None = None
+
+    def submit(self, product: Callable[[], None]) -> None:
+        if self.products is None:
+            product()
+        else:
+            self.products.append(product)
 
 
 @dataclass(eq=False)
@@ -26,6 +34,7 @@ class Weight:
     grad: Tensor | None = None  # None when frozen
     fresh: bool = True  # `grad` holds leftovers, so the next gradient overwrites it
     backlog: Backlog = field(default_factory=Backlog)
+    float8: Float8Weight | None = None  # if set, products read this, and `data` may be stale
 
     def add_gradient(self, gradient: Tensor) -> None:
         if self.grad is None:
@@ -36,14 +45,15 @@ class Weight:
             self.grad.add_(gradient)
         self.fresh = False
 
+    def add_column_sums(self, gradient: Tensor) -> None:
+        """Add a bias's gradient, given that of the [tokens, width] it was added to."""
+        if self.grad is not None:
+            self.add_gradient(gradient.sum(0, dtype=torch.promote_types(gradient.dtype, torch.float32)))
+
     def add_product(self, left: Tensor, right: Tensor) -> None:
         """Add `left.T @ right` to the gradient, now or when the backlog is run. Neither may change meanwhile."""
-        if self.grad is None:
-            return
-        if self.backlog.products is None:
-            self.add_product_now(left, right)
-        else:
-            self.backlog.products.append(lambda: self.add_product_now(left, right))
+        if self.grad is not None:
+            self.backlog.submit(lambda: self.add_product_now(left, right))
 
     def running_sum(self) -> Tensor:
         """The gradient so far, zeroed if there is none, for an op that adds to only some of it."""

@@ -1,0 +1,113 @@
+"""The three products of a linear layer in FP8. Sums are in fp32, and so is the weight's gradient."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from broadloom.ops import cublas
+from broadloom.ops.float8 import (
+    GRADIENTS,
+    VALUES,
+    Narrowed,
+    narrow,
+    narrow_swiglu,
+    narrow_swiglu_backward,
+    transposed,
+)
+from broadloom.ops.weight import Weight
+
+
+class Float8Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Weight, bias: Weight | None) -> Tensor:
+        narrowed = _narrow_input(x, weight, ctx.needs_input_grad[0])
+        ctx.weight, ctx.bias = weight, bias
+        ctx.save_for_backward(narrowed.columns, narrowed.scale)
+        return _output(narrowed, weight, x.dtype, None if bias is None else bias.data)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        narrowed = _narrow_gradient(gradient, ctx.weight)
+        x_gradient = _input_gradient(narrowed, ctx.weight, gradient.dtype)
+        _add_weight_gradient(narrowed, Narrowed(None, *ctx.saved_tensors), ctx.weight)
+        if ctx.bias is not None:
+            ctx.bias.add_column_sums(gradient)
+        return x_gradient, None, None
+
+
+class Float8FeedForward(torch.autograd.Function):
+    """The widest tensors, SwiGLU's result and its input's gradient, only ever exist in FP8."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, up: Weight, down: Weight) -> Tensor:
+        assert down.float8 is not None
+        narrowed = _narrow_input(x, up, ctx.needs_input_grad[0])
+        gate_up = _output(narrowed, up, x.dtype)
+        gated = narrow_swiglu(gate_up, down.float8.inputs)
+        ctx.up, ctx.down = up, down
+        ctx.save_for_backward(gate_up, gated.scale, narrowed.columns, narrowed.scale)
+        return _output(gated, down, x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (gate_up, gated_scale, *x), up, down = ctx.saved_tensors, ctx.up, ctx.down
+        narrowed = _narrow_gradient(gradient, down)
+        gate_up_gradient, gated = narrow_swiglu_backward(
+            gate_up, _input_gradient(narrowed, down, gradient.dtype), gated_scale, up.float8.gradients
+        )
+        _add_weight_gradient(narrowed, gated, down)
+        _add_weight_gradient(gate_up_gradient, Narrowed(None, *x), up)
+        return _input_gradient(gate_up_gradient, up, gradient.dtype), None, None
+
+
+def _narrow_input(x: Tensor, weight: Weight, training: bool) -> Narrowed:
+    assert weight.float8 is not None
+    return narrow(x, VALUES, weight.float8.inputs, rows=True, columns=training and weight.grad is not None)
+
+
+def _narrow_gradient(gradient: Tensor, weight: Weight) -> Narrowed:
+    assert weight.float8 is not None
+    return narrow(gradient, GRADIENTS, weight.float8.gradients, rows=True, columns=weight.grad is not None)
+
+
+def _output(x: Narrowed, weight: Weight, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+    assert weight.float8 is not None and x.rows is not None
+    return _multiply(x.rows, x.scale, weight.float8.data, weight.float8.scale, dtype, bias, fast=True)
+
+
+def _input_gradient(gradient: Narrowed, weight: Weight, dtype: torch.dtype) -> Tensor:
+    assert weight.float8 is not None and gradient.rows is not None
+    return _multiply(gradient.rows, gradient.scale, transposed(weight.float8.data), weight.float8.scale, dtype)
+
+
+def _add_weight_gradient(gradient: Narrowed, x: Narrowed, weight: Weight) -> None:
+    left, left_scale, right, right_scale = gradient.columns, gradient.scale, x.columns, x.scale
+
+    def add() -> None:
+        assert weight.grad is not None and left is not None and right is not None
+        if left.is_cuda:
+            cublas.add_float8_product(weight.grad, left, left_scale, right, right_scale, overwrite=weight.fresh)
+            weight.fresh = False
+        else:
+            weight.add_gradient(_multiply(left, left_scale, right, right_scale, torch.float32))
+
+    if weight.grad is not None:
+        weight.backlog.submit(add)
+
+
+def _multiply(
+    left: Tensor,
+    left_scale: Tensor,
+    right: Tensor,
+    right_scale: Tensor,
+    dtype: torch.dtype,
+    bias: Tensor | None = None,
+    fast: bool = False,
+) -> Tensor:
+    """`left @ right.T + bias`. `fast` leaves the sum to the tensor cores' own, narrower accumulator."""
+    if left.is_cuda:
+        return torch._scaled_mm(left, right.T, left_scale, right_scale, bias, out_dtype=dtype, use_fast_accum=fast)
+    precise_bias = None if bias is None else bias.float()
+    return F.linear(left.float() * left_scale, right.float() * right_scale, precise_bias).to(dtype)

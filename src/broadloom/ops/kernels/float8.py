@@ -1,0 +1,169 @@
+"""Kernels of `ops.float8`. One kernel makes a tensor, measures it, casts it and transposes it."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from broadloom.ops import float8
+from broadloom.ops.float8 import GRADIENTS, MULTIPLE, VALUES, Format, Guess, Narrowed
+from broadloom.ops.kernels.activation import gated, gated_gradients
+from broadloom.ops.kernels.launch import multiprocessors
+
+COPY, SWIGLU, SWIGLU_BACKWARD = (tl.constexpr(kind) for kind in range(3))
+LEAST_EXPONENT = tl.constexpr(float8.LEAST_EXPONENT)
+
+# By kind: a tile's rows and columns, a program's warps, and the programs for each multiprocessor.
+TILES = {COPY: (64, 128, 4, 4), SWIGLU: (16, 256, 4, 6), SWIGLU_BACKWARD: (64, 64, 8, 2)}
+TRANSPOSE_TILE = 128
+FLAT_TILE = 4096
+
+
+def narrow(x: Tensor, form: Format, guess: Guess, rows: bool, columns: bool) -> Narrowed:
+    narrowed = _empty(x, x.shape[1], form, rows, columns)
+    _launch(COPY, x.contiguous(), x.shape[1], narrowed, form, guess)
+    return narrowed
+
+
+def narrow_swiglu(gate_up: Tensor, guess: Guess) -> Narrowed:
+    width = gate_up.shape[1] // 2
+    narrowed = _empty(gate_up, width, VALUES, rows=True, columns=False)
+    _launch(SWIGLU, gate_up, width, narrowed, VALUES, guess)
+    return narrowed
+
+
+def narrow_swiglu_backward(
+    gate_up: Tensor, gradient: Tensor, result_scale: Tensor, guess: Guess
+) -> tuple[Narrowed, Narrowed]:
+    width = gradient.shape[1]
+    narrowed = _empty(gate_up, 2 * width, GRADIENTS, rows=True, columns=True)
+    result = _empty(gate_up, width, VALUES, rows=False, columns=True)._replace(scale=result_scale)
+    _launch(SWIGLU_BACKWARD, gate_up, width, narrowed, GRADIENTS, guess, (gradient, result.columns, result_scale))
+    return narrowed, result
+
+
+def narrow_into(flat: Tensor, scale: Tensor, target: Tensor) -> None:
+    _narrow_flat[(triton.cdiv(len(flat), FLAT_TILE),)](flat, scale, target, len(flat), FLAT_TILE, num_warps=8)
+
+
+def transposed(matrix: Tensor) -> Tensor:
+    height, width = matrix.shape
+    result = matrix.new_empty((width, height))
+    grid = (triton.cdiv(width, TRANSPOSE_TILE), triton.cdiv(height, TRANSPOSE_TILE))
+    _transpose[grid](matrix.view(torch.uint8), result.view(torch.uint8), height, width, TRANSPOSE_TILE, num_warps=8)
+    return result
+
+
+def _padded(tokens: int) -> int:
+    return triton.cdiv(tokens, MULTIPLE) * MULTIPLE
+
+
+def _empty(like: Tensor, width: int, form: Format, rows: bool, columns: bool) -> Narrowed:
+    return Narrowed(
+        like.new_empty((len(like), width), dtype=form.dtype) if rows else None,
+        like.new_empty((width, _padded(len(like))), dtype=form.dtype) if columns else None,
+        like.new_empty((), dtype=torch.float32),
+    )
+
+
+def _launch(
+    kind: tl.constexpr,
+    source: Tensor,
+    width: int,
+    narrowed: Narrowed,
+    form: Format,
+    guess: Guess,
+    backward: tuple[Tensor | None, ...] = (None, None, None),
+) -> None:
+    """The second launch ends at once if the first one's scale was right."""
+    tokens, (rows, columns, warps, resident) = len(source), TILES[kind]
+    programs = min(triton.cdiv(tokens, rows) * triton.cdiv(width, columns), resident * multiprocessors(source.device))
+    largest = source.new_zeros((), dtype=torch.float32)
+    guessed = torch.zeros_like(largest) if guess.largest is None else guess.largest
+    for again in (0, 1):
+        _narrow[(programs,)](
+            source, *narrowed, *backward, guessed, largest, tokens, _padded(tokens), again,
+            kind, form.top, form.rung, width, rows, columns, num_warps=warps,
+        )  # fmt: skip
+    guess.largest = largest
+
+
+@triton.jit
+def _exponent(largest, TOP: tl.constexpr, RUNG: tl.constexpr):
+    """Of the scale, as in `scale_for`. The offset keeps the division away from negative numbers."""
+    exponent = tl.maximum((largest.to(tl.int32, bitcast=True) >> 23) - 126, LEAST_EXPONENT)
+    return (exponent + 65 * RUNG - 1) // RUNG * RUNG - 64 * RUNG - TOP
+
+
+@triton.jit
+def _power_of_two(exponent):
+    return ((exponent + 127) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _store(values, rows, columns, token, channel, offset, tokens, padded, STRIDE: tl.constexpr, WIDTH: tl.constexpr):
+    """Write a tile in either layout or both, `offset` channels further on."""
+    if rows is not None:
+        place = token[:, None].to(tl.int64) * STRIDE + offset + channel[None, :]
+        tl.store(rows + place, values, (token[:, None] < tokens) & (channel[None, :] < WIDTH))
+    if columns is not None:
+        place = (offset + channel[None, :]).to(tl.int64) * padded + token[:, None]
+        tl.store(columns + place, values, (token[:, None] < padded) & (channel[None, :] < WIDTH))
+
+
+@triton.jit(do_not_specialize=["tokens", "again"])
+def _narrow(
+    source, rows, columns, scale, gradient, result_columns, result_scale, guessed, largest, tokens, padded, again,
+    KIND: tl.constexpr, TOP: tl.constexpr, RUNG: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    exponent = _exponent(tl.load(guessed), TOP, RUNG)
+    if again == 1:
+        found = tl.load(largest)
+        right = _exponent(found, TOP, RUNG)
+        if tl.program_id(0) == 0:
+            tl.store(scale, tl.where(found < float("inf"), _power_of_two(right), float("nan")))
+        if right == exponent:
+            return
+        exponent = right
+    factor, seen = _power_of_two(-exponent), tl.zeros((ROWS, COLUMNS // 16), tl.float32)
+    dtype: tl.constexpr = (columns if rows is None else rows).dtype.element_ty
+    across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    for tile in range(tl.program_id(0), tl.cdiv(tokens, ROWS) * across, tl.num_programs(0)):
+        token, channel = tile // across * ROWS + tl.arange(0, ROWS), tile % across * COLUMNS + tl.arange(0, COLUMNS)
+        inside = (token[:, None] < tokens) & (channel[None, :] < WIDTH)
+        start = token[:, None].to(tl.int64) * WIDTH
+        if KIND == COPY:
+            values = tl.load(source + start + channel[None, :], inside, 0.0).to(tl.float32)
+        else:
+            gates = source + 2 * start + channel[None, :]
+            gate, up = tl.load(gates, inside, 0.0).to(tl.float32), tl.load(gates + WIDTH, inside, 0.0).to(tl.float32)
+            values = gated(gate, up)
+        if KIND == SWIGLU_BACKWARD:
+            incoming = tl.load(gradient + start + channel[None, :], inside, 0.0).to(tl.float32)
+            result = (values * (1 / tl.load(result_scale))).to(result_columns.dtype.element_ty)
+            _store(result, None, result_columns, token, channel, 0, tokens, padded, WIDTH, WIDTH)
+            values, second = gated_gradients(gate, up, incoming)
+            _store((values * factor).to(dtype), rows, columns, token, channel, 0, tokens, padded, 2 * WIDTH, WIDTH)
+            _store((second * factor).to(dtype), rows, columns, token, channel, WIDTH, tokens, padded, 2 * WIDTH, WIDTH)
+            values = tl.maximum(tl.abs(values), tl.abs(second))
+        else:
+            _store((values * factor).to(dtype), rows, columns, token, channel, 0, tokens, padded, WIDTH, WIDTH)
+        seen = tl.maximum(seen, tl.max(tl.abs(values).reshape(ROWS, COLUMNS // 16, 16), 2))
+    if again == 0:
+        tl.atomic_max(largest, tl.max(seen), sem="relaxed")
+
+
+@triton.jit
+def _narrow_flat(flat, scale, target, size, TILE: tl.constexpr):
+    place = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    values = tl.load(flat + place, place < size).to(tl.float32) * (1 / tl.load(scale))
+    tl.store(target + place, values.to(target.dtype.element_ty), place < size)
+
+
+@triton.jit
+def _transpose(matrix, result, height, width, TILE: tl.constexpr):
+    row = tl.program_id(1).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
+    column = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[None, :]
+    inside = (row < height) & (column < width)
+    tl.store(result + column * height + row, tl.load(matrix + row * width + column, inside), inside)

@@ -1,0 +1,26 @@
+"""Lets the backward pass work cheap activations out again, from tensors that it keeps anyway."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def cheap(result: Tensor, remake: Callable[[], Tensor]) -> Tensor:
+    """Mark a result as one that `remake` gives again, bit for bit, for as long as the graph needs it."""
+    if result.requires_grad:
+        vars(result)["remake"] = remake
+    return result
+
+
+def recomputing_activations() -> torch.autograd.graph.saved_tensors_hooks:
+    """A context in which an op that saves a cheap result for its backward pass saves only the way to make it."""
+    return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
+
+
+def _pack(tensor: Tensor) -> Tensor | Callable[[], Tensor]:
+    return vars(tensor).get("remake") or tensor.detach()
+
+
+def _unpack(packed: Tensor | Callable[[], Tensor]) -> Tensor:
+    return packed if isinstance(packed, Tensor) else packed()

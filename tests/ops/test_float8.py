@@ -1,0 +1,112 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from broadloom.ops import float8, gated_feed_forward, linear
+from broadloom.ops.float8 import GRADIENTS, VALUES, Float8Weight, Guess
+
+
+def check_narrowed(narrowed, exact, form):
+    """Each layout is within one step of the format, and the scale uses its range without overflowing it."""
+    tokens, step = len(exact), torch.finfo(form.dtype).eps
+    assert 2 ** (form.top - form.rung) <= exact.abs().max() / narrowed.scale < 2**form.top
+    layouts = [] if narrowed.rows is None else [narrowed.rows.double()]
+    if narrowed.columns is not None:
+        assert narrowed.columns.shape[1] % 16 == 0
+        assert not narrowed.columns.double()[:, tokens:].any()
+        layouts.append(narrowed.columns.double()[:, :tokens].T)
+    for layout in layouts:
+        torch.testing.assert_close(layout, exact / narrowed.scale, rtol=step / 1.99, atol=torch.finfo(form.dtype).tiny)
+
+
+@pytest.fixture(autouse=True)
+def rounding_to_nearest(request, monkeypatch):
+    """Triton's interpreter loses the carry when it rounds up to a power of two, so torch does its FP8 casts."""
+    if "interpreter" in request.node.name:
+        interpreter = pytest.importorskip("triton.runtime.interpreter")
+
+        def convert(values, source, target, rounding):
+            dtype = VALUES.dtype if target.is_fp8e4nv() else GRADIENTS.dtype
+            return torch.tensor(values).to(dtype).view(torch.uint8).numpy()
+
+        monkeypatch.setattr(interpreter, "_convert_float", convert)
+
+
+@pytest.mark.parametrize(("form", "tokens", "width"), [(VALUES, 131, 144), (GRADIENTS, 1, 16)])
+def test_a_cast_does_not_depend_on_the_guess(bench, form, tokens, width):
+    guess, x = Guess(), bench.random(tokens, width)
+    for size in (1.0, 1.0, 1e-7, 3e4):  # no guess, a right one, and two far off
+        narrowed = float8.narrow(size * x, form, guess, rows=True, columns=True)
+        check_narrowed(narrowed, (size * x).double(), form)
+        assert narrowed.scale == float8.scale_for((size * x).abs().max(), form)
+
+
+def test_zeros_stay_zeros_and_infinity_is_not_hidden(bench):
+    x = torch.zeros_like(bench.random(131, 144))
+    narrowed = float8.narrow(x, VALUES, Guess(), rows=True, columns=True)
+    assert not (narrowed.rows.float() * narrowed.scale).any()
+    for bad in (torch.inf, torch.nan):
+        x[5, 7] = bad
+        narrowed = float8.narrow(x, VALUES, Guess(), rows=True, columns=True)
+        assert not (narrowed.rows.float() * narrowed.scale).isfinite().all()
+
+
+def test_swiglu_casts_its_own_results(bench):
+    tokens = 2051 if bench.device == "cuda" else 70
+    gate_up, gradient = 3 * bench.random(tokens, 2 * 272), 1e-6 * bench.random(tokens, 272)
+    exact = bench.exact(gate_up)
+    expected = F.silu(exact[:, :272]) * exact[:, 272:]
+    expected.backward(gradient.double())
+    gated = float8.narrow_swiglu(gate_up, Guess())
+    gate_up_gradient, gated_again = float8.narrow_swiglu_backward(gate_up, gradient, gated.scale, Guess())
+    check_narrowed(gated, expected.detach(), VALUES)
+    check_narrowed(gated_again, expected.detach(), VALUES)
+    check_narrowed(gate_up_gradient, exact.grad, GRADIENTS)
+
+
+def float8_weight(bench, *shape):
+    weight = bench.weight(*shape, std=0.1)
+    scale = float8.scale_for(weight.data.abs().max(), VALUES)
+    weight.float8 = Float8Weight(torch.empty_like(weight.data, dtype=VALUES.dtype), scale)
+    float8.narrow_into(weight.data.flatten(), scale, weight.float8.data.flatten())
+    return weight
+
+
+def rounded(x, form):
+    scale = float8.scale_for(x.abs().max(), form)
+    return (x.float() / scale).to(form.dtype).double() * scale
+
+
+@pytest.mark.parametrize("gradient_dtype", [torch.float32, torch.bfloat16])
+def test_linear_is_the_exact_product_of_the_rounded_operands(bench, gradient_dtype):
+    if bench.device == "cuda" and bench.dtype != torch.bfloat16:
+        pytest.skip("FP8 runs keep their activations in bf16")
+    weight, bias = float8_weight(bench, 48, 144), bench.weight(48)
+    weight.grad, total = weight.grad.to(gradient_dtype), 0
+    for _ in range(2):
+        x, gradient = bench.random(131, 144).requires_grad_(), 1e-5 * bench.random(131, 48)
+        y = linear(x, weight, bias)
+        y.backward(gradient)
+        bench.check(y, F.linear(rounded(x, VALUES), rounded(weight.data, VALUES), bias.data.double()))
+        bench.check(x.grad, rounded(gradient, GRADIENTS) @ rounded(weight.data, VALUES))
+        total += rounded(gradient, GRADIENTS).T @ rounded(x, VALUES)
+    assert (weight.grad - total).norm() < (1e-3 if gradient_dtype == torch.float32 else 6e-3) * total.norm()
+
+
+def test_the_feed_forward_part_is_close_to_the_exact_one(bench):
+    up, down = float8_weight(bench, 2 * 272, 144), float8_weight(bench, 144, 272)
+    up.backlog.products = down.backlog.products = backlog = []
+    x, gradient = bench.random(70, 144).requires_grad_(), 1e-5 * bench.random(70, 144)
+    y = gated_feed_forward(x, up, down)
+    y.backward(gradient)
+    assert len(backlog) == 2
+    for product in backlog:
+        product()
+
+    exact_x, exact_up, exact_down = map(bench.exact, (x, up.data, down.data))
+    gate, linear_part = F.linear(exact_x, exact_up).chunk(2, -1)
+    expected = F.linear(F.silu(gate) * linear_part, exact_down)
+    expected.backward(gradient.double())
+    # Rounding to e5m2 alone is off by 5%, and a gradient passes through it twice.
+    for got, exact in [(y, expected), (x.grad, exact_x.grad), (up.grad, exact_up.grad), (down.grad, exact_down.grad)]:
+        assert (got - exact).norm() < 0.11 * exact.norm()
