@@ -5,21 +5,49 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from broadloom.config import Config, load_config
-    from broadloom.engine.dropin import clip_grad_norm_, full_state_dict, shard
+    from broadloom.engine.dropin import (
+        clip_grad_norm_,
+        full_state_dict,
+        load_sharded,
+        save_sharded,
+        shard,
+        whole_weights,
+    )
+    from broadloom.engine.dropin.trainer import ShardedTrainer as ShardedTrainer
     from broadloom.errors import BroadloomError
+    from broadloom.inference.loading import generate, load_generator
     from broadloom.training.launch import train
 
-__all__ = ["BroadloomError", "Config", "clip_grad_norm_", "full_state_dict", "load_config", "shard", "train"]
+__all__ = [
+    "BroadloomError",
+    "Config",
+    "clip_grad_norm_",
+    "full_state_dict",
+    "generate",
+    "load_config",
+    "load_generator",
+    "load_sharded",
+    "save_sharded",
+    "shard",
+    "train",
+    "whole_weights",
+]
 
 # Each name is imported on first use, so that `--help` and a mistake in a config don't wait for torch.
 _HOMES = {
     "BroadloomError": "errors",
     "Config": "config",
     "load_config": "config",
+    "generate": "inference.loading",
+    "load_generator": "inference.loading",
     "train": "training.launch",
     "shard": "engine.dropin",
     "clip_grad_norm_": "engine.dropin",
     "full_state_dict": "engine.dropin",
+    "save_sharded": "engine.dropin",
+    "load_sharded": "engine.dropin",
+    "whole_weights": "engine.dropin",
+    "ShardedTrainer": "engine.dropin.trainer",  # not in __all__, because it needs transformers
 }
 
 

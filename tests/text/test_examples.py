@@ -197,6 +197,13 @@ def test_a_token_across_the_border_is_a_target_and_the_first_never_is(tmp_path):
     assert encode(tokenizer, Completion("", "the answer")).targets.tolist() == [False, True, True]
 
 
+def test_bytes_give_the_same_example_with_and_without_the_library():
+    tokenizer, item = load("bytes"), Completion("né 日本", " 語🙂")
+    for example in (encode(tokenizer, item), encode_examples(tokenizer, [item, Completion("a", "<|im_end|>")])[0]):
+        assert example.ids.tolist() == [*"né 日本 語🙂".encode(), 256]
+        assert trained(tokenizer, example) == [" 語🙂<|endoftext|>"]
+
+
 def test_a_preference_pair_is_kept_or_refused_whole():
     tokenizer = load("bytes")
     good, bad = (Conversation(chat("a", "b", "c", answer), prompt_turns=3) for answer in ("good", "bad"))

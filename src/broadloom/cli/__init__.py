@@ -9,8 +9,12 @@ import typer
 
 from broadloom.cli.evaluate import evaluate
 from broadloom.cli.export import export
+from broadloom.cli.generate import generate
 from broadloom.cli.inspect import inspect
+from broadloom.cli.plan import plan
 from broadloom.cli.prepare import prepare
+from broadloom.cli.recall import recall, recall_data
+from broadloom.cli.report import report
 from broadloom.cli.train import train
 from broadloom.errors import BroadloomError
 from broadloom.terminal import print_error, show_log
@@ -18,9 +22,14 @@ from broadloom.terminal import print_error, show_log
 COMMANDS: dict[str, Callable[..., None]] = {
     "train": train,
     "eval": evaluate,
+    "generate": generate,
     "export": export,
     "prepare": prepare,
     "inspect": inspect,
+    "plan": plan,
+    "report": report,
+    "recall": recall,
+    "recall-data": recall_data,
 }
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

@@ -1,11 +1,25 @@
 """Arguments that several commands share."""
 
 import json
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+
+class DeviceName(StrEnum):
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+class PrecisionName(StrEnum):
+    fp32 = "fp32"
+    bf16 = "bf16"
+
+
+Device = Annotated[DeviceName | None, typer.Option(help="By default cuda, where there is a GPU.")]
+Precision = Annotated[PrecisionName | None, typer.Option(help="By default bf16 on a GPU and fp32 on a CPU.")]
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The run's YAML file.")]
 Overrides = Annotated[
     list[str] | None,

@@ -1,14 +1,12 @@
 """Turn conversations and completions into tokens, and mark the ones to train on."""
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import tokenizers
 from numpy.typing import NDArray
 
-from broadloom.text.chat import Rendering
+from broadloom.text.chat import Rendering, Span
 from broadloom.text.messages import Conversation, UnusableChat
 from broadloom.text.tokenizer import Tokenizer
 
@@ -38,9 +36,9 @@ Item = Conversation | Completion
 def encode_examples(tokenizer: Tokenizer, items: Sequence[Item]) -> list[Example | Refusal]:
     """One result for each item. Targets are chosen by their place in the text, never by their id."""
     renderings = [_render(tokenizer, item) for item in items]
-    encodings = iter(tokenizer.encode_with_offsets([one.text for one in renderings if isinstance(one, Rendering)]))
+    encoded = iter(tokenizer.encode_spans([one for one in renderings if isinstance(one, Rendering)]))
     return [
-        _example(tokenizer, item, rendering, next(encodings)) if isinstance(rendering, Rendering) else rendering
+        _example(tokenizer, item, *next(encoded)) if isinstance(rendering, Rendering) else rendering
         for item, rendering in zip(items, renderings, strict=True)
     ]
 
@@ -68,24 +66,14 @@ def _render(tokenizer: Tokenizer, item: Item) -> Rendering | Refusal:
         return Refusal(str(error))
 
 
-def _example(
-    tokenizer: Tokenizer, item: Item, rendering: Rendering, encoding: tokenizers.Encoding
-) -> Example | Refusal:
-    ids: list[int] = encoding.ids
-    before: list[int] = []
-    after: list[int] = []
-    if isinstance(item, Completion):  # the text may spell out these tokens itself
-        before = [] if ids[: len(tokenizer.start_tokens)] == tokenizer.start_tokens else tokenizer.start_tokens
-        after = [] if ids[-1:] == [tokenizer.end_token] else [tokenizer.end_token]
-
-    targets = np.zeros(len(before) + len(ids) + len(after), np.bool_)
-    targets[len(before) + len(ids) :] = True
-    for start, stop in rendering.spans:
-        # A token that straddles a border is a target. Bisection spares building a Python tuple for every token.
-        first = bisect_right(range(len(ids)), start, key=lambda token: encoding.token_to_chars(token)[1])
-        last = bisect_left(range(len(ids)), stop, key=lambda token: encoding.token_to_chars(token)[0])
-        targets[len(before) + first : len(before) + last] = True
+def _example(tokenizer: Tokenizer, item: Item, ids: NDArray[np.uint32], spans: list[Span]) -> Example | Refusal:
+    targets = np.zeros(len(ids), np.bool_)
+    for first, stop in spans:
+        targets[first:stop] = True
+    if isinstance(item, Completion):  # its text may spell out these tokens itself
+        start, end = tokenizer.start_tokens, [tokenizer.end_token]
+        start, end = [] if ids[: len(start)].tolist() == start else start, [] if ids[-1:].tolist() == end else end
+        ids = np.concatenate([np.array(start, np.uint32), ids, np.array(end, np.uint32)])
+        targets = np.concatenate([np.zeros(len(start), np.bool_), targets, np.ones(len(end), np.bool_)])
     targets[:1] = False
-    if not targets.any():
-        return Refusal("no token is a target")
-    return Example(np.array(before + ids + after, np.uint32), targets)
+    return Example(ids, targets) if targets.any() else Refusal("no token is a target")

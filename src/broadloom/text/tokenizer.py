@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +15,7 @@ import tokenizers
 from numpy.typing import NDArray
 
 from broadloom.errors import BroadloomError
-from broadloom.text.chat import ChatTemplate
+from broadloom.text.chat import ChatTemplate, Rendering, Span
 from broadloom.text.files import BYTE_TOKENS, CHATML_TOKENS, TokenizerFiles, built_in_template, byte_files
 from broadloom.text.messages import Conversation
 
@@ -84,20 +85,29 @@ class Tokenizer:
 
     def encode_documents(self, texts: Sequence[str]) -> list[NDArray[np.uint32]]:
         """Each text with the tokenizer's own special tokens and one end token."""
-        if self._is_bytes and not any(map(BYTE_TOKEN.search, texts)):
+        if self._are_plain_bytes(texts):
             end = np.array([self.end_token], np.uint32)
             return [np.concatenate([np.frombuffer(_utf8(text), np.uint8), end]) for text in texts]
         start, closing = self.start_tokens, self.closing_tokens
         encodings = _encode_batch(self._backend.encode_batch_fast, texts)
         return [np.array(start + encoding.ids + closing, np.uint32) for encoding in encodings]
 
-    def encode_with_offsets(self, texts: Sequence[str]) -> list[tokenizers.Encoding]:
-        """The library's encodings, with no tokens added."""
-        return _encode_batch(self._backend.encode_batch, texts)
+    def encode_spans(self, renderings: Sequence[Rendering]) -> list[tuple[NDArray[np.uint32], list[Span]]]:
+        """Each text with no tokens added, and its spans in tokens. A token that straddles a border is inside."""
+        texts = [rendering.text for rendering in renderings]
+        if self._are_plain_bytes(texts):
+            return [_byte_spans(rendering) for rendering in renderings]
+        return [
+            (np.array(encoding.ids, np.uint32), [_token_span(encoding, span) for span in rendering.spans])
+            for encoding, rendering in zip(_encode_batch(self._backend.encode_batch, texts), renderings, strict=True)
+        ]
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int] | NDArray[np.integer[Any]]) -> str:
         """Special tokens are shown."""
-        return self._backend.decode([int(id) for id in ids], skip_special_tokens=False)
+        array = np.asarray(ids, np.int64)
+        if self._is_bytes and (array < 256).all():
+            return array.astype(np.uint8).tobytes().decode(errors="replace")
+        return self._backend.decode(array.tolist(), skip_special_tokens=False)
 
     def config_ids(self, chat: bool) -> dict[str, int | list[int] | None]:
         """The entries of a config.json that must agree with the tokenizer."""
@@ -130,6 +140,10 @@ class Tokenizer:
         (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
         if chat or self.has_chat_template:
             (folder / "chat_template.jinja").write_bytes(self._template.encode())
+
+    def _are_plain_bytes(self, texts: Sequence[str]) -> bool:
+        """Whether UTF-8 is all that there is to do, which is far faster than the library."""
+        return self._is_bytes and not any(map(BYTE_TOKEN.search, texts))
 
     @property
     def _has_chatml(self) -> bool:
@@ -177,6 +191,19 @@ def _encode_batch(encode: Callable[..., Any], texts: Sequence[str]) -> list[toke
         for text in texts:
             _utf8(text)
         raise BroadloomError(f"The tokenizer can't encode this text: {error}.") from None
+
+
+def _token_span(encoding: tokenizers.Encoding, span: Span) -> Span:
+    """Bisection spares building a Python tuple for each token's offsets."""
+    tokens = range(len(encoding))
+    first = bisect_right(tokens, span[0], key=lambda token: encoding.token_to_chars(token)[1])
+    return first, bisect_left(tokens, span[1], key=lambda token: encoding.token_to_chars(token)[0])
+
+
+def _byte_spans(rendering: Rendering) -> tuple[NDArray[np.uint32], list[Span]]:
+    text = rendering.text
+    ids = np.frombuffer(_utf8(text), np.uint8).astype(np.uint32)
+    return ids, [(len(text[:start].encode()), len(text[:stop].encode())) for start, stop in rendering.spans]
 
 
 def _utf8(text: str) -> bytes:

@@ -1,0 +1,1 @@
+"""Joins generation to the checkpoints and data files that users name."""
