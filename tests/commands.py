@@ -1,5 +1,6 @@
 """Run `broadloom` commands in real processes. They fork from the server of `tests.ranks`, which has torch loaded."""
 
+import json
 import multiprocessing
 import os
 import signal
@@ -10,8 +11,36 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
+import yaml
 
 import tests.ranks  # noqa: F401 - chooses what the server imports
+
+SMALL_RUN = {
+    "output": "run",
+    "model": {
+        "architecture": {
+            "model_type": "llama",
+            "hidden_size": 32,
+            "intermediate_size": 64,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+        }
+    },
+    "data": {"train": "corpus.jsonl", "sequence_length": 32},
+    "training": {"steps": 12, "batch_size": 4, "device": "cpu"},
+    "optimizer": {"lr": 3e-3},
+    "checkpoint": {"every": 3},
+}
+
+
+def write_small_run(folder, documents=200):
+    """Write `SMALL_RUN` as run.yaml, and its data. Commands must run in that folder."""
+    texts = (
+        f"{number} times {number % 7} is {number * (number % 7)}. " * (1 + number % 3) for number in range(documents)
+    )
+    (folder / "corpus.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    (folder / "run.yaml").write_text(yaml.safe_dump(SMALL_RUN, sort_keys=False))
 
 
 class Job:

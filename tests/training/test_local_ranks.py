@@ -101,10 +101,11 @@ def test_a_stalled_rank_is_named_before_and_at_the_timeout(how, expected):
 
 
 def step_until_stopped(connection, minutes=None):
-    with Stopper(minutes if connection.host.rank else None, connection.host) as stopper:
+    with Stopper(minutes if connection.host.rank else None) as stopper:
+        stopper.defer_signals()
         say(f"pid {os.getpid()}")
         step = 1
-        while not (reason := stopper.requested()):
+        while not (reason := stopper.requested(connection.host)):
             step += 1
     say(f"stopped at {step} by {reason}")
 

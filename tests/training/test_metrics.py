@@ -4,24 +4,32 @@ import logging
 import math
 import sys
 from pathlib import Path
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import pytest
 import torch
 
 from broadloom.comm.connect import Connection
 from broadloom.config import load_config
+from broadloom.config.huggingface import resolve_architecture
 from broadloom.errors import BroadloomError
 from broadloom.report.history import read_starts
 from broadloom.training.journal import Journal
 from broadloom.training.metrics import Metrics
+from broadloom.training.setup import make_setup
+from tests.commands import SMALL_RUN
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def record(folder, norms, *overrides, done=0, device="cpu"):
-    values = {"output": folder, "model": {"pretrained": "m"}, "data": {"train": "t"}, "training": {"steps": 9}}
-    with Metrics(load_config(values, overrides), Connection(torch.device(device)), done, 9, 1e12) as metrics:
+    config = load_config(SMALL_RUN | {"output": folder}, overrides)
+    connection = Connection(torch.device(device))
+    setup = make_setup(config, resolve_architecture(config.model, 259), connection)
+    with (
+        patch("broadloom.training.metrics.peak_flops", return_value=1e12),
+        Metrics(setup, connection, done, 9) as metrics,
+    ):
         norms = torch.tensor(norms, device=device)
         reused = torch.zeros((), device=device)
         for step, norm in enumerate(norms, start=done + 1):
@@ -77,8 +85,8 @@ def test_a_resume_leaves_each_step_once(tmp_path, leftover):
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_lines_outlast_a_full_disk_but_no_checkpoint_goes_ahead_of_them(tmp_path, monkeypatch, caplog):
     journal = Journal(tmp_path, 0)
-    with Path("/dev/full").open("wb", buffering=0) as full, monkeypatch.context() as patch:
-        patch.setattr(journal, "_file", full)
+    with Path("/dev/full").open("wb", buffering=0) as full, monkeypatch.context() as patches:
+        patches.setattr(journal, "_file", full)
         journal.append({"step": 1})
         with pytest.raises(BroadloomError, match="No space left"):
             journal.sync()

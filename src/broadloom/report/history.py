@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -16,12 +17,15 @@ STARTS_VERSION = 1
 class Start:
     """One start of a run, from the beginning or from a checkpoint."""
 
-    version: int
     time: float  # seconds since 1970
     step: int  # steps that were already done
     steps: int  # steps that were planned
     ranks: int
     device: str
+    memory_bytes: int
+    model: dict[str, Any]  # as in a config.json
+    choices: dict[str, int | str]  # the settings under `training` that a config may leave open
+    version: int = STARTS_VERSION
 
 
 def read_starts(folder: Path) -> list[Start]:

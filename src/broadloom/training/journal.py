@@ -6,11 +6,16 @@ import mmap
 import os
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from broadloom.config.huggingface import config_json
 from broadloom.errors import BroadloomError
-from broadloom.report.history import METRICS_FILE, STARTS_FILE, STARTS_VERSION, read_starts
+from broadloom.report.history import METRICS_FILE, STARTS_FILE, Start, read_starts
+from broadloom.training.setup import Setup, device_name, memory_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -54,13 +59,15 @@ class Journal:
             self._unwritten = self._unwritten[self._file.write(self._unwritten) :]
 
 
-def record_start(folder: Path, done: int, steps: int, ranks: int, device: str) -> float:
+def record_start(setup: Setup, device: torch.device, done: int, steps: int) -> float:
     """Note this start for the report, and return the time of the run's first."""
-    start = {"version": STARTS_VERSION, "time": time.time(), "step": done, "steps": steps}
-    with (folder / STARTS_FILE).open("a+b") as file:
+    choices = {key: getattr(setup, key) for key in ("precision", "micro_batch_size", "recompute_layers")}
+    hardware = device_name(device), memory_bytes(device)
+    start = Start(time.time(), done, steps, setup.grid.ranks, *hardware, config_json(setup.architecture), choices)
+    with (setup.config.output / STARTS_FILE).open("a+b") as file:
         file.truncate(next(_lines_backwards(file.fileno()), (0, b""))[0])
-        file.write(json.dumps(start | {"ranks": ranks, "device": device}).encode() + b"\n")
-    return read_starts(folder)[0].time
+        file.write(json.dumps(asdict(start)).encode() + b"\n")
+    return read_starts(setup.config.output)[0].time
 
 
 def _end_of_step(descriptor: int, step: int) -> tuple[int, dict[str, Any]]:

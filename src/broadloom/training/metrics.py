@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from broadloom.comm.connect import Connection
-from broadloom.config.schema import Config
 from broadloom.errors import BroadloomError
+from broadloom.plan.hardware import peak_flops
 from broadloom.training.journal import Journal, record_start
 from broadloom.training.profiling import trace
 from broadloom.training.progress import Progress
+from broadloom.training.setup import Setup, device_name
 from broadloom.training.trackers import Trackers
 
 logger = logging.getLogger(__name__)
@@ -66,14 +67,13 @@ class _Reading:
 class Metrics:
     """Open on every rank, so that all stop at the same step when gradients stay bad. Only the first rank writes."""
 
-    def __init__(self, config: Config, connection: Connection, done: int, steps: int, peak_flops: float | None) -> None:
-        """`done` steps of `steps` are behind the run. `peak_flops` is one device's, in FLOP/s."""
-        self._config, self._connection = config, connection
-        self._device = connection.device
-        self._peak_flops = (peak_flops or math.nan) * connection.everyone.size
+    def __init__(self, setup: Setup, connection: Connection, done: int, steps: int) -> None:
+        """`done` steps of `steps` are behind the run."""
+        self._config, self._device, self._rank = setup.config, connection.device, connection.everyone.rank
+        self._peak_flops = (peak_flops(device_name(self._device)) or math.nan) * connection.everyone.size
         self._unchecked: deque[_Reading] = deque()
         self._skipped_in_a_row = 0
-        self._logs = _Logs(config, connection, done, steps) if connection.host.rank == 0 else None
+        self._logs = _Logs(setup, self._device, done, steps) if connection.host.rank == 0 else None
 
     def __enter__(self) -> Self:
         return self
@@ -86,7 +86,7 @@ class Metrics:
     @contextmanager
     def timing(self, step: int) -> Iterator[None]:
         """Around the work whose speed is reported."""
-        path = self._config.output / "traces" / f"step-{step:06}-rank-{self._connection.everyone.rank}.json.gz"
+        path = self._config.output / "traces" / f"step-{step:06}-rank-{self._rank}.json.gz"
         with trace(path, self._device) if step in self._config.logging.profile_steps else nullcontext():
             start = _Moment(self._device)
             yield
@@ -134,12 +134,11 @@ class Metrics:
 class _Logs:
     """Everywhere that a step is written to. A thread does the writing, so a slow disk never holds up the device."""
 
-    def __init__(self, config: Config, connection: Connection, done: int, steps: int) -> None:
-        device = connection.device
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    def __init__(self, setup: Setup, device: torch.device, done: int, steps: int) -> None:
+        config = setup.config
         with ExitStack() as opened:
             self._journal = opened.enter_context(closing(Journal(config.output, done)))
-            first_started = record_start(config.output, done, steps, connection.everyone.size, name)
+            first_started = record_start(setup, device, done, steps)
             self._trackers = opened.enter_context(closing(Trackers(config, done, first_started)))
             self._progress = opened.enter_context(closing(Progress(done, steps)))
             self._opened = opened.pop_all()

@@ -49,7 +49,7 @@ def make_setup(config: Config, architecture: Architecture, connection: Connectio
     if not any(unit.trained for unit in units):
         raise ConfigError("model.freeze", "leaves no weight to train. Remove a pattern.")
     precision = config.training.precision or default_precision(device)
-    least_memory = -int(connection.host.max(torch.tensor([-_memory_bytes(device)])))
+    least_memory = -int(connection.host.max(torch.tensor([-memory_bytes(device)])))
     micro_batch_size, recompute_layers = choose(config, architecture, grid, device_name(device), least_memory)
     return Setup(config, architecture, units, grid, precision, micro_batch_size, recompute_layers)
 
@@ -62,7 +62,7 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
 
 
-def _memory_bytes(device: torch.device) -> int:
+def memory_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)

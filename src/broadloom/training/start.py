@@ -13,7 +13,7 @@ from broadloom.comm.connect import Connection
 from broadloom.config.architecture import Architecture
 from broadloom.config.huggingface import resolve_architecture
 from broadloom.config.schema import Config
-from broadloom.data import PreparedData, RowSet, prepare_data
+from broadloom.data import PreparedData, RowSet, prepare_data, show_progress
 from broadloom.errors import ConfigError
 from broadloom.model.initial import InitialWeights
 from broadloom.model.source import WeightSource
@@ -51,7 +51,8 @@ def open_run(config: Config, connection: Connection) -> Iterator[tuple[Run, Job 
     setup = make_setup(config, architecture, connection)
     teacher = check_teacher(config.distill.teacher, setup, tokenizer) if config.distill else None
     with Run(config, architecture, tokenizer, connection.host) as run:
-        data = prepare_data(config, tokenizer)
+        with show_progress() as progress:
+            data = prepare_data(config, tokenizer, progress)
         if data.largest_token >= architecture.vocab_size:
             problem = (
                 f"has token {data.largest_token}, but the model's vocabulary ends at {architecture.vocab_size - 1}"

@@ -28,26 +28,27 @@ def handling(numbers: Iterable[signal.Signals], handler: Callable[[int], None]) 
 
 
 class Stopper:
-    """While it is open, a stop signal waits for the end of the step. A second Ctrl-C doesn't."""
+    """Open it first and close it last: the time limit then covers start-up, and no signal cuts the last save short."""
 
-    def __init__(self, time_limit_minutes: float | None, host: Group, started: float | None = None) -> None:
-        """The limit counts from `started`, a reading of `time.monotonic`, or else from now."""
-        self._deadline = (started or time.monotonic()) + 60 * (time_limit_minutes or float("inf"))
-        self._host = host
+    def __init__(self, time_limit_minutes: float | None) -> None:
+        self._deadline = time.monotonic() + 60 * (time_limit_minutes or float("inf"))
         self._signals: list[int] = []
-        self._handling = handling(STOP_SIGNALS, self._receive)
+        self._handlers = ExitStack()
 
     def __enter__(self) -> Self:
-        self._handling.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._handling.__exit__(None, None, None)
+        self._handlers.close()
 
-    def requested(self) -> str | None:
+    def defer_signals(self) -> None:
+        """From now on there is work to lose, so a signal waits for the end of the step. A second Ctrl-C doesn't."""
+        self._handlers.enter_context(handling(STOP_SIGNALS, self._receive))
+
+    def requested(self, host: Group) -> str | None:
         """Why the run should stop now, if any rank has a reason. Every rank calls this once a step."""
         own = "a signal" if self._signals else "the time limit" if time.monotonic() > self._deadline else None
-        return _REASONS[int(self._host.max(torch.tensor(_REASONS.index(own))))]
+        return _REASONS[int(host.max(torch.tensor(_REASONS.index(own))))]
 
     def _receive(self, number: int) -> None:
         if number == signal.SIGINT and number in self._signals:
