@@ -28,7 +28,7 @@ class Section(BaseModel):
         if value is None and isinstance(field.default, Section | tuple | dict):
             return field.default  # a heading whose keys are all commented out
         items = value if isinstance(value, list | tuple) else [value]
-        if field.annotation is not bool and any(isinstance(item, bool) for item in items):
+        if field.annotation not in (bool, bool | None) and any(isinstance(item, bool) for item in items):
             raise ValueError("takes a value other than true or false")  # Python would count them as 1 and 0
         return items if isinstance(value, str | int) and _is_list(field.annotation) else value
 
