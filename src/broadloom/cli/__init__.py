@@ -14,6 +14,7 @@ from broadloom.cli.inspect import inspect
 from broadloom.cli.plan import plan
 from broadloom.cli.prepare import prepare
 from broadloom.cli.recall import recall, recall_data
+from broadloom.cli.rehearse import rehearse
 from broadloom.cli.report import report
 from broadloom.cli.train import train
 from broadloom.errors import BroadloomError
@@ -27,6 +28,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "prepare": prepare,
     "inspect": inspect,
     "plan": plan,
+    "rehearse": rehearse,
     "report": report,
     "recall": recall,
     "recall-data": recall_data,

@@ -8,7 +8,7 @@ finite, realistic numbers, though the results mean nothing. Whatever uses torch.
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -20,6 +20,7 @@ from broadloom.comm.link_timing import Link
 from broadloom.errors import BroadloomError
 
 BACKEND = "emulated"
+LABEL = "emulated link"  # marks the stand-ins' writes in a profile
 
 # The widest element of each size. A copy that repeats its source moves one element a thread.
 _WORDS = {16: torch.complex128, 8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
@@ -134,13 +135,14 @@ class _EmulatedGroup(dist.ProcessGroup):
     def _run(self, like: Tensor, size: float, opts: Any, write: Callable[[], object] = lambda: None) -> dist.Work:
         """Write the result while the link carries `size` bytes. The collective ends when both are done."""
         ends = [self.link.carry(size, like.device)] if self.size() > 1 else []
-        if like.is_cuda and getattr(opts, "asyncOp", True):
-            self.link.writer.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self.link.writer):
+        with torch.profiler.record_function(LABEL) if torch.autograd._profiler_enabled() else nullcontext():
+            if like.is_cuda and getattr(opts, "asyncOp", True):
+                self.link.writer.wait_stream(torch.cuda.current_stream())
+                with torch.cuda.stream(self.link.writer):
+                    write()
+                ends.append(self.link.writer.record_event())
+            else:
                 write()
-            ends.append(self.link.writer.record_event())
-        else:
-            write()
         return _Transfer(ends, keeps=write)
 
     def _repeat(self, whole: Tensor, part: Tensor) -> None:

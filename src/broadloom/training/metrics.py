@@ -95,7 +95,7 @@ class Metrics:
     def record(self, step: int, values: Values, tokens: int, flops: float) -> None:
         """Log the step that was timed last. `values` are the same on all ranks, and the counts are over all ranks."""
         reading = _Reading(step, values, self._device)
-        (start, end), memory = self._span, _peak_memory(self._device)
+        (start, end), memory = self._span, peak_memory(self._device)
 
         def measure() -> dict[str, float]:
             arrived = reading.wait()
@@ -179,7 +179,7 @@ def _was_skipped(values: Mapping[str, float]) -> bool:
     return not math.isfinite(values["grad_norm"])
 
 
-def _peak_memory(device: torch.device) -> dict[str, int]:
+def peak_memory(device: torch.device) -> dict[str, int]:
     """On a CPU, both are the process's peak resident size."""
     if device.type == "cuda":
         stats = torch.cuda.memory_stats_as_nested_dict(device)

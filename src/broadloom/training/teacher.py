@@ -33,9 +33,13 @@ def check_teacher(name: str, student: Setup, tokenizer: Tokenizer) -> Architectu
 
 
 def load_teacher(name: str, architecture: Architecture, student: Setup, world: World) -> Engine:
-    """It is split over the ranks as the student is."""
-    config = student.config.model_copy(update={"model": ModelConfig(pretrained=name)})
-    units = declare_units(architecture, freeze=("*",))
-    engine = replace(student, config=config, architecture=architecture, units=units, recompute_layers=0).engine(world)
+    engine = teacher_engine(name, architecture, student, world)
     engine.load(open_weights(name, architecture, None, world.host))
     return engine
+
+
+def teacher_engine(name: str, architecture: Architecture, student: Setup, world: World) -> Engine:
+    """It has no weights yet, and is split over the ranks as the student is."""
+    config = student.config.model_copy(update={"model": ModelConfig(pretrained=name)})
+    units = declare_units(architecture, freeze=("*",))
+    return replace(student, config=config, architecture=architecture, units=units, recompute_layers=0).engine(world)

@@ -64,6 +64,7 @@ def one_backward(model, batch, step, rank):
 
 def make_hostile(device="cpu"):
     """Fill every slot with NaN once it is given up, and on a GPU hold each stream up at random."""
+    assert dist.is_initialized(), "only for a rank's own process, because it is never undone"
     if hasattr(Gatherer, "hostile"):
         return
     Gatherer.hostile, linear.SMALLEST = True, 300  # so that small layers of both kinds write their gradients directly
@@ -102,7 +103,7 @@ def adamw(model):
 def compare(build=Net, backward=one_backward, optimizer=adamw, batch=tokens, device="cpu", steps=3, **options):
     """The plain model runs every rank's batch in turn. Returns the sharded model."""
     make_hostile(device)
-    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    rank, ranks = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(0)
     plain = build().to(device)
     sharded = broadloom.shard(copy.deepcopy(plain), **options)
@@ -134,7 +135,7 @@ def assert_same_gradients(sharded, plain):
 
 def assert_same_weights(sharded, plain):
     state = broadloom.full_state_dict(sharded)
-    if dist.is_initialized() and dist.get_rank() > 0:
+    if dist.get_rank() > 0:
         assert state == {}
         return
     assert list(state) == list(plain.state_dict())

@@ -1,0 +1,169 @@
+"""Run one rank of a large job on one device, with the real trainer and an emulated link."""
+
+import itertools
+import logging
+import math
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+
+import numpy as np
+import torch
+
+from broadloom.comm.connect import connect
+from broadloom.comm.link import emulated_link
+from broadloom.comm.link_timing import Link, Traffic
+from broadloom.config.huggingface import resolve_architecture
+from broadloom.config.schema import Config
+from broadloom.data.rows import Rows
+from broadloom.errors import BroadloomError
+from broadloom.model.initial import InitialWeights
+from broadloom.plan.hardware import peak_flops
+from broadloom.plan.work import step_flops
+from broadloom.text import load_tokenizer
+from broadloom.training.metrics import peak_memory
+from broadloom.training.objectives import Distillation, NextToken, Objective, Preference
+from broadloom.training.setup import device_name, make_setup
+from broadloom.training.task import Task
+from broadloom.training.teacher import check_teacher, teacher_engine
+from broadloom.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+WARM_UP_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    device: str
+    ranks: int
+    rank: int
+    link_gbs: float
+    grid: dict[str, int]
+    precision: str
+    micro_batch_size: int
+    recompute_layers: int
+    step_seconds: float
+    exposed_communication_seconds: float  # how much shorter a step is when the link takes no time
+    link_seconds: float  # the link is busy for this long in a step
+    link_bytes: float
+    tokens_per_s: float  # of the whole job, if every rank keeps this pace
+    mfu: float | None
+    memory_allocated: int  # peak bytes; on a CPU, of the whole process
+    memory_reserved: int
+
+
+@dataclass(frozen=True)
+class RandomRows:
+    """Full rows of random tokens: one document each, or one preference pair."""
+
+    length: int
+    pairs: int
+    sequence_length: int
+    vocabulary: int
+    fingerprint: str = "random"
+
+    def read(self, start: int, stop: int) -> Rows:
+        width = self.sequence_length
+        tokens = np.random.default_rng(start).integers(self.vocabulary, size=(stop - start, width + 1))
+        slots = np.tile(np.arange(width), (stop - start, 1))
+        if not self.pairs:
+            return Rows(tokens[:, :-1], tokens[:, 1:], slots)
+        rejected = slots >= width // 2
+        pair = np.arange(start, stop)[:, None] % self.pairs
+        return Rows(tokens[:, :-1], tokens[:, 1:], slots - rejected * (width // 2), 2 * pair + rejected)
+
+
+def rehearse(config: Config, ranks: int, rank: int = 0, link_gbs: float = 350.0, steps: int = 5) -> Rehearsal:
+    """Weights and rows are random, so nothing is read but the model's config and tokenizer, and nothing is written."""
+    with emulated_link(ranks, rank, link_gbs) as link:
+        try:
+            trainer, task = rehearsal_trainer(config, 2 * steps + WARM_UP_STEPS)
+            return _measure(trainer, task, link, steps)
+        except torch.OutOfMemoryError as error:
+            raise BroadloomError(
+                f"Rank {rank} of {ranks} doesn't fit this device. `broadloom plan --search` finds layouts that do. "
+                f"{str(error).partition(' If reserved')[0]}"
+            ) from None
+
+
+def rehearsal_trainer(config: Config, steps: int) -> tuple[Trainer, Task]:
+    """A trainer on the default process group, with random weights and enough random rows."""
+    tokenizer = load_tokenizer(config.model)
+    architecture = resolve_architecture(config.model, tokenizer.vocab_size)
+    with connect(config.training.device) as connection:
+        setup = make_setup(config, architecture, connection)
+        world = setup.world(connection)
+    trainer, weights = Trainer(setup, world), InitialWeights(config.seed, world.device)
+    trainer.load(weights)
+    objective: Objective = NextToken(config.training.z_loss)
+    pairs = config.training.batch_size if config.objective == "dpo" else 0
+    if pairs:
+        reference = torch.zeros(pairs, 2, dtype=torch.float64, device=world.device)
+        objective = Preference(reference, config.dpo.beta, world.context)
+    elif config.distill:
+        name = config.distill.teacher
+        teacher = teacher_engine(name, check_teacher(name, setup, tokenizer), setup, world)
+        teacher.load(weights)
+        objective = Distillation(teacher, config.distill)
+    rows = RandomRows(steps * config.training.batch_size, pairs, config.data.sequence_length, architecture.vocab_size)
+    return trainer, Task(rows, objective)
+
+
+def median_seconds(step: Callable[[], object], steps: int, device: torch.device) -> float:
+    """On a GPU the steps are queued back to back, as in a run, and timed by the device."""
+    if device.type != "cuda":
+        times = [time.perf_counter()]
+        for _ in range(steps):
+            step()
+            times.append(time.perf_counter())
+        return statistics.median(end - start for start, end in itertools.pairwise(times))
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(steps + 1)]
+    marks[0].record()
+    for mark in marks[1:]:
+        step()
+        mark.record()
+    marks[-1].synchronize()
+    return statistics.median(start.elapsed_time(end) / 1e3 for start, end in itertools.pairwise(marks))
+
+
+def _measure(trainer: Trainer, task: Task, link: Link, steps: int) -> Rehearsal:
+    config, setup, device = trainer.config, trainer.setup, trainer.world.device
+    numbers, norms = itertools.count(1), []
+
+    def step() -> None:
+        norms.append(trainer.step(task, next(numbers), config.optimizer.lr).values["grad_norm"])
+
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    for _ in range(WARM_UP_STEPS):
+        step()
+    traffic = link.traffic = Traffic()
+    seconds = median_seconds(step, steps, device)
+    link.traffic, link.delayed = Traffic(), False
+    undelayed = median_seconds(step, steps, device)
+    if not all(map(math.isfinite, norms)):
+        logger.warning("The stand-in values didn't stay finite, so the device may have run faster than it really will.")
+
+    rows, length, ranks = config.training.batch_size, config.data.sequence_length, setup.grid.ranks
+    documents = [length // 2] * (2 * rows) if task.rows.pairs else [length] * rows
+    peak = peak_flops(device_name(device))
+    return Rehearsal(
+        device=device_name(device),
+        ranks=ranks,
+        rank=trainer.world.everyone.rank,
+        link_gbs=link.gigabytes_per_second,
+        grid=asdict(setup.grid),
+        precision=setup.precision,
+        micro_batch_size=setup.micro_batch_size,
+        recompute_layers=setup.recompute_layers,
+        step_seconds=seconds,
+        exposed_communication_seconds=max(0.0, seconds - undelayed),
+        link_seconds=traffic.seconds / steps,
+        link_bytes=traffic.bytes / steps,
+        tokens_per_s=rows * length / seconds,
+        mfu=step_flops(setup.architecture, setup.units, documents) / (seconds * ranks * peak) if peak else None,
+        **peak_memory(device),
+    )

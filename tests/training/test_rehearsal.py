@@ -1,0 +1,66 @@
+import json
+
+import pytest
+
+from broadloom.config import load_config
+from broadloom.training.rehearsal import rehearse
+from tests.commands import run, write_small_run
+
+ARCHITECTURE = {
+    "model_type": "llama",
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 320,
+    "tie_word_embeddings": False,
+}
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def config(*overrides):
+    settings = {
+        "output": "never-written",
+        "model": {"architecture": ARCHITECTURE},
+        "data": {"train": "never-read.jsonl", "sequence_length": 16},
+        "training": {"steps": 1, "batch_size": 8, "micro_batch_size": 1, "device": "cpu"},
+    }
+    return load_config(settings, overrides)
+
+
+def test_a_zero_3_step_sends_two_gathers_and_a_reduce_at_most():
+    weights = 2 * 320 * 64 + 4 * (3 * 64 * 64 + 3 * 64 * 128)
+    result = rehearse(config(), ranks=8, rank=5, link_gbs=1.0, steps=1)
+    trips = result.link_bytes / (4 * weights * 7 / 8)
+    assert 2.3 < trips < 3.05
+    assert result.step_seconds > result.link_bytes / 1e9
+    assert result.tokens_per_s == pytest.approx(8 * 16 / result.step_seconds)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("rank", "overrides"),
+    [
+        (0, ["parallel.pipeline=2", "parallel.stages_per_rank=2", "model.architecture.tie_word_embeddings=true"]),
+        (3, ["parallel.pipeline=4"]),
+        (7, ["parallel.pipeline=2", "parallel.tensor=2", "parallel.context=2"]),
+        (2, ["objective=dpo", "parallel.shard_ranks=2", "parallel.zero=2"]),
+    ],
+)
+def test_any_rank_of_any_layout_stays_finite(rank, overrides, device, caplog):
+    result = rehearse(config(*overrides, f"training.device={device}"), ranks=8, rank=rank, steps=1)
+    assert result.rank == rank and result.link_bytes > 0
+    assert "finite" not in caplog.text
+
+
+def test_the_command_reports_and_writes_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_small_run(tmp_path)
+    before = set(tmp_path.rglob("*"))
+    command = ("rehearse", "run.yaml", "training.device=cpu", "--ranks", 4, "--steps", 1)
+    result = json.loads(run(*command, "--json").stdout)
+    assert result["grid"]["data"] == 4 and result["step_seconds"] > 0 and result["memory_allocated"] > 0
+    assert "exposed communication" in run(*command).stdout
+    assert "has no rank 4" in run(*command, "--rank", 4, status=1).stderr
+    assert set(tmp_path.rglob("*")) == before
