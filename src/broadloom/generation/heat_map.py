@@ -28,7 +28,7 @@ class HeatMap:
         return table
 
     def svg(self) -> str:
-        width, height = max(LEFT + CELL_WIDTH * len(self.depths) + 12, 560), TOP + CELL_HEIGHT * len(self.lengths) + 12
+        width, height = max(LEFT + CELL_WIDTH * len(self.depths) + 12, 360), TOP + CELL_HEIGHT * len(self.lengths) + 12
         parts = [
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" font-family="sans-serif" '
             f'font-size="13" text-anchor="middle"><rect width="{width}" height="{height}" fill="white"/>',
@@ -47,7 +47,7 @@ class HeatMap:
         return "\n".join([*parts, "</svg>\n"])
 
     def _caption(self) -> str:
-        return f"Percent of {self.trials} keys found, by depth in the text (0% is its start)"
+        return f"% of keys found at each depth, out of {self.trials}"
 
 
 def _percent(share: float) -> str:

@@ -1,0 +1,19 @@
+# A tiny byte-level model that learns to find a pass key. run.py adds the pattern, and sets each stage's data and length.
+output: runs/recall
+objective: sft
+model:
+  architecture:
+    model_type: qwen3
+    hidden_size: 256
+    intermediate_size: 512
+    num_hidden_layers: 4
+    num_attention_heads: 4
+    num_key_value_heads: 4
+    head_dim: 64
+    max_position_embeddings: 32768
+    rope_theta: 1.0e+10  # half of each head barely turns over 32k tokens, and can match by content alone
+    initializer_range: 0.04
+data: {train: runs/recall/data/256.jsonl, sequence_length: 256}
+training: {steps: 1000, recompute_layers: 0}
+optimizer: {weight_decay: 0.01, schedule: wsd, warmup_steps: 20}
+checkpoint: {every: 100000, keep: 1}

@@ -1,0 +1,97 @@
+"""Train three tiny models to find a pass key up to 32k tokens back, and test them on unseen keys and text.
+
+    python examples/recall/run.py [FOLDER]
+
+Each model is a chain of runs at growing lengths. The three share one GPU, and the same command resumes them.
+"""
+
+import argparse
+import contextlib
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import broadloom
+from broadloom.cli.recall import recall, recall_data
+from broadloom.terminal import show_log
+
+CONFIG = Path(__file__).with_name("recall.yaml")
+WINDOW = "block: 64, local_blocks: 2"
+PATTERNS = {
+    "s2": f"{{{WINDOW}, stride: 4, dense_layers: [2]}}",
+    "stripes-only": f"{{{WINDOW}, stride: 4}}",
+    "window-only": f"{{{WINDOW}, stride: 1024, offset: 1, head_step: 0}}",  # its first stripe lies past 32k tokens
+}
+
+
+class Stage(NamedTuple):
+    length: int
+    steps: int
+    rows: int
+    lr: float
+    examples: int
+
+    def data(self, folder: Path) -> Path:
+        return folder / "data" / f"{self.length}.jsonl"
+
+
+STAGES = [
+    Stage(256, 1200, 96, 2e-3, 50_000),
+    Stage(1024, 300, 64, 1e-3, 20_000),
+    Stage(4096, 200, 32, 6e-4, 8000),
+    Stage(32768, 160, 8, 4e-4, 1600),
+]
+
+
+def write_data(folder: Path, stage: Stage) -> None:
+    if not stage.data(folder).exists():
+        recall_data(stage.data(folder), stage.length, stage.examples, seed=stage.length)
+
+
+def train_and_test(folder: Path, name: str, stages: list[Stage], settings: list[str], trials: int) -> str:
+    """Returns the table of results. Progress goes to a log in the model's folder."""
+    home, start = folder / name, []
+    home.mkdir(exist_ok=True)
+    with (home / "log.txt").open("a", buffering=1) as log, contextlib.redirect_stderr(log):
+        for stage in stages:
+            run = home / str(stage.length)
+            schedule = [f"training.steps={stage.steps}", f"optimizer.decay_steps={max(1, stage.steps // 3)}"]
+            rows = [f"training.batch_size={stage.rows}", f"training.micro_batch_size={stage.rows}"]
+            data = [f"data.train={stage.data(folder)}", f"data.sequence_length={stage.length}"]
+            broadloom.train(
+                CONFIG, [f"output={run}", f"optimizer.lr={stage.lr}", *schedule, *rows, *data, *start, *settings]
+            )
+            start = [f"model.pretrained={run}"]
+        with (home / "recall.txt").open("w") as table, contextlib.redirect_stdout(table):
+            lengths = ",".join(str(stage.length) for stage in stages)
+            recall(str(run), lengths=lengths, trials=trials, heat_map=home / "recall.svg", batch_size=32)
+    return (home / "recall.txt").read_text()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", nargs="?", type=Path, default=Path("runs/recall"))
+    parser.add_argument("--models", nargs="+", choices=PATTERNS, default=list(PATTERNS))
+    parser.add_argument("--trials", type=int, default=100, help="keys for each length and depth")
+    parser.add_argument("--trial-run", action="store_true", help="a few steps only, to try the recipe on a CPU")
+    arguments = parser.parse_args()
+    folder, stages, trials = arguments.folder, STAGES, arguments.trials
+    if arguments.trial_run:
+        stages, trials = [Stage(length, 2, 2, 1e-3, 8) for length in (96, 192)], 1
+
+    with ProcessPoolExecutor(len(stages) + 1, multiprocessing.get_context("spawn"), show_log) as pool:
+        list(pool.map(write_data, [folder] * len(stages), stages))
+        print(f"Training. Each model's progress is in {folder}/MODEL/log.txt.", flush=True)
+        tables = {
+            name: pool.submit(
+                train_and_test, folder, name, stages, [f"model.sparse_attention={PATTERNS[name]}"], trials
+            )
+            for name in arguments.models
+        }
+        for name, table in tables.items():
+            print(f"\n{name} ({folder / name / 'recall.svg'})\n{table.result()}", end="", flush=True)
+
+
+if __name__ == "__main__":
+    main()
