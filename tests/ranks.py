@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.ranks", "torch._dynamo", "pydantic", "pytest", "rich.progress"])
+_CONTEXT.set_forkserver_preload(["tests.ranks", "torch._dynamo", "pydantic", "pytest", "broadloom.training.loop"])
 
 
 def run_ranks(function, ranks, *args, device="cpu", timeout=240):

@@ -1,7 +1,8 @@
 """The shapes in a run's two drawings: the schedule of a step, and the attention pattern."""
 
 import logging
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,33 +11,21 @@ from broadloom.config.architecture import Architecture
 from broadloom.config.huggingface import architecture_from
 from broadloom.config.schema import SparseAttentionConfig
 from broadloom.errors import BroadloomError
-from broadloom.plan.actions import Kind
 from broadloom.plan.feasibility import make_grid
 from broadloom.plan.hardware import hardware_of
 from broadloom.plan.job import Job
-from broadloom.plan.simulator import Span
-from broadloom.plan.timing import time_step
+from broadloom.plan.timeline import Bar, make_timeline
 from broadloom.report.history import Start
 
 logger = logging.getLogger(__name__)
 
-_MOST_PASSES = 2000  # of a micro-batch through a unit; more bars than this are thinner than a pixel
 _MOST_BLOCKS = 128
 _MOST_HEADS = 8
 _WIDTH = 1000
-_LANES = {
-    Kind.FORWARD: ("compute", "forward"),
-    Kind.BACKWARD: ("compute", "backward"),
-    Kind.WEIGHT_GRADIENT: ("compute", "weight-gradient"),
-    Kind.GATHER: ("collectives", "gather"),
-    Kind.REDUCE: ("collectives", "reduce"),
-    Kind.SEND_ACTIVATION: ("sends", "transfer"),
-    Kind.SEND_GRADIENT: ("sends", "transfer"),
-}
 
 
 @dataclass(frozen=True)
-class Bar:
+class Box:
     kind: str
     start: float
     width: float
@@ -44,9 +33,9 @@ class Bar:
 
 
 @dataclass(frozen=True)
-class Timeline:
+class Schedule:
     caption: str
-    lanes: dict[str, list[Bar]]
+    lanes: dict[str, list[Box]]
     kinds: list[str]
 
 
@@ -59,7 +48,7 @@ class Pattern:
 
 @dataclass(frozen=True)
 class Pictures:
-    timeline: Timeline | None = None
+    schedule: Schedule | None = None
     pattern: Pattern | None = None
 
 
@@ -71,39 +60,34 @@ def draw_pictures(folder: Path, settings: Any, starts: list[Start]) -> Pictures:
     try:
         config = load_config(settings, [f"training.{key}={value}" for key, value in start.choices.items()])
         architecture = architecture_from(start.model)
-        return Pictures(_timeline(config, architecture, start), _pattern(architecture, config.data.sequence_length))
+        return Pictures(_schedule(config, architecture, start), _pattern(architecture, config.data.sequence_length))
     except BroadloomError as error:
         logger.warning(f"{folder}: the report leaves out the schedule and the attention pattern: {error}")
         return Pictures()
 
 
-def _timeline(config: Config, architecture: Architecture, start: Start) -> Timeline:
+def _schedule(config: Config, architecture: Architecture, start: Start) -> Schedule:
     grid = make_grid(config.parallel, architecture, start.ranks)
     # The teacher's files may be on another machine.
     job = Job.of(config.model_copy(update={"distill": None}), architecture, grid, "fp32")
-    count = len(job.micro_batches)
-    shown = min(count, max(2 * grid.pipeline, _MOST_PASSES // len(job.model.units)))
-    if shown < count:
-        job = replace(job, batch_size=shown * job.micro_batch_size * grid.data)
-    hardware = hardware_of(start.device, start.memory_bytes)
-    spans = time_step(job, hardware, record=True).spans
-    scale = _WIDTH / max(span.end for span in spans)
-    lanes: dict[str, list[Bar]] = {}
-    for span in sorted(spans, key=lambda span: (span.rank, list(_LANES).index(span.action.kind))):
-        lane, kind = _LANES[span.action.kind]
-        bar = Bar(kind, round(span.start * scale, 2), round((span.end - span.start) * scale, 2), _label(span, job))
-        lanes.setdefault(f"rank {span.rank} {lane}", []).append(bar)
+    timeline = make_timeline(job, hardware_of(start.device, start.memory_bytes))
+    scale, lanes = _WIDTH / timeline.seconds, defaultdict(list)
+    for bar in timeline.bars:
+        kind = "transfer" if bar.stream == "transfers" else bar.kind.replace(" ", "-")
+        box = Box(kind, round(bar.start * scale, 2), round((bar.end - bar.start) * scale, 2), _label(bar, job))
+        lanes[f"rank {bar.rank} {bar.stream}"].append(box)
+    count, shown = len(job.micro_batches), timeline.micro_batches
     caption = (
         f"Simulated for {start.ranks} x {start.device}, with a lane for each stream of a pipeline rank. "
-        f"Micro-batches: {count}{f', drawn as {shown}' if shown < count else ''}. Point at a bar to see its action."
+        f"Micro-batches: {count}{f', drawn as {shown}' if shown < count else ''}. Point at a bar to see its work."
     )
-    return Timeline(caption, lanes, list(dict.fromkeys(bar.kind for bars in lanes.values() for bar in bars)))
+    return Schedule(caption, dict(lanes), list(dict.fromkeys(box.kind for boxes in lanes.values() for box in boxes)))
 
 
-def _label(span: Span, job: Job) -> str:
-    action = span.action
-    unit = {0: "embedding", len(job.model.units) - 1: "head"}.get(action.unit, f"block {action.unit - 1}")
-    return f"{action.kind.value}, {unit}" + (f", micro-batch {action.micro_batch}" if action.micro_batch >= 0 else "")
+def _label(bar: Bar, job: Job) -> str:
+    ends = {0: "embedding", len(job.model.units) - 1: "head"}
+    units = " to ".join(ends.get(unit, f"block {unit - 1}") for unit in dict.fromkeys((bar.units[0], bar.units[-1])))
+    return f"{bar.kind}, {units}" + ("" if bar.micro_batch is None else f", micro-batch {bar.micro_batch}")
 
 
 def _pattern(architecture: Architecture, tokens: int) -> Pattern:

@@ -109,7 +109,10 @@ class Chart {
     };
     on("pointermove", (event) => { view.pointer = position(event); });
     on("pointerleave", () => { view.pointer = view.dragStart = null; });
-    on("dblclick", () => { view.zoom = null; });
+    on("dblclick", (event) => {
+      view.zoom = null;
+      view.pointer = position(event);
+    });
     on("pointerdown", (event) => {
       view.dragStart = position(event);
       this.canvas.setPointerCapture(event.pointerId);
@@ -119,6 +122,7 @@ class Chart {
       const chosen = [view.dragStart ?? position(event), position(event)].sort((a, b) => a - b);
       if (chosen[1] - chosen[0] > Math.max(1, (right - left) / 100)) view.zoom = chosen;
       view.dragStart = null;
+      view.pointer = position(event);
     });
   }
 
