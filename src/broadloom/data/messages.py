@@ -63,9 +63,10 @@ def _to_message(turn: Any, name: str, role_key: str, content_key: str) -> Messag
     role = message.pop(role_key if role_key in turn else "from", None)
     content_key = content_key if content_key in turn else "value"
     if not (role and isinstance(role, str)) or not (content_key in turn or turn.get("tool_calls")):
+        found = ", ".join(filter(turn.get, turn)) or "empty fields"
         raise RecordError(
-            f"a turn of `{name}` has only {', '.join(filter(turn.get, turn)) or 'empty fields'}. It needs `role` and `content`, or "
-            "`from` and `value`. Map other names with `fields: {role: ..., content: ...}`."
+            f"a turn of `{name}` has only {found}. It needs `role` and `content`, or `from` and `value`. "
+            "Map other names with `fields: {role: ..., content: ...}`."
         )
     content = message.pop(content_key, None)
     role = role.strip().lower()
