@@ -1,7 +1,9 @@
 """What the planner knows about each kind of GPU and its links."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
+
+from broadloom.errors import BroadloomError
 
 GIB = 2**30
 
@@ -91,6 +93,17 @@ def peak_flops(device_name: str) -> float | None:
     """The bf16 FLOP/s of a device, by the name that its driver gives. None if it is unknown."""
     words = set(device_name.upper().replace("-", " ").split())
     return next((tflops * 1e12 for name, tflops in _PEAKS.items() if words.issuperset(name.split())), None)
+
+
+def named_hardware(name: str, figures: dict[str, Any]) -> Hardware:
+    """An entry of the table, with some of the user's own figures."""
+    if name.lower() not in HARDWARE:
+        remedy = "For another, take the nearest and give --memory-gib, --peak-tflops and --memory-gbs."
+        raise BroadloomError(f"--gpu: the planner knows {', '.join(HARDWARE)}, and not {name!r}. {remedy}")
+    hardware = replace(HARDWARE[name.lower()], **figures)
+    if figures.keys() & {"peak_tflops", "memory_gbs"}:
+        return replace(hardware, name=f"GPU like the {hardware.name}", kernels="scaled")
+    return hardware
 
 
 def hardware_of(device_name: str, memory_bytes: int) -> Hardware:

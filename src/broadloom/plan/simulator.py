@@ -1,4 +1,4 @@
-"""Play a schedule on clocks: for each rank a compute stream and a side stream, and for each pair a queue of transfers."""
+"""Play a schedule on clocks: a compute stream and a side stream for each rank, a queue of transfers for each pair."""
 
 from collections import Counter
 from dataclasses import dataclass

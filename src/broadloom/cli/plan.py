@@ -1,0 +1,94 @@
+"""`broadloom plan`."""
+
+import math
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from broadloom.cli.arguments import AsJson, ConfigFile, Overrides, print_json
+
+if TYPE_CHECKING:
+    from broadloom.plan.forecast import Forecast
+
+_FORMAT_VERSION = 1
+
+
+def _positive(value: float | None) -> float | None:
+    if value is not None and not (math.isfinite(value) and value > 0):
+        raise typer.BadParameter("give a number above zero.")
+    return value
+
+
+def _not_negative(value: float | None) -> float | None:
+    if value is not None and not (math.isfinite(value) and value >= 0):
+        raise typer.BadParameter("give zero or a number above it.")
+    return value
+
+
+def _figure(text: str) -> Any:
+    return typer.Option(help=text, callback=_positive, rich_help_panel="Your own hardware, in place of --gpu's figures")
+
+
+def _rate(text: str) -> Any:
+    return typer.Option(help=text, callback=_not_negative, rich_help_panel="Your own rates")
+
+
+def plan(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    ranks: Annotated[int, typer.Option(min=1, max=2**20, help="GPUs in the job.")] = 1,
+    gpu: Annotated[str, typer.Option(help="h100, h200 or a100.")] = "h100",
+    search: Annotated[bool, typer.Option("--search", help="Rank the layouts that fit, and show the best.")] = False,
+    as_json: AsJson = False,
+    memory_gib: Annotated[float | None, _figure("A GPU's memory.")] = None,
+    peak_tflops: Annotated[float | None, _figure("Its dense bf16 peak.")] = None,
+    memory_gbs: Annotated[float | None, _figure("Its memory bandwidth.")] = None,
+    node_size: Annotated[int | None, _figure("GPUs in a node.")] = None,
+    node_link_gbs: Annotated[float | None, _figure("GB/s into one GPU from the others of its node.")] = None,
+    network_gbs: Annotated[float | None, _figure("GB/s into one GPU from other nodes.")] = None,
+    price: Annotated[float | None, _rate("Dollars for a GPU-hour.")] = None,
+    watts: Annotated[float | None, _rate("A GPU's power.")] = None,
+    overhead: Annotated[float, _rate("The whole site's power over that of its GPUs.")] = 1.5,
+    co2_per_kwh: Annotated[float, _rate("Kilograms of CO2 for a kWh.")] = 0.4,
+) -> None:
+    """Predict a run's memory, speed and cost, with no GPU and no data."""
+    from rich.console import Console, Group
+
+    from broadloom.config import open_config
+    from broadloom.config.huggingface import resolve_architecture
+    from broadloom.plan import display
+    from broadloom.plan.forecast import Site, best_jobs, configured_job, forecast
+    from broadloom.plan.hardware import named_hardware
+    from broadloom.plan.timeline import make_timeline
+    from broadloom.text import load_tokenizer
+
+    own = {"memory_gib": memory_gib, "peak_tflops": peak_tflops, "memory_gbs": memory_gbs, "node_size": node_size}
+    own |= {"node_link_gbs": node_link_gbs, "network_gbs": network_gbs, "price": price, "watts": watts}
+    hardware = named_hardware(gpu, {name: value for name, value in own.items() if value is not None})
+    site = Site(overhead, co2_per_kwh)
+    with open_config(config, overrides or ()) as settings:
+        architecture = resolve_architecture(settings.model, load_tokenizer(settings.model).vocab_size)
+        given = settings, architecture, ranks, hardware
+        jobs = best_jobs(*given) if search else [configured_job(*given)]
+        forecasts = [forecast(job, hardware, site) for job in jobs]
+    timeline = make_timeline(jobs[0], hardware)
+
+    if as_json:
+        result = {"format_version": _FORMAT_VERSION, "hardware": asdict(hardware), "site": asdict(site)}
+        result |= _record(forecasts[0]) | {"timeline": asdict(timeline)}
+        print_json(result | {"layouts": [_record(one) for one in forecasts]} if search else result)
+        return
+    console = Console(highlight=False)
+    if search:
+        console.print(Group(*display.describe_search(forecasts)))
+    console.print(Group(*display.describe_forecast(forecasts[0], hardware, site)))
+    console.print(Group(*display.draw_timeline(timeline, console.width)))
+    if search:
+        print(f"\n# The best layout, for your config:\n{display.config_lines(forecasts[0])}")
+
+
+def _record(forecast: "Forecast") -> dict[str, Any]:
+    record = asdict(forecast)
+    del record["step"]["spans"]
+    return record

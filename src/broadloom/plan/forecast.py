@@ -1,0 +1,112 @@
+"""What a job will take: memory, time, money and energy. `broadloom plan` prints this record."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from broadloom.config.architecture import Architecture
+from broadloom.config.schema import Config
+from broadloom.errors import BroadloomError, ConfigError
+from broadloom.plan.choice import fastest_fit, fits, remedies
+from broadloom.plan.feasibility import make_grid
+from broadloom.plan.grid import Grid
+from broadloom.plan.hardware import Hardware
+from broadloom.plan.job import Job
+from broadloom.plan.memory import Memory, memory_by_rank, offloaded_bytes
+from broadloom.plan.search import search
+from broadloom.plan.simulator import Timing
+from broadloom.plan.timing import time_step
+from broadloom.plan.work import step_flops
+
+
+@dataclass(frozen=True)
+class Site:
+    overhead: float  # the power of hosts, network and cooling together with the GPUs, over the GPUs' own
+    co2_per_kwh: float  # kilograms
+
+
+@dataclass(frozen=True)
+class Bill:
+    tokens: int
+    hours: float
+    gpu_hours: float
+    dollars: float
+    energy_kwh: float
+    co2_kg: float
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """All of it is simulated, for full rows of one document each."""
+
+    grid: Grid
+    settings: dict[str, Any]  # by dotted key: the config's, and the planner's where it left them open
+    fits: bool
+    advice: str | None  # if it doesn't fit
+    peak_memory: int
+    memory: tuple[Memory, ...]  # for each pipeline rank
+    host_memory: int  # pinned by one rank, for offloaded state
+    step: Timing
+    tokens_per_s: float
+    mfu: float
+    run: Bill | None  # None if the run is given in epochs, since the planner reads no data
+    billion_tokens: Bill
+
+
+def open_job(config: Config, architecture: Architecture, grid: Grid, hardware: Hardware) -> Job:
+    job = Job.of(config, architecture, grid, "bf16")
+    if job.precision == "fp8" and not hardware.has_fp8:
+        raise ConfigError("training.precision", f"the {hardware.name} has no FP8. Use bf16, or another --gpu.")
+    return job
+
+
+def configured_job(config: Config, architecture: Architecture, ranks: int, hardware: Hardware) -> Job:
+    """The job that `broadloom train` would run."""
+    job = open_job(config, architecture, make_grid(config.parallel, architecture, ranks), hardware)
+    if job.teacher:
+        make_grid(config.parallel, job.teacher.architecture, ranks)
+    return fastest_fit(job, hardware)
+
+
+def best_jobs(config: Config, architecture: Architecture, ranks: int, hardware: Hardware) -> list[Job]:
+    """The fastest layouts that fit, whatever layout the config has."""
+    found = search(open_job(config, architecture, Grid(data=ranks, shards=ranks), hardware), hardware)
+    if not found:
+        remedy = "Use more --ranks, a shorter data.sequence_length, optimizer.offload or model.lora."
+        raise BroadloomError(f"No layout of this model fits {ranks} x {hardware.name}. {remedy}")
+    return [one.job for one in found]
+
+
+def forecast(job: Job, hardware: Hardware, site: Site) -> Forecast:
+    length, ranks, steps = job.config.data.sequence_length, job.grid.ranks, job.config.training.steps
+    step, memory, fitting = time_step(job, hardware), memory_by_rank(job), fits(job, hardware)
+    tokens_per_s = job.batch_size * length / step.seconds
+    flops = job.batch_size * step_flops(job.architecture, job.model.units, [length])
+
+    def bill(tokens: int) -> Bill:
+        hours = tokens / tokens_per_s / 3600
+        energy = hours * ranks * hardware.watts / 1000 * site.overhead
+        return Bill(tokens, hours, hours * ranks, hours * ranks * hardware.price, energy, energy * site.co2_per_kwh)
+
+    return Forecast(
+        grid=job.grid,
+        settings=_settings(job),
+        fits=fitting,
+        advice=None if fitting else remedies(job, hardware),
+        peak_memory=max(rank.total for rank in memory),
+        memory=tuple(memory),
+        host_memory=max(offloaded_bytes(job, rank) for rank in range(job.grid.pipeline)),
+        step=step,
+        tokens_per_s=tokens_per_s,
+        mfu=flops / step.seconds / (ranks * hardware.peak_tflops * 1e12),
+        run=None if steps is None else bill(steps * job.batch_size * length),
+        billion_tokens=bill(10**9),
+    )
+
+
+def _settings(job: Job) -> dict[str, Any]:
+    keys = ("tensor", "context", "pipeline", "stages_per_rank", "schedule", "breadth", "zero", "shard_ranks")
+    settings = {f"parallel.{key}": getattr(job.parallel, key) for key in keys}
+    return settings | {
+        "training.micro_batch_size": job.micro_batch_size,
+        "training.recompute_layers": job.recompute_layers,
+    }
