@@ -14,11 +14,13 @@ import triton.language as tl
 from broadloom.attention.kernels.tiles import (
     FAR,
     LOG2_E,
+    Statistics,
     Stripes,
     View,
     Work,
     as_operand,
     head_stripes,
+    hide_outside,
     listed_position,
     load_rows,
     load_step,
@@ -34,13 +36,6 @@ class Readers(NamedTuple):
 
     start: tl.tensor
     stop: tl.tensor
-
-
-class Statistics(NamedTuple):
-    """From the kernel for the gradient of q, each [batch, heads, tokens]."""
-
-    log_totals: tl.tensor
-    deltas: tl.tensor
 
 
 @triton.jit
@@ -76,8 +71,6 @@ def _gradients(
     common: Readers,
     origin: tl.tensor,
     steps: tl.tensor,
-    together: int,
-    tokens: int,
     scale: float,
     S: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -85,32 +78,34 @@ def _gradients(
     k = load_rows(K, work.batch, work.start + keys, work.head, keys < work.length, S)
     v = load_rows(V, work.batch, work.start + keys, work.head, keys < work.length, S)
     k, v = as_operand(k, S), as_operand(v, S)
-    first_row = (work.batch * tl.num_programs(1) * together + work.head).to(tl.int64) * S.group * tokens + work.start
-    columns = tl.arange(0, S.step)
     grad_k = tl.full([S.rows, S.width], 0.0, tl.float32)
     grad_v = tl.full([S.rows, S.width], 0.0, tl.float32)
     for turn in range(steps * S.group):
-        step, member = turn // S.group, turn % S.group
+        step, head = turn // S.group, work.head * S.group + turn % S.group
         query = listed_position(origin, step, S) if S.kind == "table" else origin + step * S.step
-        q = load_step(Q, work, query, work.head * S.group + member, S)
-        grad_out = load_step(GradOut, work, query, work.head * S.group + member, S)
-        row = first_row + member * tokens.to(tl.int64) + query
-        log_total = tl.load(statistics.log_totals + row + columns, mask=columns < work.length - query, other=0.0)
-        delta = tl.load(statistics.deltas + row + columns, mask=columns < work.length - query, other=0.0)
-
+        q = load_step(Q, work, query, head, S)
+        grad_out = load_step(GradOut, work, query, head, S)
+        row = statistics.pointer + (2 * head).to(tl.int64) * statistics.columns
+        row += tl.multiple_of(work.aligned_start + query, 16)
+        log_total = tl.load(row + tl.arange(0, S.step))[None, :]
+        if S.variant & 1 == 0:
+            delta = tl.load(row + statistics.columns + tl.arange(0, S.step))[None, :]
         scores = tl.dot(k, q.T)
         if (query < common.start) | (query + S.step > common.stop):
-            visible = columns[None, :] >= (readers.start - query)[:, None]
-            visible &= columns[None, :] < (readers.stop - query)[:, None]
-            scores = tl.where(visible, scores, -float("inf"))
-        weights = tl.exp2(scores * (scale * LOG2_E) - log_total[None, :])
-        grad_weights = tl.dot(v, grad_out.T)
-        grad_v = tl.dot(weights.to(q.dtype), grad_out, grad_v)
-        grad_k = tl.dot((weights * (grad_weights - delta[None, :])).to(q.dtype), q, grad_k)
+            scores = hide_outside(scores, readers.start - query, readers.stop - query, S)
+        weights = tl.exp2(scores * (scale * LOG2_E) - log_total)
+        if S.variant & 4:
+            grad_v = tl.dot(weights.to(q.dtype), grad_out, grad_v)
+        if S.variant & 1:
+            delta = tl.load(row + statistics.columns + tl.arange(0, S.step))[None, :]
+        grad_scores = weights * (tl.dot(v, grad_out.T) - delta)
+        if S.variant & 4 == 0:
+            grad_v = tl.dot(weights.to(q.dtype), grad_out, grad_v)
+        grad_k = tl.dot(grad_scores.to(q.dtype), q, grad_k)
     return grad_k * scale, grad_v
 
 
-@triton.jit(do_not_specialize=["together", "window", "tokens"])
+@triton.jit(do_not_specialize=["together", "window"])
 def attention_key_gradients(
     Q: View,
     K: View,
@@ -123,11 +118,10 @@ def attention_key_gradients(
     pattern: tl.tensor,
     together: int,
     window: int,
-    tokens: int,
     scale: float,
     S: tl.constexpr,
 ) -> None:
-    work, _ = work_row(work_list, together, 4)
+    work, _ = work_row(work_list, together, 5)
     if work.length == 0:
         return
     local_blocks = head_stripes(pattern, work.head).local_blocks if S.kind == "stripes" else FAR // S.block
@@ -141,9 +135,7 @@ def attention_key_gradients(
     else:
         origin, steps = first.start, tl.cdiv(last.stop - first.start, S.step)
     readers, common = _local_readers(keys, work, local_blocks, window, S), Readers(last.start, first.stop)
-    grad_k, grad_v = _gradients(
-        Q, K, V, GradOut, statistics, work, keys, readers, common, origin, steps, together, tokens, scale, S
-    )
+    grad_k, grad_v = _gradients(Q, K, V, GradOut, statistics, work, keys, readers, common, origin, steps, scale, S)
     store_rows(GradK, work.batch, work.start + keys, work.head, keys < work.length, grad_k, S)
     store_rows(GradV, work.batch, work.start + keys, work.head, keys < work.length, grad_v, S)
 
@@ -154,7 +146,7 @@ def _partial_sums(partials: tl.tensor, work: Work, index: tl.tensor, together: i
     return partials + (index * tl.num_programs(1) * together + work.head).to(tl.int64) * (2 * S.rows * S.width)
 
 
-@triton.jit(do_not_specialize=["together", "window", "tokens", "segment"])
+@triton.jit(do_not_specialize=["together", "window", "segment"])
 def attention_remote_gradients(
     Q: View,
     K: View,
@@ -166,13 +158,12 @@ def attention_remote_gradients(
     pattern: tl.tensor,
     together: int,
     window: int,
-    tokens: int,
     segment: int,
     scale: float,
     S: tl.constexpr,
 ) -> None:
     """Here `work.first` counts remote tokens. The list's further columns: the segment, and the sums' place."""
-    work, more = work_row(work_list, together, 6)
+    work, more = work_row(work_list, together, 7)
     stripes = head_stripes(pattern, work.head)
     keys = remote_position(stripes, work.first + tl.arange(0, S.rows), S)
     first = _remote_readers(remote_position(stripes, work.first, S), work, stripes, window, S)
@@ -185,9 +176,7 @@ def attention_remote_gradients(
         return
     readers, common = _remote_readers(keys, work, stripes, window, S), Readers(last.start, first.stop)
     steps = tl.cdiv(stop - origin, S.step)
-    grad_k, grad_v = _gradients(
-        Q, K, V, GradOut, statistics, work, keys, readers, common, origin, steps, together, tokens, scale, S
-    )
+    grad_k, grad_v = _gradients(Q, K, V, GradOut, statistics, work, keys, readers, common, origin, steps, scale, S)
     sums = _partial_sums(partials, work, tl.load(more + 1), together, S)
     sums += tl.arange(0, S.rows)[:, None] * S.width + tl.arange(0, S.width)[None, :]
     tl.store(sums, grad_k)
@@ -207,7 +196,7 @@ def attention_add_remote(
     S: tl.constexpr,
 ) -> None:
     """The list has a row for each tile, and then the place of its sums. The grid's third axis cuts it into steps."""
-    work, more = work_row(work_list, together, 5)
+    work, more = work_row(work_list, together, 6)
     stripes = head_stripes(pattern, work.head)
     offset = tl.program_id(2) * S.step
     rows = offset + tl.arange(0, S.step)

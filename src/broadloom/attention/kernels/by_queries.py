@@ -11,11 +11,13 @@ import triton.language as tl
 
 from broadloom.attention.kernels.tiles import (
     LOG2_E,
+    Statistics,
     Stripes,
     View,
     Work,
     as_operand,
     head_stripes,
+    hide_outside,
     listed_position,
     load_rows,
     load_step,
@@ -113,14 +115,12 @@ def _masked(
             block = key // S.block
             local_only = slots_before(walk.stripes, block + 1) == slots_before(walk.stripes, block)
             oldest = tl.where(local_only, tl.maximum(oldest, _local_start(walk.stripes, positions, S)), oldest)
-        columns = tl.arange(0, S.step)[None, :]
-        visible = (columns <= (positions - key)[:, None]) & (columns >= (oldest - key)[:, None])
-        scores = tl.where(visible, scores, -float("inf"))
+        scores = hide_outside(scores, oldest - key, positions + 1 - key, S)
     return scores
 
 
 @triton.jit
-def _statistic(work: Work, queries: Queries, together: int, tokens: int, S: tl.constexpr) -> tl.tensor:
+def _lse_index(work: Work, queries: Queries, together: int, tokens: int, S: tl.constexpr) -> tl.tensor:
     """The rows' places in a [batch, heads, tokens] tensor."""
     heads = tl.num_programs(1) * together * S.stack
     return (work.batch * heads + queries.heads).to(tl.int64) * tokens + queries.tokens
@@ -142,7 +142,7 @@ def attention_forward(
     scale: float,
     S: tl.constexpr,
 ) -> None:
-    work, _ = work_row(work_list, together, 4)
+    work, _ = work_row(work_list, together, 5)
     if work.length == 0:
         return
     queries = _queries(work, cached, S)
@@ -157,12 +157,12 @@ def attention_forward(
     for step in range(walk.steps):
         key = _first_key(walk, pattern, step, S)
         k = load_step(K, work, key, walk.kv_head, S)
+        v = load_step(V, work, key, walk.kv_head, S)
         scores = _masked(tl.dot(q, k.T), work, queries.positions, walk, step, key, window, S)
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights = tl.exp2(scores * scale - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
-        v = load_step(V, work, key, walk.kv_head, S)
         out = tl.dot(weights.to(v.dtype), v, out * decay[:, None])
         peak = new_peak
 
@@ -170,7 +170,7 @@ def attention_forward(
     total = tl.where(total == 0, 1.0, total)
     store_rows(Out, work.batch, queries.tokens, queries.heads, queries.valid, out * (1 / total)[:, None], S)
     row_lse = tl.where(reads, (peak + tl.log2(total)) / LOG2_E, -float("inf"))
-    tl.store(lse + _statistic(work, queries, together, tokens, S), row_lse, mask=queries.valid)
+    tl.store(lse + _lse_index(work, queries, together, tokens, S), row_lse, mask=queries.valid)
 
 
 @triton.jit(do_not_specialize=["together", "window", "tokens"])
@@ -182,8 +182,7 @@ def attention_query_gradient(
     GradOut: View,
     GradQ: View,
     lse: tl.tensor,
-    log_totals: tl.tensor,
-    deltas: tl.tensor,
+    statistics: Statistics,
     work_list: tl.tensor,
     pattern: tl.tensor,
     together: int,
@@ -192,21 +191,22 @@ def attention_query_gradient(
     scale: float,
     S: tl.constexpr,
 ) -> None:
-    """Also writes what the keys' kernels need of each row: its log-sum-exp in base 2, and sum(out * grad_out)."""
-    work, _ = work_row(work_list, together, 4)
+    """Also writes the statistics."""
+    work, _ = work_row(work_list, together, 5)
     if work.length == 0:
         return
     queries = _queries(work, 0, S)
-    statistic = _statistic(work, queries, together, tokens, S)
     q = load_rows(Q, work.batch, queries.tokens, queries.heads, queries.valid, S)
     grad_out = load_rows(GradOut, work.batch, queries.tokens, queries.heads, queries.valid, S)
     out = load_rows(Out, work.batch, queries.tokens, queries.heads, queries.valid, S)
-    log_total = tl.load(lse + statistic, mask=queries.valid, other=0.0) * LOG2_E
+    log_total = tl.load(lse + _lse_index(work, queries, together, tokens, S), mask=queries.valid, other=0.0) * LOG2_E
     walk = _walk(work, pattern, window, S)
     log_total = tl.where(log_total == -float("inf"), 0.0, log_total)
     delta = tl.sum(out.to(tl.float32) * grad_out.to(tl.float32), 1)
-    tl.store(log_totals + statistic, log_total, mask=queries.valid)
-    tl.store(deltas + statistic, delta, mask=queries.valid)
+    column = statistics.pointer + (2 * queries.heads).to(tl.int64) * statistics.columns
+    column += work.aligned_start + queries.positions
+    tl.store(column, log_total, mask=queries.valid)
+    tl.store(column + statistics.columns, delta, mask=queries.valid)
     q, grad_out = as_operand(q, S), as_operand(grad_out, S)
 
     grad_q = tl.full([S.rows, S.width], 0.0, tl.float32)

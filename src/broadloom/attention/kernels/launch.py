@@ -11,7 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from broadloom.attention.kernels import by_keys, by_queries, settings
 from broadloom.attention.kernels.settings import Kernel, Tiling
-from broadloom.attention.kernels.tiles import FAR, Shape, View
+from broadloom.attention.kernels.tiles import FAR, Shape, Statistics, View
 from broadloom.attention.kernels.work import block_table, documents_of
 from broadloom.attention.mask import Mask
 from broadloom.attention.patterns import BlockPattern, LocalStride
@@ -46,10 +46,9 @@ def backward(
     grads = q.new_empty((*q.shape[:2], sum(heads), q.shape[3]))
     grad_q, grad_k, grad_v = grads.split(heads, dim=2)
     grad_out, lse = _with_whole_rows(grad_out), lse.contiguous()
-    statistics = by_keys.Statistics(torch.empty_like(lse), torch.empty_like(lse))
     with torch.cuda.device_of(q):
         call = Call(q, k, v, cu_seqlens, mask, scale)
-        call.query_gradient(_with_whole_rows(out), lse, grad_out, grad_q, statistics)
+        statistics = call.query_gradient(_with_whole_rows(out), lse, grad_out, grad_q)
         call.key_gradients(grad_out, statistics, grad_k, grad_v)
         if isinstance(mask.pattern, LocalStride):
             call.add_remote_gradients(mask.pattern, grad_out, statistics, grad_k, grad_v)
@@ -75,25 +74,26 @@ class Call:
         tensors = (_view(self.q), _source(self.k, shape), _source(self.v, shape), _view(out), lse)
         self._launch(by_queries.attention_forward, shape, tiling, tensors, work, self.tokens, cached, self.scale)
 
-    def query_gradient(
-        self, out: Tensor, lse: Tensor, grad_out: Tensor, grad_q: Tensor, statistics: by_keys.Statistics
-    ) -> None:
+    def query_gradient(self, out: Tensor, lse: Tensor, grad_out: Tensor, grad_q: Tensor) -> Statistics:
+        columns = self.documents.aligned_total
+        statistics = Statistics(lse.new_zeros((self.q.shape[2], 2, columns)), columns)
         shape, tiling = self._configure("queries", self.k, self.v)
         work = self.documents.query_tiles(shape.rows // shape.stack, 0)
         inputs = (_view(self.q), _source(self.k, shape), _source(self.v, shape), _view(out), _view(grad_out))
-        tensors = (*inputs, _view(grad_q), lse, *statistics)
+        tensors = (*inputs, _view(grad_q), lse, statistics)
         self._launch(by_queries.attention_query_gradient, shape, tiling, tensors, work, self.tokens, self.scale)
+        return statistics
 
-    def key_gradients(self, grad_out: Tensor, statistics: by_keys.Statistics, grad_k: Tensor, grad_v: Tensor) -> None:
+    def key_gradients(self, grad_out: Tensor, statistics: Statistics, grad_k: Tensor, grad_v: Tensor) -> None:
         pattern = self.mask.pattern
         narrow = isinstance(pattern, LocalStride) and pattern.local_blocks * pattern.block <= 256
         shape, tiling = self._configure("narrow_keys" if narrow else "keys", self.q, grad_out)
         tensors = (*self._key_inputs(grad_out, shape), _view(grad_k), _view(grad_v), statistics)
         work = self.documents.key_tiles(shape.rows)
-        self._launch(by_keys.attention_key_gradients, shape, tiling, tensors, work, self.tokens, self.scale)
+        self._launch(by_keys.attention_key_gradients, shape, tiling, tensors, work, self.scale)
 
     def add_remote_gradients(
-        self, pattern: LocalStride, grad_out: Tensor, statistics: by_keys.Statistics, grad_k: Tensor, grad_v: Tensor
+        self, pattern: LocalStride, grad_out: Tensor, statistics: Statistics, grad_k: Tensor, grad_v: Tensor
     ) -> None:
         shape, tiling = self._configure("keys", self.q, grad_out)
         segment = self._segment(pattern)
@@ -102,7 +102,7 @@ class Call:
             return
         partials = grad_k.new_empty((len(work), self.kv_heads, 2, shape.rows, shape.width), dtype=torch.float32)
         tensors = (*self._key_inputs(grad_out, shape), partials, statistics)
-        self._launch(by_keys.attention_remote_gradients, shape, tiling, tensors, work, self.tokens, segment, self.scale)
+        self._launch(by_keys.attention_remote_gradients, shape, tiling, tensors, work, segment, self.scale)
         shape, stripes = replace(shape, step=16), self._pattern(by_keys=True)
         by_keys.attention_add_remote[len(tiles), self.kv_heads, shape.rows // shape.step](
             _view(grad_k), _view(grad_v), partials, tiles, stripes, 1, self.window, segment, shape
@@ -128,6 +128,7 @@ class Call:
         block = 128 if pattern is None else pattern.block
         if listed and tiling.rows > block * stack:
             tiling = replace(tiling, rows=block * stack, warps=4, stages=2, registers=None)
+        step = min(tiling.step, block) if owns_queries or listed else tiling.step
         shape = Shape(
             kind="dense" if pattern is None else "table" if listed else "stripes",
             block=block,
@@ -136,8 +137,9 @@ class Call:
             group=group,
             stack=stack,
             rows=tiling.rows,
-            step=min(tiling.step, block) if owns_queries or listed else tiling.step,
+            step=step,
             descriptors=hopper and all(_fits_descriptor(tensor) for tensor in streamed),
+            variant=tiling.variant,
             resident=tiling.resident and self.q.is_cuda,
         )
         return shape, tiling

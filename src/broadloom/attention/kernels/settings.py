@@ -14,6 +14,7 @@ class Tiling:
     stages: int
     resident: bool = False  # keep the tile's own operands in registers
     registers: int | None = None  # a cap for each thread, so that two programs fit on a multiprocessor
+    variant: int = 1
     programs: int = 512  # heads are run together until they have this many tiles
 
 

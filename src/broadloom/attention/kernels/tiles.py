@@ -23,6 +23,7 @@ class Shape:
     rows: int  # of the tile that a program owns
     step: int  # rows of the other side that each turn of its loop reads
     descriptors: bool  # the loop reads through the tensor memory accelerator
+    variant: int
     resident: bool  # the tile's own operands stay in registers, not in shared memory
 
 
@@ -35,12 +36,23 @@ class View(NamedTuple):
     head_stride: int
 
 
+class Statistics(NamedTuple):
+    """What the keys' kernels need of each query, as fp32 [heads, 2, columns], zero between the documents.
+
+    A head's first row holds the log-sum-exp in base 2, and its second `sum(out * grad_out)`.
+    """
+
+    pointer: tl.tensor
+    columns: int
+
+
 class Work(NamedTuple):
     """A program's tile: a row of a work list, and a head."""
 
     batch: tl.tensor
     start: tl.tensor  # the document's first token
     length: tl.tensor  # the document's, or 0 where the list is padded
+    aligned_start: tl.tensor  # the document's first column in the statistics, a multiple of 16
     first: tl.tensor  # the tile's first position in the document
     head: tl.tensor
 
@@ -63,7 +75,7 @@ def work_row(work: tl.tensor, together: int, COLUMNS: tl.constexpr) -> tuple[Wor
     """
     row = work + tl.program_id(0) // together * COLUMNS
     head = tl.program_id(1) * together + tl.program_id(0) % together
-    return Work(tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3), head), row + 4
+    return Work(tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3), tl.load(row + 4), head), row + 5
 
 
 @triton.jit
@@ -119,6 +131,13 @@ def load_step(source: View, work: Work, position: tl.tensor, head: tl.tensor, S:
         positions = position + tl.arange(0, S.step)
         rows = load_rows(source, work.batch, work.start + positions, head, positions < work.length, S)
     return rows
+
+
+@triton.jit
+def hide_outside(scores: tl.tensor, start: tl.tensor, stop: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Keeps each row's columns from `start` up to `stop`. Unsigned, one comparison tests both ends."""
+    past_start = (tl.arange(0, S.step)[None, :] - start[:, None]).to(tl.uint32)
+    return tl.where(past_start < tl.maximum(stop - start, 0).to(tl.uint32)[:, None], scores, -float("inf"))
 
 
 @triton.jit

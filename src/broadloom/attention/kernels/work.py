@@ -37,10 +37,12 @@ def _kept(
 
 
 class Documents:
-    """The documents of a call. A row of a work list starts with a document's batch index, start and length."""
+    """The documents of a call. A row of a work list starts with the first four fields of `Work`."""
 
     def __init__(self, batch: Tensor, starts: Tensor, lengths: Tensor, *, longest: int, total: int) -> None:
-        self.rows = torch.stack([batch, starts, lengths], dim=1)
+        padded = cdiv(lengths, 16) * 16
+        self.rows = torch.stack([batch, starts, lengths, padded.cumsum(0) - padded], dim=1)
+        self.aligned_total = (total // 16 + len(lengths)) * 16 + 256  # a step may read past the last document
         self.lengths = lengths
         self.longest, self.total = longest, total  # bounds on one length, and on their sum
         self.results: dict[Hashable, Any] = {}
@@ -77,15 +79,15 @@ class Documents:
         first_part = (tiles * segments).cumsum(0) - tiles * segments
 
         rows, index = self._expand(tiles, most, first_part, segments)
-        by_tile = torch.cat([rows[:, :3], torch.stack([index * size, rows[:, 3] + index * rows[:, 4]], dim=1)], dim=1)
+        by_tile = torch.cat([rows[:, :4], torch.stack([index * size, rows[:, 4] + index * rows[:, 5]], dim=1)], dim=1)
 
         rows, index = self._expand(tiles * segments, most_parts, first_part, segments.clamp(min=1))
-        first, part = index // rows[:, 4] * size, index % rows[:, 4]
+        first, part = index // rows[:, 5] * size, index % rows[:, 5]
         first_reader = (first - sinks * block).clamp(min=0) * stride + reach  # of the earliest stripe
         weight = torch.minimum(rows[:, 2], (part + 1) * segment) - torch.maximum(first_reader, part * segment)
         # Among equals, the tiles of one segment stay together: they read the same queries.
         weight = weight * cdiv(self.longest, segment) - part
-        return _heaviest_first(rows[:, :3], [first, part, rows[:, 3] + index], weight), by_tile.int()
+        return _heaviest_first(rows[:, :4], [first, part, rows[:, 4] + index], weight), by_tile.int()
 
     @_kept
     def stripes(self, pattern: LocalStride, first_head: int, kv_heads: int, total_heads: int) -> Tensor:

@@ -1,0 +1,118 @@
+"""The kernels on a GPU, through the public functions."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from broadloom.attention import BlockPattern, LocalStride, attention, attention_backend, prefill_attention
+from tests.attention.oracle import Case, random_blocks, seeded_cases, with_gradients
+
+pytestmark = pytest.mark.gpu
+
+STRIPES = LocalStride(block=64, local_blocks=2, stride=4)
+RAGGED = (700, 0, 1, 64, 1291, 129, 37)
+SWEEP = [
+    *((case, torch.bfloat16) for case in seeded_cases(6, seed=5, longest=1500, blocks=(64, 128), dims=(64, 128))),
+    (Case(None, RAGGED, heads=8, dim=64), torch.bfloat16),
+    (Case(None, RAGGED, heads=8, dim=128, window=300), torch.float16),
+    (Case(None, 333, heads=8, dim=64, batch=2), torch.bfloat16),
+    (Case(replace(STRIPES, local_blocks=1), 2601, heads=4, kv_heads=4, dim=128), torch.bfloat16),
+    (Case(replace(STRIPES, local_blocks=5, sink_blocks=1), (2300, 411), heads=8, dim=128), torch.bfloat16),
+    (Case(replace(STRIPES, block=16, dense_heads=1), RAGGED, heads=6, dim=80), torch.float16),
+    (Case(replace(STRIPES, block=32), 517, kv_heads=1, dim=256, batch=2), torch.bfloat16),
+    (Case(random_blocks(64, 21, 2), RAGGED, heads=8, dim=128), torch.bfloat16),
+    (Case(None, (90, 200), dim=20), torch.bfloat16),
+]
+
+
+def ours(case):
+    bounds = case.bounds("cuda")
+    return lambda q, k, v: attention(q, k, v, case.pattern, cu_seqlens=bounds, window=case.window)
+
+
+def assert_as_exact_as_torch(found, case, inputs):
+    exact = with_gradients(case.masked, *(x.float() for x in inputs))
+    peer = with_gradients(case.masked, *inputs)
+    for name, ours_, peers, expected in zip(("out", "dq", "dk", "dv"), found, peer, exact, strict=True):
+        assert (ours_ - expected).norm() <= 2 * (peers - expected).norm(), name
+        assert (ours_ - expected).abs().max() <= 2 * (peers - expected).abs().max(), name
+
+
+@pytest.mark.parametrize(("case", "dtype"), SWEEP)
+def test_within_twice_torchs_error_and_repeatable(case, dtype):
+    inputs = case.inputs(dtype, "cuda")
+    found = with_gradients(ours(case), *inputs)
+    assert_as_exact_as_torch(found, case, inputs)
+    assert found[0].is_contiguous()
+    if attention_backend(inputs[0], case.pattern, cu_seqlens=case.bounds("cuda"), window=case.window) == "triton":
+        assert all(map(torch.equal, found, with_gradients(ours(case), *inputs)))
+
+
+def test_a_slightly_wrong_mask_fails():
+    case = Case(STRIPES, 900, heads=8, dim=64, window=500)
+    inputs = case.inputs(torch.bfloat16, "cuda")
+    assert_as_exact_as_torch(with_gradients(ours(case), *inputs), case, inputs)
+    for change in ({"pattern": replace(STRIPES, offset=1)}, {"window": 499}, {"window": 501}):
+        with pytest.raises(AssertionError):
+            assert_as_exact_as_torch(with_gradients(ours(replace(case, **change)), *inputs), case, inputs)
+
+
+def test_the_plain_loads_of_other_cards(monkeypatch):
+    monkeypatch.setattr("broadloom.attention.kernels.launch._is_hopper", lambda device: False)
+    case = Case(STRIPES, RAGGED, heads=8, dim=64)
+    inputs = case.inputs(torch.bfloat16, "cuda")
+    assert_as_exact_as_torch(with_gradients(ours(case), *inputs), case, inputs)
+
+
+def test_thousands_of_documents_with_no_host_wait():
+    case = Case(None, (3, 0, 1, 2) * 600, heads=8, dim=64)
+    inputs, function = case.inputs(torch.bfloat16, "cuda"), ours(case)
+    sparse = ours(replace(case, pattern=STRIPES))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found = with_gradients(function, *inputs), with_gradients(sparse, *inputs)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    for result in found:
+        assert_as_exact_as_torch(result, case, inputs)
+
+
+def test_prefill_continues_a_sequence():
+    q, k, v, _ = Case(STRIPES, 900, heads=8, dim=64).inputs(torch.bfloat16, "cuda")
+    out, lse = prefill_attention(q[:, -203:], k, v, STRIPES)
+    expected, expected_lse = prefill_attention(q[:, -203:].float(), k.float(), v.float(), STRIPES)
+    assert (out - expected).norm() <= 2**-8 * expected.norm()
+    torch.testing.assert_close(lse, expected_lse)
+
+
+def test_offsets_beyond_32_bits():
+    case = Case(STRIPES, 1100, heads=8, dim=64)
+    inputs = case.inputs(torch.bfloat16, "cuda")
+    wide = torch.empty(1, 1100, 2**15, 64, dtype=torch.bfloat16, device="cuda")[:, :, :20]
+    spread = wide.copy_(torch.cat(inputs, dim=2)).split([8, 2, 2, 8], dim=2)
+    assert all(map(torch.equal, with_gradients(ours(case), *spread), with_gradients(ours(case), *inputs)))
+
+
+@pytest.mark.parametrize("pattern", [STRIPES, BlockPattern(64, STRIPES.block_mask(1300, 2))])
+def test_under_torch_compile(pattern):
+    case = Case(pattern, RAGGED, heads=8, dim=64)
+    inputs = case.inputs(torch.bfloat16, "cuda")
+    torch.compiler.reset()
+    compiled = torch.compile(ours(case), fullgraph=True)
+    assert all(map(torch.equal, with_gradients(compiled, *inputs), with_gradients(ours(case), *inputs)))
+
+
+def test_dense_batches_take_cudnn_also_when_compiled():
+    case = Case(None, 256, heads=8, dim=64)
+    inputs = case.inputs(torch.bfloat16, "cuda")
+    assert attention_backend(inputs[0]) == "cudnn"
+    compiled = torch.compile(ours(case), fullgraph=True, backend="aot_eager")
+    assert_as_exact_as_torch(with_gradients(compiled, *inputs), case, inputs)
+
+
+@pytest.mark.parametrize("pattern", [None, STRIPES])
+def test_fp32_runs_in_torch(pattern):
+    case = Case(pattern, (300, 0, 45))
+    inputs = case.inputs(torch.float32, "cuda")
+    torch.testing.assert_close(with_gradients(ours(case), *inputs), with_gradients(case.masked, *inputs))
