@@ -2,11 +2,15 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pydantic import ValidationError
+
 from broadloom.checkpoint.manifest import Setup
 from broadloom.checkpoint.reading import Checkpoint
+from broadloom.config import Config
 from broadloom.config.architecture import Architecture
 from broadloom.config.huggingface import architecture_from, config_json, read_config
 from broadloom.plan.parameters import Parameter
@@ -17,8 +21,8 @@ _FREE_KEYS = ("model.lora.dropout",)
 # Keys of config.json that don't reach the mathematics of a trained model, or that repeat another key.
 _IDLE_ARCHITECTURE = ("max_position_embeddings", "initializer_range", "architectures", "rope_theta", "rope_scaling")
 _FINGERPRINTED = {
-    "data.train": "the training rows aren't the same: the files, their weights or how they are read changed",
-    "model.tokenizer": "the tokenizer or its chat template changed",
+    "data.train": "the training rows aren't the same: the files, their weights or how they are tokenised changed",
+    "model.tokenizer": "the vocabulary changed",
     "model.pretrained": "these are other weights",
     "distill.teacher": "this is another teacher",
 }
@@ -34,7 +38,7 @@ class Changes:
     def against_resuming(self) -> list[str]:
         fixed = {k: v for k, v in self.settings.items() if k.startswith(_FIXED_KEYS) and k not in _FREE_KEYS}
         contents = {
-            key: f"{self.settings[key]}; {cause}" if key in self.settings else cause
+            key: f"{cause} ({self.settings[key]})" if key in self.settings else cause
             for key, cause in self.contents.items()
         }
         return _lines(self.architecture | fixed | contents) or self.parameters
@@ -63,7 +67,10 @@ def compare(
 
 
 def _settings(setup: Setup) -> dict[str, Any]:
-    return {key: value for key, value in setup.config.items() if key != "output"}
+    config = setup.config
+    with suppress(ValidationError):  # keys that came with a later release count as having had their default
+        config = Config.model_validate(config).model_dump(mode="json")
+    return {key: value for key, value in config.items() if key != "output"}
 
 
 def _mathematics(architecture: Architecture) -> dict[str, Any]:

@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 class _Merits(NamedTuple):
     milestone: bool
     validation_loss: float | None
+    scored_on: str  # losses on different validation sets can't be compared
 
 
 class Retention:
@@ -59,14 +60,12 @@ class Retention:
 
     def _surplus(self) -> list[tuple[int, Path]]:
         folders = {step: folder for step, folder in checkpoint_folders(self._run).items() if self._is_sound(folder)}
-        losses = {step: self._merits[folder].validation_loss for step, folder in folders.items()}
-        scored = [(loss, step) for step, loss in losses.items() if loss is not None]
-        best = min(scored)[1] if scored and self._settings.keep_best else None
-        return [
-            (step, folder)
-            for step, folder in list(folders.items())[self.keep :]
-            if step != best and not self.is_milestone(step) and not self._merits[folder].milestone
-        ]
+        merits = {step: self._merits[folder] for step, folder in folders.items()}
+        spared = {step for step in folders if self.is_milestone(step) or merits[step].milestone}
+        if self._settings.keep_best:
+            scored = [(m.validation_loss, step) for step, m in merits.items() if m.validation_loss is not None]
+            spared |= set({merits[step].scored_on: step for _, step in sorted(scored, reverse=True)}.values())
+        return [(step, folder) for step, folder in list(folders.items())[self.keep :] if step not in spared]
 
     def _is_sound(self, folder: Path) -> bool:
         """A quick look, so that a checkpoint that is plainly damaged neither counts as kept nor is deleted."""
@@ -79,5 +78,8 @@ class Retention:
             logger.warning("A checkpoint is damaged: %s", error)
             self.set_aside(folder)
             return False
-        self._merits[folder] = _Merits(checkpoint.manifest.milestone, checkpoint.manifest.validation_loss)
+        manifest = checkpoint.manifest
+        data = manifest.setup.config.get("data", {})
+        scored_on = repr([data.get("validation"), data.get("validation_share")])
+        self._merits[folder] = _Merits(manifest.milestone, manifest.validation_loss, scored_on)
         return True

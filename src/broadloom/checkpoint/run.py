@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import secrets
+import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -126,7 +127,9 @@ class Run:
 
     def _fingerprints(self, data: str) -> dict[str, str]:
         config, old = self._config, self._start.manifest.setup if self._start else None
-        fingerprints = {"data.train": data, "model.tokenizer": self._tokenizer.fingerprint}
+        # The weights depend only on what each id means. The rest of the tokenizer shows in the data's fingerprint.
+        vocabulary = self._tokenizer.decode(range(self._tokenizer.vocab_size))
+        fingerprints = {"data.train": data, "model.tokenizer": f"{zlib.crc32(vocabulary.encode()):08x}"}
         teacher = config.distill.teacher if config.distill else None
         for section, key, name in (("model", "pretrained", config.model.pretrained), ("distill", "teacher", teacher)):
             # A model under the same name isn't looked at again: it may be a run that has trained on since.
@@ -195,10 +198,10 @@ class Run:
 
     def _describe_model(self, folder: Path) -> None:
         architecture, chat = self._architecture, self._config.objective in ("sft", "dpo")
-        if "max_position_embeddings" not in architecture.source:  # servers take it as the longest context
-            longest = max(architecture.max_positions, self._config.data.sequence_length)
-            architecture = replace(architecture, max_positions=longest)
-        (folder / "config.json").write_text(json_text(config_json(architecture) | self._tokenizer.config_ids(chat)))
+        # Servers refuse a context beyond max_position_embeddings, so it must allow for the rows that were trained.
+        longest = max(architecture.max_positions, self._config.data.sequence_length)
+        config = config_json(replace(architecture, max_positions=longest)) | self._tokenizer.config_ids(chat)
+        (folder / "config.json").write_text(json_text(config))
         self._tokenizer.save(folder, chat)
 
 

@@ -39,7 +39,7 @@ def resolve_architecture(model: ModelConfig, vocabulary: int | None) -> Architec
         gather_rope(base)
     with _located(path, model.architecture):
         architecture = _architecture(_overridden(base, model.architecture))
-        refuse_dropout(model.architecture)
+    refuse_dropout(model.architecture)
     if "sparse_attention" in model.architecture:
         sparse = None
     architecture = replace(architecture, sparse=model.sparse_attention or sparse)
@@ -113,14 +113,14 @@ def _located(file: str | Path | None, overrides: Mapping[str, Any]) -> Iterator[
     try:
         yield
     except ConfigError as error:
-        if error.key.startswith("model."):
-            raise
-        key = error.key.partition(".")[0]
-        spellings = [name for name in (ROPE_KEYS if key in ROPE_KEYS else [key]) if name in overrides]
-        if spellings or file is None:
-            key = error.key if key in spellings or not spellings else spellings[0] + error.key.removeprefix(key)
-            raise ConfigError(f"model.architecture.{key}", error.problem) from None
-        raise BroadloomError(f"{file}: {error}") from None
+        # RoPE's settings are checked as `rope_parameters`, however the user spelt them.
+        key, _, inner = error.key.partition(".")
+        spellings = [inner, *ROPE_KEYS] if key == "rope_parameters" else [key]
+        given = next((name for name in spellings if name in overrides), None)
+        if given is None and file is not None:
+            raise BroadloomError(f"{file}: {error}") from None
+        key = f"{given}.{inner}" if given and inner and inner != given else given or error.key
+        raise ConfigError(f"model.architecture.{key}", error.problem) from None
 
 
 def _overridden(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,73 @@
+import json
+
+import huggingface_hub
+import pytest
+
+from broadloom import BroadloomError
+from broadloom.config import jsonfile
+from broadloom.config.hub import WEIGHTS_INDEX, model_folder, weight_files
+
+
+def test_only_the_weights_of_the_index_are_fetched_and_only_when_asked(tmp_path, monkeypatch):
+    asked = []
+
+    def download(name, revision, allow_patterns, **_):
+        asked.append((revision, allow_patterns))
+        return str(tmp_path)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    (tmp_path / WEIGHTS_INDEX).write_text(json.dumps({"weight_map": {"a": "1.safetensors", "b": "1.safetensors"}}))
+    assert model_folder("someone/sharded") == tmp_path and asked == [(None, ["*.jinja", "*.json"])]
+    model_folder("someone/sharded", weights=True)
+    assert asked[1:] == [(tmp_path.name, ["1.safetensors"])]
+
+
+def test_a_failed_download_names_the_model_and_the_cause(monkeypatch):
+    def download(*_, **__):
+        raise ConnectionError("no route")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    with pytest.raises(BroadloomError, match=r"someone/offline isn't a folder.*no route"):
+        model_folder("someone/offline")
+
+
+def test_paths_that_hold_no_model(tmp_path):
+    (tmp_path / "config.yaml").touch()
+    for path, message in ((tmp_path, "no whole checkpoint"), ("config.yaml", "is a file"), ("no", "no such folder")):
+        with pytest.raises(BroadloomError, match=message):
+            model_folder(tmp_path / path)
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/config.json").touch()
+    assert model_folder(tmp_path) == tmp_path / "model"
+
+
+@pytest.mark.parametrize("file", ["../other.safetensors", "/other.safetensors", "a/../../b.safetensors", "a.bin", 7])
+def test_an_index_cannot_point_outside_its_folder(tmp_path, file):
+    (tmp_path / WEIGHTS_INDEX).write_text(json.dumps({"weight_map": {"lm_head.weight": file}}))
+    with pytest.raises(BroadloomError, match=r"lm_head\.weight must lie in"):
+        weight_files(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_as_windows_saves_it(tmp_path, encoding):
+    (tmp_path / "a.json").write_text('{\r\n"é": 1}\r\n', encoding)
+    assert jsonfile.read_json(tmp_path / "a.json") == {"é": 1}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'{\n"a": 1\n"b": 2}', r"a\.json:3: isn't valid JSON"),
+        (b"[1]", "one JSON object"),
+        (b'{"a": "\xe9"}', "isn't valid JSON"),
+        (b'{"a":' * 40 + b"1" + b"}" * 40, "nested"),
+        (b"[" * 100_000, "isn't valid JSON"),
+        (b" " * 200_001, "larger than"),
+    ],
+    ids=["comma", "list", "latin-1", "deep", "very deep", "large"],
+)
+def test_bad_json_gets_one_message(tmp_path, monkeypatch, content, message):
+    monkeypatch.setattr(jsonfile, "MAX_BYTES", 200_000)
+    (tmp_path / "a.json").write_bytes(content)
+    with pytest.raises(BroadloomError, match=message):
+        jsonfile.read_json(tmp_path / "a.json")
