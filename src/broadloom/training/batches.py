@@ -11,8 +11,8 @@ from torch import Tensor
 from broadloom.data.rows import IGNORED, Rows, RowSet
 from broadloom.engine.engine import Engine
 from broadloom.model.batch import Batch, Documents, Noise
-from broadloom.plan.work import step_flops
 from broadloom.plan.layout import round_up
+from broadloom.plan.work import step_flops
 
 Array = NDArray[np.int64]
 

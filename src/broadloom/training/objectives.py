@@ -103,7 +103,7 @@ class Preference(Objective):
 
 
 class ReferencePass(Objective):
-    """Fills a table [pairs, 2] with the log-probabilities of the chosen and the rejected answers that this rank sees."""
+    """Fills a table [pairs, 2] with the log-probabilities of the chosen and rejected answers that this rank sees."""
 
     def __init__(self, table: Tensor, context: Group) -> None:
         self._table, self._context = table, context

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+TORCH := torch==2.13.0
+BIN := .venv/bin
+STDLIB = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('stdlib'))")
+
+.PHONY: demo test lint
+
+demo: .venv/installed
+	$(BIN)/broadloom train examples/demo.yaml "data.train=$(STDLIB)/*.py"
+	$(BIN)/broadloom generate runs/demo --prompt "    def __init__(self" --max-new-tokens 300 --temperature 0.6
+
+test: .venv/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet $(TORCH) --editable .
+	touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[dev]"
+	touch $@ .venv/installed

@@ -1,0 +1,206 @@
+"""Tiny models and rows, and a way to take a few steps on any layout and see every gradient."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+
+from broadloom.comm.connect import connect
+from broadloom.config import load_config
+from broadloom.config.huggingface import resolve_architecture
+from broadloom.data import IGNORED, Rows
+from broadloom.model.initial import InitialWeights
+from broadloom.plan.layout import Box
+from broadloom.plan.parameters import declare_units, parameters_of
+from broadloom.training.objectives import Distillation, NextToken, Preference, ReferencePass
+from broadloom.training.setup import make_setup
+from broadloom.training.task import Task
+from broadloom.training.trainer import Trainer
+
+VOCABULARY = 259
+LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 32,
+    "intermediate_size": 40,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": VOCABULARY,
+    "tie_word_embeddings": False,
+}
+
+
+def make_config(*overrides, **architecture):
+    config = {
+        "output": "unused",
+        "model": {"architecture": LLAMA | architecture},
+        "data": {"train": "unused", "sequence_length": 23},
+        "training": {"steps": 100, "batch_size": 5, "micro_batch_size": 1, "recompute_layers": 0, "device": "cpu"},
+        # With a large epsilon, Adam doesn't blow up the rounding of gradients that are nearly zero.
+        "optimizer": {"lr": 1e-2, "eps": 1e-3, "clip": 0.5},
+    }
+    return load_config(config, overrides)
+
+
+@dataclass(frozen=True)
+class LivelyWeights:
+    """Random in every parameter, so that no norm, bias or adapter hides behind a one or a zero."""
+
+    seed: int = 0
+
+    def read(self, parameter, box):
+        mean = parameter.scale if parameter.init == "constant" else 0.0
+        scale = 0.2 if len(parameter.shape) == 1 else 0.6 * parameter.shape[1] ** -0.5
+        return InitialWeights(self.seed).read(replace(parameter, init="normal", scale=scale), box) + mean
+
+    def state_dict(self, config):
+        units = declare_units(resolve_architecture(config.model, None), config.model.lora)
+        return {p.name: self.read(p, Box.whole(p)).view(p.shape) for p in parameters_of(units)}
+
+
+@dataclass(frozen=True)
+class RandomRows:
+    """Odd rows hold several documents and even rows one. With `answers`, only the second half of each is a target."""
+
+    sequence_length: int
+    length: int = 1000
+    answers: bool = False
+    paired: bool = False
+    fingerprint: str = "random"
+
+    @property
+    def pairs(self):
+        return 2 * self.length * self.paired
+
+    def documents(self, row):
+        """(tokens, labels) of each of a row's documents."""
+        random, size = np.random.default_rng(row), self.sequence_length
+        if row >= self.length:
+            return []
+        if self.paired:
+            lengths = random.integers(3, size // 4 + 1, 2 + 2 * (row % 2))
+        else:
+            lengths = np.diff([0, *sorted(random.choice(range(2, size - 1), 2 * (row % 2), replace=False)), size])
+        documents = [random.integers(0, VOCABULARY, length) for length in lengths]
+        return [(tokens, self._labels(tokens)) for tokens in documents]
+
+    def _labels(self, tokens):
+        labels = np.append(tokens[1:], IGNORED)
+        labels[: (len(tokens) - 1) // 2 if self.answers else 0] = IGNORED
+        return labels
+
+    def read(self, start, stop):
+        tokens, labels, positions, sequences = (
+            np.full((stop - start, self.sequence_length), filler) for filler in (0, IGNORED, 0, -1)
+        )
+        for line, row in enumerate(range(start, stop)):
+            end = 0
+            for number, (ids, targets) in enumerate(self.documents(row)):
+                span = line, slice(end, end + len(ids))
+                tokens[span], labels[span], positions[span] = ids, targets, np.arange(len(ids))
+                sequences[span], end = 4 * row + number, end + len(ids)
+            positions[line, end:] = np.arange(self.sequence_length - end)
+        return Rows(tokens, labels, positions, sequences if self.paired else None)
+
+
+def rows_for(config, length=1000):
+    objective = config.objective
+    return RandomRows(config.data.sequence_length, length, objective in ("sft", "dpo"), objective == "dpo")
+
+
+def teacher_config(config):
+    architecture = config.model.architecture | {"num_hidden_layers": 4, "tie_word_embeddings": False}
+    architecture["hidden_size"] *= 2
+    return config.model_copy(update={"model": make_config(**architecture).model})
+
+
+def make_trainer(config, connection):
+    without_teacher = config.model_copy(update={"distill": None})  # `make_task` brings one that has no files
+    setup = make_setup(without_teacher, resolve_architecture(config.model, None), connection)
+    return Trainer(replace(setup, config=config), setup.world(connection))
+
+
+def make_task(trainer, length):
+    """Loads the weights too. DPO's reference and the teacher have other weights than the student."""
+    config, world = trainer.config, trainer.world
+    rows, objective = rows_for(config, length), NextToken(config.training.z_loss)
+    if config.objective == "dpo":
+        trainer.load(LivelyWeights(seed=1))
+        table = torch.full((rows.pairs, 2), -torch.inf, dtype=torch.float64, device=world.device)
+        trainer.evaluate(Task(rows, ReferencePass(table, world.context)))
+        objective = Preference(world.everyone.max(table), config.dpo.beta, world.context)
+    if config.objective == "distill":
+        own = teacher_config(config)
+        architecture = resolve_architecture(own.model, None)
+        units = declare_units(architecture, freeze=("*",))
+        setup = replace(trainer.setup, config=own, architecture=architecture, units=units, recompute_layers=0)
+        teacher = setup.engine(world)
+        teacher.load(LivelyWeights(seed=1))
+        objective = Distillation(teacher, config.distill)
+    trainer.load(LivelyWeights())
+    return Task(rows, objective)
+
+
+@dataclass
+class Record:
+    """Tensors are lists of (parameter, box, values, primary) until `merge` joins the ranks'."""
+
+    metrics: list = field(default_factory=list)
+    gradients: list = field(default_factory=list)
+    weights: object = None
+    score: object = None
+
+
+def take_steps(config, steps=2):
+    """The last step is one row short, as at the end of an epoch. The same rows are scored afterwards."""
+    record = Record()
+    with connect(config.training.device, 2) as connection:
+        trainer = make_trainer(config, connection)
+        task, engine = make_task(trainer, steps * config.training.batch_size - 1), trainer.engine
+        for step in range(1, steps + 1):
+            values = trainer.step(task, step, config.optimizer.lr).values
+            record.metrics.append({name: float(value) for name, value in values.items()})
+            units = engine.state.units.values()
+            pieces = [p for u in units for p in engine.cut(u.layout.trained, {"weight": u.gradient}, u.primary)]
+            record.gradients.append(_copies(pieces))
+        record.weights = _copies(engine.pieces(trainer.optimizer))
+        record.score = trainer.evaluate(task)
+    return record
+
+
+def merge(records):
+    """One record of whole tensors. Checks that ranks agree, and that primary pieces cover each element once."""
+    assert all(record.metrics == records[0].metrics and record.score == records[0].score for record in records)
+    gradients = [_whole(parts) for parts in zip(*(record.gradients for record in records), strict=True)]
+    return Record(records[0].metrics, gradients, _whole([record.weights for record in records]), records[0].score)
+
+
+def run_alone(config, steps=2):
+    return merge([take_steps(config, steps)])
+
+
+def assert_same_tensors(actual, expected, tolerance=2e-5):
+    """Errors are measured against each tensor's largest value, or a thousandth of the model's if that is more."""
+    assert actual.keys() == expected.keys()
+    floor = 1e-3 * max(tensor.abs().max() for tensor in expected.values())
+    for name, tensor in expected.items():
+        error = (actual[name] - tensor).abs().max() / max(tensor.abs().max(), floor)
+        assert error <= tolerance, f"{name} is off by {error:.2g}"
+
+
+def _copies(pieces):
+    return [(p.parameter, p.box, p.tensors["weight"].float().cpu().numpy().copy(), p.primary) for p in pieces]
+
+
+def _whole(ranks):
+    pieces = sorted((piece for pieces in ranks for piece in pieces), key=lambda piece: not piece[3])
+    whole = {parameter: np.zeros(parameter.matrix, np.float32) for parameter, *_ in pieces}
+    covered = {parameter: np.zeros(parameter.matrix, int) for parameter in whole}
+    for parameter, box, values, primary in pieces:
+        place = np.s_[box.rows.start : box.rows.stop, box.columns.start : box.columns.stop]
+        if primary:
+            whole[parameter][place] = values
+            covered[parameter][place] += 1
+        np.testing.assert_array_equal(whole[parameter][place], values, f"copies of {parameter.name} differ")
+    assert all((count == 1).all() for count in covered.values())
+    return {p.name: torch.from_numpy(values).view(p.shape) for p, values in whole.items()}

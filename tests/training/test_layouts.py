@@ -1,0 +1,199 @@
+"""Every layout takes the steps of one rank: the same loss, gradient norm, gradients and weights."""
+
+import random
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from broadloom.comm.streams import Lane
+from broadloom.engine.sharding import Sharding
+from tests.ranks import run_ranks
+from tests.training.harness import assert_same_tensors, make_config, merge, run_alone, take_steps
+
+TIED = {"tie_word_embeddings": True}
+DEEP = {"num_hidden_layers": 7}
+BIASED = {"model_type": "starcoder2", "sliding_window": 7}
+SPARSE = (
+    "model.sparse_attention={block: 16, local_blocks: 1, stride: 4, dense_layers: [1]}",
+    "data.sequence_length=90",
+)
+MANY_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4, "hidden_size": 64}
+LORA = ("model.lora={rank: 4, alpha: 4, dropout: 0.3}",)
+FROZEN = ("model.freeze=['model.embed_tokens.*', 'model.layers.0.*', 'model.layers.1.*', '*k_proj.*']",)
+RECOMPUTED = ("training.recompute_layers=2",)
+SFT, DPO = ("objective=sft",), ("objective=dpo",)
+DISTILL = ("objective=distill", "distill={teacher: unused, temperature: 2, label_weight: 0.5}")
+# Heads of a size that the GPU's attention kernels are tuned for.
+ON_GPU = {"head_dim": 64, "hidden_size": 128, "intermediate_size": 256}
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    ranks: int
+    parallel: str
+    settings: tuple = ()
+    architecture: dict = field(default_factory=dict)
+
+    def config(self, *overrides, alone=False):
+        parallel = () if alone else (f"parallel={{{self.parallel}}}",)
+        return make_config(*self.settings, *parallel, *overrides, **self.architecture)
+
+    def __str__(self):
+        extras = [setting.partition("={")[0].partition("=[")[0] for setting in self.settings] + list(self.architecture)
+        return " ".join([f"{self.ranks} ranks", self.parallel, *extras])
+
+
+LAYOUTS = [
+    *(Layout(ranks, f"zero: {zero}") for ranks in (2, 3, 4) for zero in (1, 2, 3)),
+    *(Layout(2, f"zero: {zero}, breadth: 2", RECOMPUTED, TIED) for zero in (1, 2, 3)),
+    Layout(3, "zero: 3, breadth: 3", ("training.batch_size=11",), DEEP),
+    Layout(4, "zero: 3", ("training.batch_size=2",), TIED),
+    Layout(3, "zero: 3", FROZEN, DEEP | TIED),
+    Layout(2, "zero: 3", ("optimizer.offload=true",)),
+    Layout(3, "shard_ranks: 1"),
+    Layout(4, "zero: 1, shard_ranks: 2"),
+    Layout(4, "zero: 3, shard_ranks: 2, breadth: 2", ("training.batch_size=11",), TIED),
+    Layout(2, "pipeline: 2"),
+    Layout(2, "pipeline: 2, stages_per_rank: 2, breadth: 2", (), TIED),
+    Layout(2, "pipeline: 2, stages_per_rank: 3, defer_weight_gradients: false", RECOMPUTED, DEEP),
+    Layout(2, "pipeline: 2, stages_per_rank: 2", FROZEN, DEEP | TIED),
+    Layout(2, "pipeline: 2, schedule: gpipe", RECOMPUTED, BIASED),
+    Layout(3, "pipeline: 3, schedule: 1f1b", (), DEEP | TIED),
+    Layout(3, "pipeline: 3, stages_per_rank: 2, schedule: depth_first", (), DEEP),
+    Layout(4, "pipeline: 4, stages_per_rank: 2", ("training.micro_batch_size=2",), DEEP | TIED),
+    Layout(4, "pipeline: 2, stages_per_rank: 3, zero: 3, breadth: 2", (), DEEP),
+    Layout(4, "pipeline: 2, stages_per_rank: 3, zero: 3, schedule: depth_first", (), DEEP | TIED),
+    Layout(4, "pipeline: 2, zero: 2, schedule: 1f1b", RECOMPUTED, TIED),
+    Layout(2, "tensor: 2"),
+    Layout(2, "tensor: 2", RECOMPUTED, BIASED | TIED),
+    Layout(4, "tensor: 4", (), {"model_type": "qwen2"}),
+    Layout(4, "tensor: 2, zero: 3", ("training.z_loss=0.01",), {"model_type": "qwen3", "num_key_value_heads": 1}),
+    Layout(2, "context: 2"),
+    Layout(4, "context: 4, zero: 1", ("training.micro_batch_size=2",), {"model_type": "mistral", "sliding_window": 5}),
+    Layout(4, "context: 2, shard_ranks: 2", RECOMPUTED, TIED),
+    Layout(4, "tensor: 2, context: 2", SPARSE, MANY_HEADS),
+    Layout(4, "pipeline: 2, zero: 3", SPARSE + RECOMPUTED, MANY_HEADS),
+    Layout(8, "tensor: 2, context: 4", SPARSE, MANY_HEADS),
+    Layout(8, "tensor: 4, zero: 3", LORA),
+    Layout(8, "pipeline: 2, tensor: 2, context: 2, stages_per_rank: 2", RECOMPUTED, DEEP | TIED),
+    Layout(8, "pipeline: 2, tensor: 2, zero: 3, stages_per_rank: 3, breadth: 2", (), DEEP | BIASED),
+    Layout(8, "pipeline: 2, zero: 2, shard_ranks: 2", (), TIED),
+    *(
+        Layout(2, parallel, settings, architecture)
+        for parallel in ("zero: 3", "pipeline: 2, stages_per_rank: 2", "tensor: 2", "context: 2")
+        for settings, architecture in ((SFT, {}), (DPO, TIED), (DISTILL, {}), (LORA + RECOMPUTED, TIED))
+    ),
+    Layout(4, "pipeline: 2, zero: 3", DPO + LORA),
+    Layout(4, "pipeline: 2, zero: 3", DISTILL + LORA),
+]
+
+GPU_LAYOUTS = [
+    *(Layout(ranks, f"zero: {zero}", (), ON_GPU) for ranks in (2, 4) for zero in (1, 2, 3)),
+    Layout(2, "zero: 3, breadth: 2", RECOMPUTED, ON_GPU | TIED),
+    Layout(2, "zero: 3, reduce_precision: bf16", (), ON_GPU),
+    Layout(2, "zero: 3", ("optimizer.offload=true",), ON_GPU),
+    Layout(4, "zero: 3, shard_ranks: 2, breadth: 2", ("training.batch_size=11",), ON_GPU),
+    Layout(2, "pipeline: 2, stages_per_rank: 2", (), ON_GPU | TIED),
+    Layout(4, "pipeline: 2, stages_per_rank: 3, zero: 3, breadth: 2", (), ON_GPU | DEEP),
+    Layout(2, "tensor: 2", (), ON_GPU | BIASED),
+    Layout(2, "context: 2", (), ON_GPU | {"model_type": "qwen3"}),
+    Layout(4, "tensor: 2, context: 2", SPARSE, MANY_HEADS | ON_GPU),
+    Layout(4, "pipeline: 2, tensor: 2", DISTILL, ON_GPU),
+    Layout(2, "zero: 3", DPO + LORA, ON_GPU),
+]
+
+
+@contextmanager
+def hostile_slots(device):
+    """Fill each slot with NaN as soon as it is free and, on a GPU, delay both streams at random."""
+    gather, claim, reduce_scatter = Sharding.gather, Sharding.claim, Sharding._reduce_scatter
+    chance = random.Random(dist.get_rank())
+
+    def poisoned_gather(self, owner):
+        unit, slot = self._state.units[owner], self._state.holding.weight_slots[owner]
+        stays = self._tenants.get(slot) == owner
+        (unit.weight_slot[: unit.layout.trained.size] if stays else unit.weight_slot._base).fill_(torch.nan)
+        gather(self, owner)
+
+    def poisoned_claim(self, owner):
+        claim(self, owner)
+        self._state.units[owner].gradient_slot.fill_(torch.nan)
+
+    def poisoned_reduce_scatter(self, unit, first):
+        reduce_scatter(self, unit, first)
+        unit.gradient_slot.fill_(torch.nan)
+
+    def delay():
+        torch.cuda._sleep(chance.choice([0, 0, 500_000, 10_000_000]))
+
+    with (
+        patch.multiple(Sharding, gather=poisoned_gather, claim=poisoned_claim, _reduce_scatter=poisoned_reduce_scatter),
+        patch.object(Lane, "disturb", delay if device == "cuda" else None),
+    ):
+        yield
+
+
+def take_hostile_steps(configs):
+    with hostile_slots("cpu"):
+        return [take_steps(config) for config in configs]
+
+
+@cache
+def records_on(ranks):
+    """All layouts of one size share one set of processes."""
+    layouts = [layout for layout in LAYOUTS if layout.ranks == ranks]
+    records = run_ranks(take_hostile_steps, ranks, [layout.config() for layout in layouts])
+    return dict(zip(layouts, zip(*records, strict=True), strict=True))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_layout_takes_the_steps_of_one_rank(layout):
+    actual, expected = merge(records_on(layout.ranks)[layout]), run_alone(layout.config(alone=True))
+    for step, metrics in enumerate(expected.metrics):
+        assert actual.metrics[step] == pytest.approx(metrics, rel=1e-5, abs=1e-6)
+        assert_same_tensors(actual.gradients[step], expected.gradients[step])
+    assert_same_tensors(actual.weights, expected.weights)
+    assert actual.score.means == pytest.approx(expected.score.means, rel=1e-5, abs=1e-6)
+    assert actual.score.target_tokens == expected.score.target_tokens
+
+
+def take_calm_and_hostile_steps(config):
+    calm = take_steps(config)
+    with hostile_slots(config.training.device):
+        return calm, take_steps(config)
+
+
+def check_in_bf16(layout, device):
+    """The layout's error against fp32 is at most twice that of one rank in bf16."""
+    settings = (f"training.device={device}", "training.precision=bf16", "data.sequence_length=96")
+    exact = run_alone(layout.config(settings[-1], alone=True))
+    one_rank = run_alone(layout.config(*settings, alone=True))
+
+    def error(tensors, truth):
+        return torch.cat([(tensors[name] - truth[name]).flatten() for name in truth]).norm()
+
+    both = run_ranks(take_calm_and_hostile_steps, layout.ranks, layout.config(*settings), device=device)
+    for records in zip(*both, strict=True):
+        actual = merge(records)
+        for step, truth in enumerate(exact.gradients):
+            assert error(actual.gradients[step], truth) <= 2 * error(one_rank.gradients[step], truth)
+            assert error(one_rank.gradients[step], truth) <= 0.05 * error(dict.fromkeys(truth, 0), truth)
+            assert actual.metrics[step]["loss"] == pytest.approx(exact.metrics[step]["loss"], rel=2**-7)
+        if not layout.config().model.lora:  # frozen weights are rounded, which would hide the error of the updates
+            assert error(actual.weights, exact.weights) <= 2 * error(one_rank.weights, exact.weights)
+
+
+@pytest.mark.parametrize("parallel", ["zero: 3", "shard_ranks: 1"])
+def test_bf16_reduces(parallel):
+    check_in_bf16(Layout(2, f"{parallel}, reduce_precision: bf16"), "cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", GPU_LAYOUTS, ids=str)
+def test_layout_on_nccl(layout):
+    check_in_bf16(layout, "cuda")
