@@ -67,6 +67,12 @@ def test_a_broken_template_is_explained(source, message):
         render(source)
 
 
+def test_namespaces_that_hold_each_other_are_not_printed():
+    doubling = "{% set m = namespace() %}{% set m.a = n.v %}{% set m.b = n.v %}{% set n.v = m %}"
+    source = "{% set n = namespace(v=1) %}{% for _ in range(12) %}" + doubling + "{% endfor %}{{ n }}"
+    assert render(source) == "<Namespace>"
+
+
 def test_a_long_conversation_is_within_the_limits():
     messages = [{"content": "word " * 1000}] * 2000
     source = "{% for m in messages[1:] %}{{ '<' + m.content | trim + '>' ~ loop.length }}{% endfor %}"

@@ -83,7 +83,7 @@ def _assign_all(last_reader: Tensor) -> Tensor:
 def _assign(last_readers: tuple[int, ...]) -> list[int]:
     slots, count = [], 0
     free: list[int] = []
-    freed_at = defaultdict(list)
+    freed_at: dict[int, list[int]] = defaultdict(list)
     for block, last in enumerate(last_readers):
         for slot in freed_at.pop(block, []):
             heapq.heappush(free, slot)

@@ -4,6 +4,7 @@ The step is bound by memory. A head's slots are contiguous and the order of keys
 one stretch of them, once for all the query heads of its group. Lengths are read on the device and no grid depends on
 them, so a CUDA graph can replay the step.
 """
+# mypy: allow-untyped-defs
 
 import math
 from dataclasses import dataclass

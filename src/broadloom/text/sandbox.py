@@ -71,8 +71,6 @@ def _size(value: object, indent: int = 0, depth: int = 0) -> int:
     if isinstance(value, str):
         return len(value)
     _meter.step()
-    if isinstance(value, jinja2.utils.Namespace):
-        value = object.__getattribute__(value, "__dict__")
     if isinstance(value, Mapping):
         value = [*value, *value.values()]
     elif not isinstance(value, list | tuple):
@@ -136,7 +134,7 @@ def _guarded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
             subject = list(_metered(subject))
         if name in ("format", "indent", "join", "replace", "tojson"):
             _reserve_growth(name, subject, rest, kwargs)
-        elif name == "list" and isinstance(subject, str):
+        elif name in ("list", "sort", "groupby", "unique", "min", "max") and isinstance(subject, str):
             _meter.reserve(len(subject) * ITEM)
         result = function(*args[:first], subject, *rest, **kwargs)
         if isinstance(result, str):
@@ -155,6 +153,11 @@ def _to_json(
 
 def _raise_exception(message: object) -> NoReturn:
     raise UnusableChat(f"the chat template refuses it: {str(message)[:300]}")
+
+
+class _Namespace(jinja2.utils.Namespace):
+    def __repr__(self) -> str:
+        return "<Namespace>"  # what is assigned to one isn't sized up, so it must never be printed whole
 
 
 class _GenerationTags(Extension):
@@ -196,7 +199,7 @@ def _sliced(value: Any) -> Any:
 
 class _Environment(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"+", "*", "**", "%"})
-    concat = staticmethod(_concatenate)  # type: ignore[assignment]
+    concat = staticmethod(_concatenate)
 
     def __init__(self) -> None:
         super().__init__(
@@ -207,6 +210,7 @@ class _Environment(ImmutableSandboxedEnvironment):
         self.filters |= {"_metered": _metered, "_concatenate": _concatenate, "_sized": _sized, "_sliced": _sliced}
         today = datetime.now()  # fixed, so that two renderings of a chat agree
         del self.globals["lipsum"]
+        self.globals["namespace"] = _Namespace
         self.globals |= {"raise_exception": _raise_exception, "strftime_now": lambda form: today.strftime(form[:99])}
 
     def getitem(self, obj: Any, argument: Any) -> Any:

@@ -28,7 +28,7 @@ BYTE_TOKEN = re.compile("|".join(map(re.escape, BYTE_TOKENS)))
 class Tokenizer:
     def __init__(self, files: TokenizerFiles) -> None:
         self._files = files
-        self._backend = files.parse()
+        self._backend: Any = files.parse()
         self._backend.no_truncation()
         self._backend.no_padding()
         if getattr(self._backend.model, "dropout", None):
@@ -193,7 +193,7 @@ def _encode_batch(encode: Callable[..., Any], texts: Sequence[str]) -> list[toke
         raise BroadloomError(f"The tokenizer can't encode this text: {error}.") from None
 
 
-def _token_span(encoding: tokenizers.Encoding, span: Span) -> Span:
+def _token_span(encoding: Any, span: Span) -> Span:
     """Bisection spares building a Python tuple for each token's offsets."""
     tokens = range(len(encoding))
     first = bisect_right(tokens, span[0], key=lambda token: encoding.token_to_chars(token)[1])
