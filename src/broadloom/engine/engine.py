@@ -8,9 +8,11 @@ from torch import Tensor
 from broadloom.comm.world import World
 from broadloom.config.architecture import Architecture
 from broadloom.config.schema import LoraConfig, ParallelConfig
+from broadloom.engine.float8 import Float8Blocks
 from broadloom.engine.optimizer import AdamW
 from broadloom.engine.pieces import Piece, Quantity
 from broadloom.engine.runner import Runner, Score
+from broadloom.engine.sharding import Sharding
 from broadloom.engine.state import State
 from broadloom.model.batch import Batch
 from broadloom.model.rope import Rotary
@@ -37,6 +39,8 @@ class Engine:
         world: World,
         dtype: torch.dtype,
         lora: LoraConfig | None = None,
+        float8: bool = False,
+        recompute_activations: bool = False,
     ) -> None:
         self.architecture, self.units, self.placement, self.world = architecture, units, placement, world
         self._parallel = parallel
@@ -45,7 +49,11 @@ class Engine:
         blueprint = Blueprint(architecture, Splits(world.tensor, world.context), lora)
         self.modules = {u: blueprint.build(units[u], self.state.units[units[u].owner].weights) for u in holding.units}
         self.rotary = Rotary(architecture, world.device)
-        self._runner = Runner(units, self.modules, self.state, architecture.hidden_size)
+        self._float8 = Float8Blocks(self.state, [u for u in holding.units if float8 and units[u].kind == "block"])
+        sharding = Sharding(self.state, self._float8)
+        self._runner = Runner(
+            units, self.modules, self.state, sharding, architecture.hidden_size, recompute_activations
+        )
         self._schedules: dict[tuple[int, bool], Schedule] = {}
 
     @property
@@ -63,6 +71,7 @@ class Engine:
 
     def run(self, batches: Sequence[Batch], score: Score, training: bool) -> None:
         """In training, this leaves the sum of the micro-batches' gradients in the shards."""
+        self._float8.cast()
         self._runner.run(self.schedule(len(batches), training), batches, score)
 
     def load(self, source: WeightSource, optimizer: AdamW | None = None) -> None:

@@ -1,6 +1,7 @@
 """Executes one pipeline rank's list of actions."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from broadloom.engine.state import State
 from broadloom.engine.transfers import Transfer, Transfers
 from broadloom.model.batch import Batch
 from broadloom.model.transformer import Block, Embedding, Head, Residual
+from broadloom.ops import recomputing_activations
 from broadloom.plan.actions import Action, Kind, Schedule
 from broadloom.plan.parameters import Unit
 
@@ -22,10 +24,17 @@ Key = tuple[int, int]  # a unit and a micro-batch
 
 class Runner:
     def __init__(
-        self, units: tuple[Unit, ...], modules: Mapping[int, Embedding | Block | Head], state: State, width: int
+        self,
+        units: tuple[Unit, ...],
+        modules: Mapping[int, Embedding | Block | Head],
+        state: State,
+        sharding: Sharding,
+        width: int,
+        recompute_activations: bool,
     ) -> None:
         self._units, self._modules, self._state, self._width = units, modules, state, width
-        self.sharding, self._transfers = Sharding(state), Transfers(state.world.pipeline)
+        self.sharding, self._transfers = sharding, Transfers(state.world.pipeline)
+        self._saving = recomputing_activations() if recompute_activations else nullcontext()
         self._inputs: dict[Key, Residual | Transfer] = {}
         self._input_gradients: dict[Key, Tensor | Transfer] = {}
         self._backwards: dict[Key, Backward] = {}
@@ -35,7 +44,7 @@ class Runner:
         actions = schedule.actions[self._state.world.pipeline.rank]
         self.sharding.begin(actions)
         # Graphs are small and on one device, so handing each to autograd's worker thread would only add latency.
-        with torch.no_grad(), torch.autograd.set_multithreading_enabled(False):
+        with torch.no_grad(), torch.autograd.set_multithreading_enabled(False), self._saving:
             for action in actions:
                 self._act(action, schedule, batches[action.micro_batch], score)
         self._transfers.end()

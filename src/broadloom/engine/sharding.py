@@ -3,13 +3,14 @@
 from collections import Counter
 
 from broadloom.comm.streams import Lane, Mark
+from broadloom.engine.float8 import Float8Blocks
 from broadloom.engine.state import State, UnitState
 from broadloom.plan.actions import Action, Kind
 
 
 class Sharding:
-    def __init__(self, state: State) -> None:
-        self._state, self._world = state, state.world
+    def __init__(self, state: State, float8: Float8Blocks) -> None:
+        self._state, self._world, self._float8 = state, state.world, float8
         self._lane = Lane(state.world.device)
         self._gathered: dict[int, Mark] = {}  # by owner: its weights are in their slot
         self._drained: dict[int, Mark] = {}  # by gradient slot: the last reduce has read it
@@ -30,12 +31,11 @@ class Sharding:
 
     def gather(self, owner: int) -> None:
         unit, slot = self._state.units[owner], self._state.holding.weight_slots[owner]
-        border = unit.layout.trained.size
         with self._lane.after(self._lane.mark()):
-            if border:
-                self._world.shards.all_gather(unit.weight_slot[:border], unit.shadow)
-            if unit.layout.frozen.size and self._tenants.get(slot) != owner:
-                self._world.shards.all_gather(unit.weight_slot[border:], unit.frozen)
+            if owner in self._float8:
+                self._float8.gather(owner)
+            else:
+                self._gather(unit, with_frozen=self._tenants.get(slot) != owner)
             self._gathered[owner] = self._lane.mark()
         self._tenants[slot] = owner
 
@@ -59,6 +59,13 @@ class Sharding:
             if self._world.replicas.size > 1 and not self._reduces_left[owner]:
                 self._sum_replicas(unit)
         self._reduced.add(owner)
+
+    def _gather(self, unit: UnitState, with_frozen: bool) -> None:
+        border = unit.layout.trained.size
+        if border:
+            self._world.shards.all_gather(unit.weight_slot[:border], unit.shadow)
+        if unit.layout.frozen.size and with_frozen:
+            self._world.shards.all_gather(unit.weight_slot[border:], unit.frozen)
 
     def _reduce_scatter(self, unit: UnitState, first: bool) -> None:
         if first and unit.gradient_slot.dtype == unit.gradient.dtype:

@@ -36,8 +36,8 @@ class State:
         self.tied = units[-1].owner == 0
         shards, tensor = world.shards.size, world.tensor
         layouts = {owner: lay_out(units[owner], shards, tensor.size, tensor.rank) for owner in holding.weight_slots}
-        weight_slots = self._slots(holding.weight_slots, {o: layout.size for o, layout in layouts.items()}, dtype)
-        gradient_slots = self._slots(
+        weight_slots = self.slots(holding.weight_slots, {o: layout.size for o, layout in layouts.items()}, dtype)
+        gradient_slots = self.slots(
             holding.gradient_slots,
             {owner: layout.trained.size for owner, layout in layouts.items()},
             reduce_dtype if shards > 1 else torch.float32,
@@ -61,7 +61,7 @@ class State:
         primary = self.world.replicas.rank == 0 and (owner != 0 or self.world.pipeline.rank == 0)
         return UnitState(layout, own[:trained], own[trained:], gradient, weight_slot, gradient_slot, weights, primary)
 
-    def _slots(self, slot_of: Mapping[int, int], sizes: Mapping[int, int], dtype: torch.dtype) -> dict[int, Tensor]:
+    def slots(self, slot_of: Mapping[int, int], sizes: Mapping[int, int], dtype: torch.dtype) -> dict[int, Tensor]:
         """Each owner's view of its slot."""
         slots = {
             slot: self._zeros(max(sizes[owner] for owner in slot_of if slot_of[owner] == slot), dtype)

@@ -41,6 +41,12 @@ class Projection:
             self._products = [(weights[f"{x}.weight"], weights[f"{x}.bias"] if biased else None) for x in layers]
         self._adapters = _adapters(weights, layers, lora) if lora else []
 
+    @property
+    def bare(self) -> Weight | None:
+        """Its matrix, if it is one product with no bias and no adapter."""
+        (weight, bias), *others = self._products
+        return None if bias or others or self._adapters else weight
+
     def __call__(self, x: Tensor, noise: Noise | None) -> Tensor:
         if self._adapters:
             return _Adapted.apply(x, *self._products[0], self._adapters, noise)

@@ -85,6 +85,8 @@ class FeedForward:
         self.activation = ops.swiglu if a.activation == "swiglu" else ops.gelu
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        if self.activation is ops.swiglu and self.up.bare and self.down.bare:
+            return self.splits.scatter_tokens(ops.gated_feed_forward(x, self.up.bare, self.down.bare))
         return self.splits.scatter_tokens(self.down(self.activation(self.up(x, batch.noise)), batch.noise))
 
 

@@ -40,6 +40,10 @@ class UnitWeights:
         """One weight whose rows are those of all the named ones."""
         return self._view([self.entries[name] for name in names])
 
+    def matrices(self) -> list[Weight]:
+        """Each handle that has two dimensions, once."""
+        return [weight for weight in dict.fromkeys(self[name] for name in self.entries) if weight.data.ndim == 2]
+
     def claim_gradients(self) -> None:
         for handle in self._handles.values():
             handle.fresh = True

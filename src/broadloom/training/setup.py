@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from typing import NoReturn
 
 import torch
 
@@ -11,9 +12,11 @@ from broadloom.config.architecture import Architecture
 from broadloom.config.schema import Config, Precision
 from broadloom.engine.engine import DTYPES, Engine
 from broadloom.errors import ConfigError
+from broadloom.ops.float8 import MULTIPLE
 from broadloom.plan.choice import choose
 from broadloom.plan.feasibility import make_grid
 from broadloom.plan.grid import Grid
+from broadloom.plan.layout import lay_out
 from broadloom.plan.parameters import Unit, declare_units
 from broadloom.plan.placement import place
 
@@ -37,8 +40,17 @@ class Setup:
         config, architecture = self.config, self.architecture
         length = config.data.sequence_length
         placement = place(architecture, self.units, config.parallel, self.grid, length, self.recompute_layers)
-        dtype = DTYPES[self.precision]
-        return Engine(architecture, self.units, placement, config.parallel, world, dtype, config.model.lora)
+        return Engine(
+            architecture,
+            self.units,
+            placement,
+            config.parallel,
+            world,
+            DTYPES[self.precision],
+            config.model.lora,
+            float8=self.precision == "fp8",
+            recompute_activations=bool(config.training.recompute_activations),
+        )
 
 
 def make_setup(config: Config, architecture: Architecture, connection: Connection) -> Setup:
@@ -49,6 +61,8 @@ def make_setup(config: Config, architecture: Architecture, connection: Connectio
     if not any(unit.trained for unit in units):
         raise ConfigError("model.freeze", "leaves no weight to train. Remove a pattern.")
     precision = config.training.precision or default_precision(device)
+    if precision == "fp8":
+        _check_float8(config, units, grid, device)
     least_memory = -int(connection.host.max(torch.tensor([-memory_bytes(device)])))
     micro_batch_size, recompute_layers = choose(config, architecture, grid, device_name(device), least_memory)
     return Setup(config, architecture, units, grid, precision, micro_batch_size, recompute_layers)
@@ -56,6 +70,24 @@ def make_setup(config: Config, architecture: Architecture, connection: Connectio
 
 def default_precision(device: torch.device) -> Precision:
     return "bf16" if device.type == "cuda" else "fp32"
+
+
+def has_float8(device: torch.device) -> bool:
+    return device.type == "cuda" and bool(torch.version.cuda) and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def _check_float8(config: Config, units: tuple[Unit, ...], grid: Grid, device: torch.device) -> None:
+    def refuse(reason: str) -> NoReturn:
+        raise ConfigError("training.precision", f"fp8 {reason}. Use bf16.")
+
+    if config.model.lora:
+        refuse("can't be combined with model.lora")
+    block = lay_out(units[1], tensor_ranks=grid.tensor)
+    for entry in block.trained.entries + block.frozen.entries:
+        if len(entry.shape) == 2 and any(side % MULTIPLE for side in entry.shape):
+            refuse(f"needs multiples of {MULTIPLE}, but a rank's share of {entry.parameter.name} is {entry.shape}")
+    if not has_float8(device):
+        refuse(f"needs an NVIDIA GPU of compute capability 8.9 or later, and this device is {device_name(device)}")
 
 
 def device_name(device: torch.device) -> str:

@@ -1,0 +1,80 @@
+"""The blocks' matrices in FP8: cast from the shadows once a step, and gathered at one byte a weight."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from broadloom.engine.state import State, UnitState
+from broadloom.ops.float8 import VALUES, Float8Weight, narrow_into, scale_for
+from broadloom.plan.layout import FlatLayout
+
+
+class _Part(NamedTuple):
+    """The trained or the frozen weights of a block. Each FP8 buffer is laid out like its bf16 twin."""
+
+    layout: FlatLayout
+    start: int  # in the block's slots
+    shard: Tensor
+    slot: Tensor
+    narrow_shard: Tensor
+    narrow_slot: Tensor
+
+
+class Float8Blocks:
+    def __init__(self, state: State, blocks: Iterable[int]) -> None:
+        """Call this once the layers are built, as they decide which matrices are joined into one product."""
+        self._shards = state.world.shards
+        units = {block: state.units[block] for block in blocks}
+        slot_of = {block: state.holding.weight_slots[block] for block in units}
+        slots = state.slots(slot_of, {block: unit.layout.size for block, unit in units.items()}, VALUES.dtype)
+        self._parts = {block: self._split(unit, slots[block]) for block, unit in units.items()}
+        matrices = [(block, weight) for block, unit in units.items() for weight in unit.weights.matrices()]
+        self._scales = torch.ones(len(matrices), device=state.world.device)
+        self._stretches: list[tuple[Tensor, Tensor]] = []  # of each matrix, what this rank owns: in bf16 and in FP8
+        for (block, weight), scale in zip(matrices, self._scales, strict=True):
+            start = weight.data.storage_offset() - units[block].weight_slot.storage_offset()
+            span = range(start, start + weight.data.numel())
+            weight.float8 = Float8Weight(slots[block][span.start : span.stop].view(weight.data.shape), scale)
+            trained, frozen = self._parts[block]
+            self._stretches.append(self._owned(frozen if weight.grad is None else trained, span))
+
+    def __contains__(self, owner: int) -> bool:
+        return owner in self._parts
+
+    def cast(self) -> None:
+        """Every rank of the shard group calls this together, and they agree on each matrix's scale."""
+        if not self._stretches:
+            return
+        largest = [torch.linalg.vector_norm(x, torch.inf) if len(x) else x.new_zeros(()) for x, _ in self._stretches]
+        self._scales.copy_(scale_for(self._shards.max(torch.stack(largest).float()), VALUES))
+        for (source, target), scale in zip(self._stretches, self._scales, strict=True):
+            narrow_into(source, scale, target)
+
+    def gather(self, block: int) -> None:
+        """Norms and biases stay in bf16. They are few and come last, so a sum with zeros gathers them."""
+        for part in self._parts[block]:
+            if part.layout.decayed:
+                self._shards.all_gather(part.narrow_slot.view(torch.uint8), part.narrow_shard.view(torch.uint8))
+            vectors = range(part.start + part.layout.decayed, part.start + part.layout.size)
+            if vectors:
+                own, stop = self._owned(part, vectors)[0], part.layout.span(self._shards.rank).stop
+                gathered = part.slot[part.layout.decayed :].zero_()
+                part.slot[stop - len(own) : stop].copy_(own)
+                self._shards.sum(gathered)
+
+    def _split(self, unit: UnitState, narrow_slot: Tensor) -> list[_Part]:
+        parts, start = [], 0
+        for layout, shard in ((unit.layout.trained, unit.shadow), (unit.layout.frozen, unit.frozen)):
+            slot, narrow = (whole[start : start + layout.size] for whole in (unit.weight_slot, narrow_slot))
+            narrow_shard = narrow if self._shards.size == 1 else narrow.new_zeros(layout.shard_size)
+            parts.append(_Part(layout, start, shard, slot, narrow_shard, narrow))
+            start += layout.size
+        return parts
+
+    def _owned(self, part: _Part, span: range) -> tuple[Tensor, Tensor]:
+        """This rank's stretch of a span of the block's slot."""
+        first = part.start + part.layout.span(self._shards.rank).start
+        own = slice(max(span.start - first, 0), max(span.stop - first, 0))
+        return part.shard[own], part.narrow_shard[own]

@@ -1,0 +1,93 @@
+"""FP8 runs, and the recomputation of cheap activations. On a CPU the references stand in for FP8 hardware."""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from broadloom.errors import ConfigError
+from broadloom.ops import activation
+from broadloom.training import setup
+from tests.ranks import run_ranks
+from tests.training.harness import assert_same_tensors, make_config, merge, run_alone, take_steps
+from tests.training.test_layouts import BIASED, FROZEN, LORA, ON_GPU, RECOMPUTED, Layout, hostile_slots
+
+FP8 = "training.precision=fp8"
+WIDE = {"head_dim": 16, "hidden_size": 64, "intermediate_size": 96}
+
+
+def take_emulated_steps(*configs):
+    with patch.object(setup, "has_float8", lambda device: True):
+        return [take_steps(config) for config in configs]
+
+
+def take_hostile_steps(*configs):
+    with hostile_slots(configs[0].training.device):
+        return take_emulated_steps(*configs)
+
+
+def distance(tensors, truth):
+    return (
+        torch.cat([(tensors[name] - truth[name]).flatten() for name in truth]).norm()
+        / torch.cat([tensor.flatten() for tensor in truth.values()]).norm()
+    )
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("family", [{}, BIASED], ids=["llama", "starcoder2"])
+def test_fp8_gradients_follow_the_exact_ones(device, family):
+    exact = run_alone(make_config(**ON_GPU, **family))
+    narrow = merge(take_emulated_steps(make_config(FP8, f"training.device={device}", **ON_GPU, **family)))
+    for step, truth in enumerate(exact.gradients):
+        assert narrow.metrics[step]["loss"] == pytest.approx(exact.metrics[step]["loss"], rel=5e-3)
+        # bf16 is off by about 0.01, and a single rounding to e5m2 by 0.05.
+        assert 0.04 < distance(narrow.gradients[step], truth) < 0.2
+    assert narrow.score.means == pytest.approx(exact.score.means, rel=1e-2)
+
+
+def test_fp8_layouts_take_the_steps_of_one_rank():
+    """These layouts leave each tensor, and so each scale, as it is on one rank."""
+    layouts = [
+        Layout(3, "zero: 1", (), WIDE),
+        Layout(3, "zero: 3", FROZEN + RECOMPUTED, WIDE | BIASED),
+        Layout(3, "zero: 3, breadth: 2", (), WIDE | {"model_type": "qwen3"}),
+        Layout(3, "pipeline: 3", (), WIDE),
+    ]
+    ranks = run_ranks(take_hostile_steps, 3, *(layout.config(FP8) for layout in layouts))
+    for layout, records in zip(layouts, zip(*ranks, strict=True), strict=True):
+        actual, expected = merge(records), merge(take_emulated_steps(layout.config(FP8, alone=True)))
+        assert_same_tensors(actual.gradients[0], expected.gradients[0])
+        assert actual.score.means == pytest.approx(expected.score.means, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("device", "parallel"), [("cpu", "tensor: 2"), pytest.param("cuda", "zero: 3", marks=pytest.mark.gpu)]
+)
+def test_fp8_on_two_ranks_follows_the_exact_gradients(device, parallel):
+    layout = Layout(2, parallel, (), ON_GPU)
+    ranks = run_ranks(take_hostile_steps, 2, layout.config(FP8, f"training.device={device}"), device=device)
+    actual, exact = merge([records[0] for records in ranks]), run_alone(layout.config(alone=True))
+    assert max(map(distance, actual.gradients, exact.gradients)) < 0.2
+
+
+@pytest.mark.parametrize(
+    ("settings", "architecture", "message"),
+    [
+        ((), WIDE, "this device is cpu"),
+        (LORA, WIDE, "model.lora"),
+        ((), WIDE | {"intermediate_size": 40}, r"multiples of 16.*gate_proj.weight is \(40, 64\)"),
+    ],
+)
+def test_fp8_is_refused_by_name(settings, architecture, message):
+    with pytest.raises(ConfigError, match=message):
+        take_steps(make_config(FP8, *settings, **architecture))
+
+
+@pytest.mark.parametrize("settings", [(), LORA + RECOMPUTED])
+def test_recomputing_activations_changes_no_gradient(settings):
+    with patch.object(activation, "swiglu_forward", wraps=activation.swiglu_forward) as swiglu:
+        kept = run_alone(make_config(*settings, "training.recompute_activations=false"))
+        calls = swiglu.call_count
+        recomputed = run_alone(make_config(*settings, "training.recompute_activations=true"))
+    assert swiglu.call_count > 2 * calls
+    assert_same_tensors(recomputed.gradients[-1], kept.gradients[-1], tolerance=0)
