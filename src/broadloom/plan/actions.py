@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import Enum
+from enum import StrEnum
 
 
-class Kind(Enum):
+class Kind(StrEnum):
     GATHER = "gather"
     """Fill the unit's weight slot, on the side stream, once every action before this one is done with the slot."""
 

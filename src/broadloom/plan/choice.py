@@ -1,11 +1,13 @@
 """Pick the micro-batch size and the recomputation that a config leaves open, and say what would fit."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from broadloom.config.architecture import Architecture
 from broadloom.config.schema import Config
+from broadloom.plan.costs import unit_costs
 from broadloom.plan.feasibility import divisors
 from broadloom.plan.grid import Grid
 from broadloom.plan.hardware import GIB, Hardware, hardware_of
@@ -19,24 +21,32 @@ _TIE = 1.005
 _MOST_TOKENS, _MOST_CPU_TOKENS = 2**16, 2**12
 
 
+class Recomputations(NamedTuple):
+    """The values that may be tried, from least to most."""
+
+    layers: Sequence[int]
+    activations: Sequence[bool] = (False, True)
+
+
 def choose(
     config: Config, architecture: Architecture, grid: Grid, device_name: str, memory_bytes: int
 ) -> tuple[int, int]:
     """The micro-batch size and the number of recomputed layers: the config's, or else the fastest that fit."""
+    training = config.training.model_copy(update={"recompute_activations": bool(config.training.recompute_activations)})
+    config = config.model_copy(update={"training": training})
     job = Job.of(config, architecture, grid, "fp32" if device_name == "cpu" else "bf16")
     job = fastest_fit(job, hardware_of(device_name, memory_bytes))
     return job.micro_batch_size, job.recompute_layers
 
 
 def fastest_fit(job: Job, hardware: Hardware) -> Job:
-    """If nothing fits, the job that needs the least memory."""
-    training = job.config.training
-    sizes = [job.micro_batch_size] if training.micro_batch_size else micro_batch_sizes(job, hardware)
-    free = training.recompute_layers is None
-    if fitting := _fitting(job, hardware, sizes, free):
-        return _fastest(fitting, hardware)
-    layers = job.architecture.layers if free else job.recompute_layers
-    return replace(job, micro_batch_size=sizes[0], recompute_layers=layers)
+    """Varies only what the config leaves open. If nothing fits, the job that needs the least memory."""
+    given, layers = job.config.training, job.architecture.layers
+    sizes = [job.micro_batch_size] if given.micro_batch_size else micro_batch_sizes(job, hardware)
+    counts = range(layers + 1) if given.recompute_layers is None else [job.recompute_layers]
+    cheaply = (False, True) if given.recompute_activations is None else (given.recompute_activations,)
+    least = replace(job, micro_batch_size=sizes[0], recompute_layers=counts[-1], recompute_activations=cheaply[-1])
+    return _fastest(job, hardware, sizes, Recomputations(counts, cheaply)) or least
 
 
 def micro_batch_sizes(job: Job, hardware: Hardware) -> list[int]:
@@ -51,35 +61,37 @@ def fits(job: Job, hardware: Hardware) -> bool:
     return peak_memory(job) <= usable_bytes(hardware, job.grid.ranks)
 
 
-def least_recomputation(job: Job, hardware: Hardware) -> Job | None:
-    """The job with just enough recomputed layers to fit, and at least those that it has."""
-    if fits(job, hardware):
-        return job
-    counts = range(job.recompute_layers + 1, job.architecture.layers + 1)
+def least_recomputation(job: Job, hardware: Hardware, allowed: Recomputations | None = None) -> Job | None:
+    """The job with the cheapest recomputation that makes it fit."""
+    counts, cheaply = allowed or Recomputations(range(job.architecture.layers + 1))
+    if fits(plain := replace(job, recompute_layers=counts[0], recompute_activations=cheaply[0]), hardware):
+        return plain
+    options = (_fewest_layers(replace(job, recompute_activations=on), hardware, counts) for on in cheaply)
+    return min(filter(None, options), key=lambda option: _backward_seconds(option, hardware), default=None)
 
+
+def _fewest_layers(job: Job, hardware: Hardware, counts: Sequence[int]) -> Job | None:
     def enough(count: int) -> bool:
         return fits(replace(job, recompute_layers=count), hardware)
 
-    if not counts or not enough(counts[-1]):
+    if not enough(counts[-1]):
         return None
-    return replace(job, recompute_layers=counts[bisect_left(counts, True, key=enough)])
+    return replace(job, recompute_layers=counts[0 if enough(counts[0]) else bisect_left(counts, True, key=enough)])
 
 
-def _fitting(job: Job, hardware: Hardware, sizes: list[int], may_recompute: bool) -> list[Job]:
+def _backward_seconds(job: Job, hardware: Hardware) -> float:
+    block = unit_costs(job, hardware)[-2]
+    return job.architecture.layers * block.backward.seconds + job.recompute_layers * block.forward.seconds
+
+
+def _fastest(job: Job, hardware: Hardware, sizes: list[int], allowed: Recomputations | None = None) -> Job | None:
     jobs: list[Job] = []
     for size in sizes:
-        sized = replace(job, micro_batch_size=size)
-        found = least_recomputation(sized, hardware) if may_recompute else sized if fits(sized, hardware) else None
-        if found is None:
+        if not (found := least_recomputation(replace(job, micro_batch_size=size), hardware, allowed)):
             break
         jobs.append(found)
-    return jobs
-
-
-def _fastest(jobs: list[Job], hardware: Hardware) -> Job:
-    """The jobs come from small micro-batches to large ones."""
-    if len(jobs) == 1:
-        return jobs[0]
+    if len(jobs) < 2:
+        return next(iter(jobs), None)
     seconds = [time_step(job, hardware).seconds for job in jobs]
     return next(job for job, own in zip(jobs, seconds, strict=True) if own <= _TIE * min(seconds))
 
@@ -110,10 +122,7 @@ def out_of_memory_advice(
 def remedies(job: Job, hardware: Hardware) -> str:
     """Names the mildest change with which a job fits."""
     for keys, changed in _savings(job):
-        if fitting := _fitting(
-            replace(changed, recompute_layers=0), hardware, micro_batch_sizes(changed, hardware), True
-        ):
-            found = _fastest(fitting, hardware)
+        if found := _fastest(changed, hardware, micro_batch_sizes(changed, hardware)):
             return f"This would fit, in about {peak_memory(found) / GIB:.1f} GiB: {' '.join([*keys, _settings(found)])}"
     return (
         "No micro-batch size or recomputation makes it fit. Use more ranks (`broadloom plan --search` finds a layout), "
@@ -125,9 +134,8 @@ def _savings(job: Job) -> Iterator[tuple[list[str], Job]]:
     """The job, then with ever more of the settings that trade speed for memory and leave the result alone."""
     keys: list[str] = []
     yield keys, job
-    changes = (
-        {"breadth": job.grid.pipeline} if job.breadth > job.grid.pipeline and job.parallel.schedule != "1f1b" else {}
-    )
+    in_waves = job.grid.pipeline == 1 or job.parallel.schedule != "1f1b"
+    changes = {"breadth": job.grid.pipeline} if in_waves and job.period > job.grid.pipeline else {}
     if job.grid.shards > 1 and job.parallel.zero < 3:
         changes["zero"] = 3
     for key, value in changes.items():
@@ -143,4 +151,5 @@ def _savings(job: Job) -> Iterator[tuple[list[str], Job]]:
 
 
 def _settings(job: Job) -> str:
-    return f"training.micro_batch_size={job.micro_batch_size} training.recompute_layers={job.recompute_layers}"
+    sizes = f"training.micro_batch_size={job.micro_batch_size} training.recompute_layers={job.recompute_layers}"
+    return f"{sizes} training.recompute_activations=true" if job.recompute_activations else sizes

@@ -1,15 +1,18 @@
 """Seconds for each action of a job on given hardware."""
 
 from dataclasses import dataclass
+from operator import mul
 
 from broadloom.plan.hardware import HARDWARE, Hardware, Link
 from broadloom.plan.job import Job
-from broadloom.plan.kernels import Load, unit_load, update_load
+from broadloom.plan.kernels import Load, amounts, unit_load, update_load
 
 # Seconds for one of each on an H100, and for the host to launch a kernel. benchmarks/calibrate.py fits them.
 H100_RATES = Load(
     flops=1 / 740e12,
     fp8_flops=1 / 1300e12,
+    dense_attention_flops=1 / 740e12,
+    sparse_attention_flops=1 / 600e12,
     pairs=0.5e-12,
     operand_bytes=1 / 30e12,
     streamed_bytes=1 / 2.8e12,
@@ -113,7 +116,8 @@ def owner_costs(job: Job, hardware: Hardware) -> tuple[OwnerCosts, ...]:
 
     def costs(unit: int) -> OwnerCosts:
         trained, frozen = job.layouts[unit].trained, job.layouts[unit].frozen
-        gathers = ring(trained.size * job.element), ring(frozen.size * job.element)
+        element = 1 if job.is_fp8(unit) else job.element
+        gathers = ring(trained.size * element), ring(frozen.size * element)
         shard = trained.shard_size * job.reduced_element
         summed = Collective(replicas.all_reduce(shard), 2 * shard * byte) if replicas.ranks > 1 else Collective()
         clear = trained.size * job.reduced_element * byte if unit == 0 and not job.architecture.tied else 0.0
@@ -126,18 +130,18 @@ def owner_costs(job: Job, hardware: Hardware) -> tuple[OwnerCosts, ...]:
 def update_costs(job: Job, hardware: Hardware, elements: int, units: int) -> Computation:
     if not job.training:
         return Computation()
-    update = _computation(update_load(elements, units, job.element), _rates(job, hardware))
+    update = _computation(update_load(job, elements, units), _rates(job, hardware))
     crossing = 12 * elements / (hardware.host_gbs * 1e9) if job.config.optimizer.offload else 0.0
     return Computation(max(update.device, crossing), hardware.link(job.grid.ranks, stride=1).all_reduce(8), update.host)
 
 
 def _rates(job: Job, hardware: Hardware) -> Load:
     """Other devices are taken to reach the same shares of their peaks as the H100."""
-    h100, measured = HARDWARE["h100"], H100_RATES
+    h100 = HARDWARE["h100"]
     compute, memory = h100.peak_tflops / hardware.peak_tflops, h100.memory_gbs / hardware.memory_gbs
-    slowdown = hardware.fp32_slowdown if job.precision == "fp32" else 1
-    arithmetic = (measured.flops * compute * slowdown, measured.fp8_flops * compute, measured.pairs * compute)
-    return Load(*arithmetic, measured.operand_bytes * memory, measured.streamed_bytes * memory, measured.launches)
+    compute *= hardware.fp32_slowdown if job.precision == "fp32" else 1
+    scales = Load(compute, compute, compute, compute, compute, operand_bytes=memory, streamed_bytes=memory, launches=1)
+    return Load(*map(mul, amounts(H100_RATES), amounts(scales)))
 
 
 def _computation(load: Load, rates: Load) -> Computation:

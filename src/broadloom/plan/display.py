@@ -29,7 +29,9 @@ def describe_forecast(forecast: Forecast, hardware: Hardware, site: Site) -> Ite
     grid, step = forecast.grid, forecast.step
     splits = f"{grid.pipeline} pipeline x {grid.data} data x {grid.context} context x {grid.tensor} tensor"
     yield Text(f"{grid.ranks:,} x {hardware.name}: {splits}. Simulated, for full rows.", style="bold")
-    yield Text(" ".join(f"{key}={value}" for key, value in forecast.settings.items() if _matters(key, forecast)))
+    yield Text(
+        " ".join(f"{key}={_spelt(value)}" for key, value in forecast.settings.items() if _matters(key, forecast))
+    )
     yield _memory_table(forecast.memory)
     room = (
         f"{forecast.peak_memory / GIB:.1f} GiB of the {usable_bytes(hardware, grid.ranks) / GIB:.1f} that a job can use"
@@ -63,8 +65,9 @@ def describe_search(forecasts: Sequence[Forecast]) -> Iterator[RenderableType]:
         schedule = settings["schedule"].removesuffix("_first") if grid.pipeline > 1 else "-"
         zero = f"{settings['zero']}/{grid.shards}" if grid.replicas > 1 else settings["zero"]
         cells = (grid.tensor, grid.context, pipeline, grid.data, schedule, zero, settings["micro_batch_size"])
+        recompute = f"{settings['recompute_layers']}{' + cheap' * settings['recompute_activations']}"
         outcome = (f"{forecast.peak_memory / GIB:.1f}", _duration(forecast.step.seconds), f"{forecast.mfu:.1%}")
-        table.add_row(*map(str, (*cells, settings["recompute_layers"], *outcome)))
+        table.add_row(*map(str, (*cells, recompute, *outcome)))
     yield table
 
 
@@ -73,7 +76,7 @@ def config_lines(forecast: Forecast) -> str:
     sections: defaultdict[str, list[str]] = defaultdict(list)
     for dotted, value in forecast.settings.items():
         section, _, key = dotted.partition(".")
-        sections[section].append(f"  {key}: {'null' if value is None else value}")
+        sections[section].append(f"  {key}: {_spelt(value)}")
     return "\n".join(line for section, lines in sections.items() for line in (f"{section}:", *lines))
 
 
@@ -113,7 +116,11 @@ def _matters(key: str, forecast: Forecast) -> bool:
     grid = forecast.grid
     acts = {"stages_per_rank": grid.pipeline > 1, "schedule": grid.pipeline > 1, "zero": grid.shards > 1}
     acts |= dict.fromkeys(("tensor", "context", "pipeline"), False)
-    return forecast.settings[key] is not None and acts.get(key.partition(".")[2], True)
+    return forecast.settings[key] not in (None, False) and acts.get(key.partition(".")[2], True)
+
+
+def _spelt(value: object) -> str:
+    return "null" if value is None else str(value).lower()
 
 
 def _table(*columns: str) -> Table:

@@ -104,9 +104,16 @@ def forecast(job: Job, hardware: Hardware, site: Site) -> Forecast:
 
 
 def _settings(job: Job) -> dict[str, Any]:
-    keys = ("tensor", "context", "pipeline", "stages_per_rank", "schedule", "breadth", "zero", "shard_ranks")
+    keys: tuple[str, ...] = (
+        "tensor",
+        "context",
+        "pipeline",
+        "stages_per_rank",
+        "schedule",
+        "breadth",
+        "zero",
+        "shard_ranks",
+    )
     settings = {f"parallel.{key}": getattr(job.parallel, key) for key in keys}
-    return settings | {
-        "training.micro_batch_size": job.micro_batch_size,
-        "training.recompute_layers": job.recompute_layers,
-    }
+    keys = ("micro_batch_size", "recompute_layers", "recompute_activations")
+    return settings | {f"training.{key}": getattr(job, key) for key in keys}

@@ -59,6 +59,7 @@ class Job:
     batch_size: int
     micro_batch_size: int
     recompute_layers: int
+    recompute_activations: bool
     training: bool = True
 
     @classmethod
@@ -67,7 +68,7 @@ class Job:
         training = config.training
         model = Model(architecture, declare_units(architecture, config.model.lora, config.model.freeze))
         recompute = architecture.layers if training.recompute_layers == "all" else training.recompute_layers or 0
-        shape = training.batch_size, training.micro_batch_size or 1, recompute
+        shape = training.batch_size, training.micro_batch_size or 1, recompute, bool(training.recompute_activations)
         return cls(
             config, model, _teacher(config), training.precision or default_precision, grid, config.parallel, *shape
         )
@@ -86,13 +87,31 @@ class Job:
         return waves_of(self.rows, self.micro_batch_size)
 
     @property
-    def breadth(self) -> int:
-        """Micro-batches after which the schedule starts over."""
-        count = -(-self.rows // self.micro_batch_size)
+    def period(self) -> int:
+        """Micro-batches after which the schedule repeats itself: a wave, or a group of an alternating schedule."""
+        count, parallel = -(-self.rows // self.micro_batch_size), self.parallel
         if self.grid.pipeline == 1:
-            return min(count, self.parallel.breadth or 1)
-        in_waves = self.parallel.schedule in ("breadth_first", "gpipe")
-        return min(count, self.parallel.breadth or count) if in_waves else count
+            return min(count, parallel.breadth or 1)
+        if parallel.schedule == "1f1b":
+            return min(count, self.grid.pipeline)
+        return min(count, parallel.breadth or (self.grid.pipeline if parallel.schedule == "depth_first" else count))
+
+    @property
+    def periods(self) -> int:
+        """The whole ones in a step."""
+        return self.rows // (self.period * self.micro_batch_size)
+
+    def shortened(self, periods: int) -> "Job":
+        """With no more than so many whole periods, and the same remainder."""
+        dropped = (self.periods - periods) * self.period * self.micro_batch_size
+        return replace(self, batch_size=(self.rows - dropped) * self.grid.data) if dropped > 0 else self
+
+    def remade_inputs(self, unit: int) -> list[Product]:
+        """The products of a block whose inputs are worked out again. Those that are gathered or cast first aren't."""
+        if not self.recompute_activations or self.precision == "fp8":
+            return []
+        qkv, _, up, down = self.products(unit)
+        return [p for p in ((qkv, up, down) if self.grid.tensor == 1 else (down,)) if p.trained or p.adapters]
 
     def tokens(self, rows: int | None = None) -> int:
         """Of a context rank, in so many rows or in a full micro-batch."""
@@ -103,6 +122,9 @@ class Job:
     def element(self) -> int:
         """Bytes of an activation or a gathered weight."""
         return 4 if self.precision == "fp32" else 2
+
+    def is_fp8(self, unit: int) -> bool:
+        return self.precision == "fp8" and self.model.units[unit].kind == "block"
 
     @property
     def reduced_element(self) -> int:

@@ -1,6 +1,7 @@
 """What each unit asks of a device: arithmetic, memory traffic and launches. Time is a weighted sum of these."""
 
 from dataclasses import dataclass, fields
+from operator import add, attrgetter, mul
 from typing import NamedTuple
 
 from broadloom.plan.job import Job, Product
@@ -9,26 +10,29 @@ from broadloom.plan.work import attention_flops
 
 # Attention computes whole tiles, so along the diagonal each query reads about this many keys in vain.
 _WASTED_KEYS = 64
+_CHUNK_LOGITS = 2**29  # as the head has it on a GPU
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Load:
-    flops: float = 0  # in bf16 or fp32 products, attention's included
+    flops: float = 0  # in bf16 or fp32 products
     fp8_flops: float = 0
+    dense_attention_flops: float = 0  # in cuDNN's kernels
+    sparse_attention_flops: float = 0  # in ours, which also serve windows
     pairs: float = 0  # of a query and a key, for each pass of the softmax
     operand_bytes: float = 0  # moved by products, and mostly hidden behind their arithmetic
     streamed_bytes: float = 0  # moved by kernels that do little else
     launches: float = 0
 
     def __add__(self, other: "Load") -> "Load":
-        return Load(*(getattr(self, name) + getattr(other, name) for name in _NAMES))
+        return Load(*map(add, amounts(self), amounts(other)))
 
     def seconds(self, rates: "Load") -> float:
         """`rates` has the seconds that one of each takes."""
-        return sum(getattr(self, name) * getattr(rates, name) for name in _NAMES)
+        return sum(map(mul, amounts(self), amounts(rates)))
 
 
-_NAMES = tuple(field.name for field in fields(Load))
+amounts = attrgetter(*(field.name for field in fields(Load)))
 
 
 class Passes(NamedTuple):
@@ -52,15 +56,16 @@ def unit_load(job: Job, unit: int, tokens: int) -> Passes:
             return Passes(_head(job, tokens), Load(), Load())
 
 
-def update_load(elements: int, units: int, element: int) -> Load:
+def update_load(job: Job, elements: int, units: int) -> Load:
     """The norm reads the gradient. AdamW reads it again, reads and writes three fp32 buffers, and writes the shadow."""
-    return Load(streamed_bytes=elements * (4 + 4 + 24 + element), launches=3 * units + 16)
+    load = Load(streamed_bytes=elements * (4 + 4 + 24 + job.element), launches=3 * units + 16)
+    return load + Load(streamed_bytes=5 * elements, launches=8 * units) if job.precision == "fp8" else load
 
 
-def logits_shape(job: Job, tokens: int, most_logits: int = 2**29) -> tuple[int, int]:
+def logits_shape(job: Job, tokens: int) -> tuple[int, int]:
     """One chunk of the head's logits."""
     width = round_up(job.architecture.vocab_size, job.grid.tensor * ALIGNMENT) // job.grid.tensor
-    return min(tokens, 1 << (max(1, most_logits // width).bit_length() - 1)), width
+    return min(tokens, 1 << (max(1, _CHUNK_LOGITS // width).bit_length() - 1)), width
 
 
 def _block(job: Job, unit: int, tokens: int) -> Passes:
@@ -73,6 +78,8 @@ def _block(job: Job, unit: int, tokens: int) -> Passes:
     # Two norms with their residual adds, the rotation and the activation.
     forward = streamed(8 * stream + 2 * qkv.outputs + up.outputs + down.inputs, launches=4)
     backward = streamed(8 * stream + 2 * qkv.outputs + 2 * up.outputs + down.inputs, launches=9)
+    for product in job.remade_inputs(unit):
+        backward += streamed(product.inputs + (up.outputs if product is down else stream), launches=1)
     passes = Passes(forward, backward, Load()).plus(_attention(job, unit, tokens))
     for product in products:
         passes = passes.plus(_product(job, product, tokens))
@@ -84,18 +91,28 @@ def _attention(job: Job, unit: int, tokens: int) -> Passes:
     keys = attention_flops(a, job.config.data.sequence_length)[unit - 1] / (4 * a.head_dim) + a.heads * _WASTED_KEYS
     pairs = tokens * keys / job.grid.tensor
     moved = (qkv.outputs + output.inputs) * tokens * job.element
-    # Context ranks reorder what they trade. The backward pass works the scores out again: five products for two.
-    copies, launches = (2, 4) if job.grid.context > 1 else (0, 0)
-    forward = Load(4 * a.head_dim * pairs, 0, pairs, 0, (1 + copies) * moved, 1 + launches)
-    return Passes(forward, Load(10 * a.head_dim * pairs, 0, 2 * pairs, 0, (3 + copies) * moved, 4 + launches), Load())
+    window = a.window_of(unit - 1)
+    dense = not a.is_sparse(unit - 1) and (window is None or window >= job.config.data.sequence_length)
+    copies, more_launches = (2, 4) if job.grid.context > 1 else (0, 0)  # context ranks reorder what they trade
+
+    def one_pass(products: int, softmaxes: int, sweeps: int, launches: int) -> Load:
+        flops = 2 * products * a.head_dim * pairs
+        arithmetic = Load(dense_attention_flops=flops) if dense else Load(sparse_attention_flops=flops)
+        traffic = Load(streamed_bytes=(sweeps + copies) * moved, launches=launches + more_launches)
+        return arithmetic + traffic + Load(pairs=softmaxes * pairs)
+
+    # The backward pass works the scores out again, so it has five products for the forward's two.
+    return Passes(one_pass(2, 1, sweeps=1, launches=1), one_pass(5, 2, sweeps=3, launches=4), Load())
 
 
 def _product(job: Job, product: Product, tokens: int) -> Passes:
     weights, sides = product.inputs * product.outputs, (product.inputs + product.outputs) * tokens
     if job.precision == "fp8":
-        # The casts write each side, and its transpose, at a byte an element.
+        # A cast reads a tensor and writes it in two layouts. SwiGLU's kernels do that as they go.
         one = Load(fp8_flops=2 * weights * tokens, operand_bytes=weights + 1.5 * sides, launches=1)
-        casts = [Load(streamed_bytes=2 * width * tokens, launches=1) for width in (product.inputs, product.outputs)]
+        widths = (min(width, 2 * job.architecture.hidden_size) for width in (product.inputs, product.outputs))
+        casts = [Load(streamed_bytes=4 * width * tokens, launches=3) for width in widths]
+        casts[1] += Load(streamed_bytes=2 * weights, launches=1)  # the weight's transpose
     else:
         one = Load(flops=2 * weights * tokens, operand_bytes=(weights + sides) * job.element, launches=1)
         casts = [Load(), Load()]

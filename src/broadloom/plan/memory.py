@@ -72,13 +72,16 @@ def _state(job: Job, rank: int) -> tuple[int, int, int, int]:
         optimizer = 4 * _OFFLOAD_BUFFERS * min(_OFFLOAD_CHUNK, elements)
     else:
         optimizer = (8 if job.precision == "fp32" else 12) * elements  # in fp32 the weights are their own master
+    narrow = {owner: size * job.is_fp8(owner) for owner, size in whole.items()}  # a second copy, at a byte a weight
     slots = 0
     if shards > 1 or (job.grid.replicas > 1 and job.reduced_element < 4):
         slots += max(trained.values()) // shards * job.reduced_element
     if shards > 1:
-        slots += _slot_elements(holding.weight_slots, whole) * job.element
+        slots += _slot_elements(holding.weight_slots, whole) * job.element + _slot_elements(
+            holding.weight_slots, narrow
+        )
         slots += _slot_elements(holding.gradient_slots, trained) * job.reduced_element
-    return sum(whole.values()) // shards * job.element, 4 * elements, optimizer, slots
+    return (sum(whole.values()) * job.element + sum(narrow.values())) // shards, 4 * elements, optimizer, slots
 
 
 def _slot_elements(slots: Mapping[int, int], sizes: Mapping[int, int]) -> int:
@@ -104,7 +107,7 @@ def _other(job: Job, rank: int) -> int:
         count = len(job.micro_batches)
         # Where the loop closes, the tensors of a whole wave may arrive before their stage's turn.
         closes = job.parallel.stages_per_rank > 1 and rank in (0, grid.pipeline - 1)
-        waiting = job.breadth - grid.pipeline if closes and job.parallel.schedule == "breadth_first" else 0
+        waiting = job.period - grid.pipeline if closes and job.parallel.schedule == "breadth_first" else 0
         in_flight = min(_SENDS_IN_FLIGHT, count * job.parallel.stages_per_rank) + max(1, waiting)
         size += in_flight * job.tokens() // grid.tensor * a.hidden_size * job.element
     return size
@@ -136,20 +139,29 @@ def block_bytes(job: Job, unit: int) -> BlockBytes:
     a, grid, products = job.architecture, job.grid, job.products(unit)
     qkv, output, up, down = products
     stream, learning = a.hidden_size // grid.tensor, [p for p in products if p.trained or p.adapters]
-    # Attention keeps its inputs and its output, which the next product shares unless context ranks trade it first.
-    kept = 2 * stream + qkv.outputs + output.inputs + up.outputs
-    kept += sum(product.inputs for product in learning if product is not output or grid.context > 1)
+    # In elements for each token: what the two norms, attention and the activation keep.
     keys = (qkv.outputs - output.inputs) // 2
+    kept = 2 * stream + qkv.outputs + output.inputs + up.outputs
     kept += 2 * max(0, grid.context * a.head_dim - keys)  # KV heads are repeated where they are too few
     if a.qk_norm:
         kept += qkv.outputs if grid.context > 1 else output.inputs + keys
     if lora := job.config.model.lora:
         kept += lora.rank * sum(product.adapters for product in products)
-    deferred = sum(product.inputs + product.outputs for product in learning)
-    statistics = 4 * a.heads // grid.tensor
-    tokens, element = job.tokens(), job.element
     passing = stream + a.hidden_size * (grid.tensor > 1) + down.inputs
-    return BlockBytes(tokens * (kept * element + statistics), tokens * deferred * element, tokens * passing * element)
+
+    # In bytes: what the products keep of their inputs.
+    if job.precision == "fp8":
+        fused = a.activation == "swiglu" and not a.feed_forward_bias
+        inputs = sum(product.inputs for product in learning if not (fused and product is down))
+        deferred, passing = sum(p.inputs + p.outputs for p in learning), passing + up.outputs + down.inputs // 2
+    else:
+        remade = sum(product.inputs for product in job.remade_inputs(unit))
+        # Attention's output is the next product's input too, unless context ranks trade it first.
+        inputs = job.element * (sum(p.inputs for p in learning if p is not output or grid.context > 1) - remade)
+        deferred = job.element * sum(product.inputs + product.outputs for product in learning)
+        passing += down.inputs * bool(remade)
+    sizes = (kept * job.element + inputs + 4 * a.heads // grid.tensor, deferred, passing * job.element)
+    return BlockBytes(*(job.tokens() * size for size in sizes))
 
 
 class _Activations:
@@ -165,9 +177,9 @@ class _Activations:
             path = [(Kind.FORWARD, unit) for unit in stages[0]] + [
                 (Kind.BACKWARD, unit) for unit in reversed(stages[0])
             ]
-            changes = (_in_turn([self._change(kind, unit, False)] * job.breadth) for kind, unit in path)
-            return _in_turn(changes).rise + job.breadth * self._stream
-        tasks = order_tasks(job.parallel, rank, len(stages), len(job.micro_batches), training=True)
+            changes = (_in_turn([self._change(kind, unit, False)] * job.period) for kind, unit in path)
+            return _in_turn(changes).rise + job.period * self._stream
+        tasks = order_tasks(job.parallel, rank, len(stages), len(job.shortened(3).micro_batches), training=True)
         by_task = {key: self._stage(*key) for key in {task[:2] for task in tasks}}
         return _in_turn(by_task[task[:2]] for task in tasks).rise + self._stream
 

@@ -3,6 +3,7 @@
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from broadloom.config.schema import ParallelConfig
@@ -21,12 +22,15 @@ def waves_of(micro_batches: int, breadth: int) -> list[range]:
     return [range(start, min(start + breadth, micro_batches)) for start in range(0, micro_batches, breadth)]
 
 
-def order_tasks(parallel: ParallelConfig, rank: int, stages: int, micro_batches: int, training: bool) -> list[Task]:
+@lru_cache(maxsize=256)
+def order_tasks(
+    parallel: ParallelConfig, rank: int, stages: int, micro_batches: int, training: bool
+) -> tuple[Task, ...]:
     """The tasks of one rank of a pipeline that has `stages` stages in all."""
     own = range(rank, stages, parallel.pipeline)
     waves = waves_of(micro_batches, parallel.breadth or max(1, micro_batches))
     if not training:
-        return [task for wave in waves for task in _sweep(Kind.FORWARD, own, wave)]
+        return tuple(task for wave in waves for task in _sweep(Kind.FORWARD, own, wave))
     match parallel.schedule:
         case "breadth_first":
             rounds = [_breadth_first(own, wave, turns=own[-1] == stages - 1) for wave in waves]
@@ -38,7 +42,7 @@ def order_tasks(parallel: ParallelConfig, rank: int, stages: int, micro_batches:
             rounds = [_depth_first(own, parallel, rank, micro_batches)]
     if parallel.defer_weight_gradients:
         rounds = [_defer(tasks, lag=rank) for tasks in rounds]
-    return list(itertools.chain(*rounds))
+    return tuple(itertools.chain(*rounds))
 
 
 def _sweep(kind: Kind, stages: Iterable[int], wave: range) -> list[Task]:

@@ -25,13 +25,16 @@ def place(
         problem = f"the model has only {architecture.layers} layers. Give at most that, or `all`."
         raise ConfigError("training.recompute_layers", problem)
     work, first = forward_flops(architecture, sequence_length), first_trained(units)
-    # A backward costs as much as the forward for the input's gradient, and as much again for the weights'.
-    costs = [
-        flops * (1 + (unit.index >= first) + units[unit.owner].trained) for unit, flops in zip(units, work, strict=True)
-    ]
-    stages = _balance(tuple(costs), grid.pipeline, parallel.stages_per_rank if grid.pipeline > 1 else 1)
+    stages = cut_stages(units, work, grid.pipeline, parallel.stages_per_rank if grid.pipeline > 1 else 1)
     holdings = tuple(_hold(stages[rank :: grid.pipeline], units, parallel.zero, grid) for rank in range(grid.pipeline))
     return Placement(stages, holdings, first, _recomputed(holdings, units, first, recompute_layers), work)
+
+
+def cut_stages(units: tuple[Unit, ...], work: tuple[float, ...], ranks: int, stages_per_rank: int) -> tuple[range, ...]:
+    first = first_trained(units)
+    # A backward costs as much as the forward for the input's gradient, and as much again for the weights'.
+    passes = (1 + (unit.index >= first) + units[unit.owner].trained for unit in units)
+    return _balance(tuple(flops * count for flops, count in zip(work, passes, strict=True)), ranks, stages_per_rank)
 
 
 @lru_cache(maxsize=256)

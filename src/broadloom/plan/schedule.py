@@ -55,7 +55,7 @@ class _Pipeline:
     training: bool
     defers: bool
 
-    def actions(self, tasks: list[list[Task]]) -> list[list[Action]]:
+    def actions(self, tasks: list[tuple[Task, ...]]) -> list[list[Action]]:
         ranks = len(tasks)
         keys = {(task.kind, task.stage) for task in itertools.chain(*tasks)}
         members = {key: self._members(*key) for key in keys}
@@ -100,7 +100,7 @@ class _Pipeline:
             return Task(kind, stage - 1, micro_batch)
         return None
 
-    def _clock(self, tasks: list[list[Task]], costs: dict[tuple[Kind, int], float]) -> dict[Task, float]:
+    def _clock(self, tasks: list[tuple[Task, ...]], costs: dict[tuple[Kind, int], float]) -> dict[Task, float]:
         # Some time in flight puts a sender a little ahead, so that in a steady stream the receive is a task early.
         flight = max(costs.values(), default=0) / 100
         sources = {reader: task for task in itertools.chain(*tasks) if (reader := self._reader(task))}

@@ -16,7 +16,7 @@ _STREAMS: dict[Kind, Stream] = {
     Kind.SEND_ACTIVATION: "transfers",
     Kind.SEND_GRADIENT: "transfers",
 }
-_MOST_WAVES = 3
+_MOST_PERIODS = 3
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,7 @@ class Timeline:
 
 
 def make_timeline(job: Job, hardware: Hardware) -> Timeline:
-    if job.rows > (rows := _MOST_WAVES * job.breadth * job.micro_batch_size):
-        job = replace(job, batch_size=rows * job.grid.data)
+    job = job.shortened(_MOST_PERIODS)
     timing = time_step(job, hardware, record=True)
     lanes: dict[tuple[int, Stream], list[Bar]] = {}
     for rank, action, start, end in sorted(timing.spans, key=lambda span: span.start):

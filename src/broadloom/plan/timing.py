@@ -11,16 +11,12 @@ _PARTS = tuple(field.name for field in fields(Timing) if field.name != "spans")
 
 
 def time_step(job: Job, hardware: Hardware, only: int | None = None, record: bool = False) -> Timing:
-    """Waves after the second are alike, so a long step is worked out from two short ones."""
-    wave = job.breadth * job.micro_batch_size
-    skipped = job.rows // wave - 2
-    if record or skipped < 4:
+    """Periods after the second are alike, so a long step is worked out from two short ones."""
+    if record or job.periods < 6:
         return _with_teacher(job, hardware, only, record)
-    short, longer = (
-        _with_teacher(replace(job, batch_size=(job.rows - waves * wave) * job.grid.data), hardware, only, False)
-        for waves in (skipped, skipped - 1)
-    )
-    return Timing(*(getattr(short, part) + skipped * (getattr(longer, part) - getattr(short, part)) for part in _PARTS))
+    two, three = (_with_teacher(job.shortened(periods), hardware, only, False) for periods in (2, 3))
+    more = job.periods - 2
+    return Timing(*(getattr(two, part) + more * (getattr(three, part) - getattr(two, part)) for part in _PARTS))
 
 
 def _with_teacher(job: Job, hardware: Hardware, only: int | None, record: bool) -> Timing:

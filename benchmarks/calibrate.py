@@ -1,0 +1,162 @@
+"""Time each unit of the real trainer on a GPU, and fit the planner's rates (`H100_RATES` in plan/costs.py) to them.
+
+None of these shapes is among those of benchmarks.predictions, which checks the planner.
+"""
+
+import argparse
+import gc
+import json
+import statistics
+import time
+from collections import defaultdict
+from dataclasses import fields
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.cases import Case, Figures, run_cases
+from benchmarks.workloads import SHAPES
+from broadloom.config import Config, load_config
+from broadloom.config.huggingface import resolve_architecture
+from broadloom.plan.actions import Kind
+from broadloom.plan.grid import Grid
+from broadloom.plan.job import Job
+from broadloom.plan.kernels import Load, amounts, unit_load, update_load
+
+FP8 = "training.precision=fp8"
+SPARSE = "model.sparse_attention={block: 64, local_blocks: 16, stride: 8}"
+WINDOW = "model.architecture.model_type=mistral", "model.architecture.sliding_window=2048"
+
+# Hidden size, intermediate size, heads, KV heads, head size and vocabulary. Then each run's row length, rows and keys.
+GROUPS: dict[str, tuple[tuple[int, ...], list[tuple[Any, ...]]]] = {
+    "small": ((768, 2048, 12, 4, 64, 32_000), [(1024, 2), (1024, 32), (8192, 2)]),
+    "1.5b": ((1536, 8960, 12, 2, 128, 151_936), [(2048, 6), (16_384, 1)]),
+    "4b": ((3072, 9216, 32, 8, 128, 32_000), [(2048, 1), (4096, 2, FP8), (16_384, 1, SPARSE), (8192, 1, *WINDOW)]),
+    "13b": ((5120, 13_824, 40, 40, 128, 32_000), [(4096, 2), (2048, 2, FP8)]),
+    "an eighth of 70b": ((8192, 3584, 8, 1, 128, 16_064), [(1024, 1), (4096, 1)]),
+}
+_KEYS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size")
+
+
+def config_of(group: str, number: int) -> Config:
+    shape, runs = GROUPS[group]
+    length, rows, *overrides = runs[number]
+    layers = 1 if shape[0] * shape[1] > 5e7 else 2
+    architecture = SHAPES["1b"] | dict(zip(_KEYS, shape, strict=True)) | {"num_hidden_layers": layers}
+    config = {
+        "output": "unused",
+        "model": {"architecture": architecture},
+        "data": {"train": "unused", "sequence_length": length},
+        "training": {"steps": 1, "batch_size": 3 * rows, "micro_batch_size": rows, "recompute_layers": 0},
+    }
+    return load_config(config, [*overrides, "training.recompute_activations=false"])
+
+
+def time_units(config: Config, seconds: float) -> dict[str, list[float]]:
+    """Each part's median seconds on the device and on the host, in steps that keep the card busy for that long."""
+    import torch
+
+    from broadloom.training.rehearsal import rehearsal_trainer
+
+    trainer, task = rehearsal_trainer(config, steps=1)
+    runner, records = trainer.engine._runner, []
+
+    def timed(name: str, work: Any, *arguments: Any) -> Any:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        began = time.perf_counter()
+        result = work(*arguments)
+        records.append((name, start, end, time.perf_counter() - began))
+        end.record()
+        return result
+
+    def act(action: Any, *arguments: Any, original: Any = runner._act) -> None:
+        if action.kind not in (Kind.FORWARD, Kind.BACKWARD):
+            return original(action, *arguments)
+        return timed(f"{trainer.setup.units[action.unit].kind} {action.kind}", original, action, *arguments)
+
+    runner._act, trainer.optimizer.step = act, partial(timed, "update", trainer.optimizer.step)
+    trainer.gradients.squared_norm = partial(timed, "norm", trainer.gradients.squared_norm)
+    # Where launches take longer than the kernels, the device gets a head start, or the events would time the host.
+    lead = 40_000_000 if config.data.sequence_length * config.training.micro_batch_size <= 2048 else 0
+    trainer.step(task, 1, 1e-4)
+    torch.cuda.synchronize()
+    began, steps, marks = time.perf_counter(), [], []
+    while not steps or time.perf_counter() < began + seconds:
+        torch.cuda._sleep(lead)
+        steps.append(len(records))
+        trainer.step(task, 1, 1e-4)
+        marks.append(torch.cuda.current_stream().record_event())
+        marks[max(0, len(marks) - 2)].synchronize()
+    torch.cuda.synchronize()
+    samples = defaultdict(list)
+    for name, start, end, host in records[steps[len(steps) // 2] :]:
+        samples[name].append((start.elapsed_time(end) / 1e3, host))
+    return {name: list(map(statistics.median, zip(*pairs, strict=True))) for name, pairs in samples.items()}
+
+
+def time_group(group: str, seconds: float) -> Figures:
+    figures = {}
+    for number in range(len(GROUPS[group][1])):
+        try:
+            figures[str(number)] = time_units(config_of(group, number), seconds)
+        except Exception as error:
+            print(f"{group}, run {number} failed: {error!r}", flush=True)
+        gc.collect()
+    return figures
+
+
+def loads_of(config: Config) -> dict[str, Load]:
+    job = Job.of(config, resolve_architecture(config.model, None), Grid(), "bf16")
+    embedding, block, head = (unit_load(job, unit, job.tokens()) for unit in (0, 1, len(job.model.units) - 1))
+    sizes = [layout.trained.size for layout in job.layouts]
+    return {
+        "embedding forward": embedding.forward,
+        "embedding backward": embedding.backward,
+        "block forward": block.forward,
+        "block backward": block.backward + block.weight_gradient,
+        "head forward": head.forward,
+        "update": update_load(job, sum(sizes), len(sizes)),
+    }
+
+
+def fit(results: dict[str, Figures]) -> None:
+    """Least squares on the relative error, with no rate below zero. The embedding is too quick to matter."""
+    rows = []
+    for group, runs in results.items():
+        for number, times in runs.items():
+            times = times | {"update": np.add(times["update"], times["norm"])}
+            label = f"{group} {' '.join(map(str, GROUPS[group][1][int(number)]))}"[:44]
+            rows += [(f"{label:45}{k}", v, *times[k]) for k, v in loads_of(config_of(group, int(number))).items()]
+    fitted = [row for row in rows if "embedding" not in row[0]]
+    matrix = np.array([np.divide(amounts(load), device) for _, load, device, _ in fitted])
+    weights = np.array([0.3 if name.endswith("update") else 1.0 for name, *_ in fitted])
+    scales, used = matrix.max(axis=0), matrix.any(axis=0)
+    while True:
+        rates = np.zeros(len(scales))
+        rates[used] = np.linalg.lstsq(weights[:, None] * matrix[:, used] / scales[used], weights)[0] / scales[used]
+        if rates.min() >= 0:
+            break
+        used[np.argmin(rates * scales)] = False
+    for name, load, device, host in rows:
+        error = load.seconds(Load(*rates)) / device - 1
+        print(f"{name:65}{device * 1e3:8.3f} ms, fit {error:+6.1%}; host {host / load.launches * 1e6:5.1f} us a launch")
+    print(*(f"{field.name}={rate:.3e}," for field, rate in zip(fields(Load), rates, strict=True)), sep="\n")
+    blocks = [(host, load.launches) for name, load, _, host in rows if "block" in name]
+    print(f"HOST_SECONDS = {np.divide(*np.sum(blocks, axis=0)):.2e}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, help="add the times to this JSON file")
+    parser.add_argument("--fit", type=Path, help="measure nothing, and fit the times in this file")
+    parser.add_argument("--seconds", type=float, default=0.6, help="for each run; default: %(default)s")
+    given = parser.parse_args()
+    cases = {name: Case(partial(time_group, name, given.seconds), partial(time_group, name, 0)) for name in GROUPS}
+    fit(json.loads(given.fit.read_text()) if given.fit else run_cases(cases, given.output))
+
+
+if __name__ == "__main__":
+    main()

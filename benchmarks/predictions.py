@@ -1,0 +1,108 @@
+"""`broadloom plan` against real steps on one GPU: whole runs, and single ranks of large jobs over an emulated link."""
+
+import argparse
+import gc
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from benchmarks.workloads import SHAPES
+from broadloom.config import Config, load_config
+from broadloom.config.huggingface import resolve_architecture
+from broadloom.plan.forecast import configured_job
+from broadloom.plan.hardware import GIB, HARDWARE
+from broadloom.plan.memory import memory_by_rank
+from broadloom.plan.timing import time_step
+
+
+@dataclass(frozen=True)
+class Run:
+    shape: str
+    sequence_length: int
+    batch_size: int
+    micro_batch_size: int
+    overrides: tuple[str, ...] = ()
+    ranks: int = 1
+    rank: int = 0
+    link_gbs: float = 350
+
+    def config(self, device: str) -> Config:
+        sizes = {"batch_size": self.batch_size, "micro_batch_size": self.micro_batch_size}
+        config = {
+            "output": "unused",
+            "model": {"architecture": SHAPES[self.shape]},
+            "data": {"train": "unused", "sequence_length": self.sequence_length},
+            "training": {"steps": 1, "device": device, "recompute_layers": 0, "recompute_activations": False, **sizes},
+        }
+        return load_config(config, self.overrides)
+
+
+PIPELINE = ("parallel={tensor: 8, pipeline: 4, stages_per_rank: 5}",)
+RUNS = {
+    "1b": Run("1b", 4096, 8, 4),
+    "135m": Run("135m", 1024, 60, 60),
+    "8b, rank 0 of 64": Run("8b", 2048, 64, 1, ("parallel.reduce_precision=bf16",), ranks=64),
+    "8b-slice, fp8": Run("8b-slice", 8192, 2, 1, ("training.precision=fp8",)),
+    "1b, LoRA, 8 layers recomputed": Run("1b", 4096, 8, 4, ("model.lora={rank: 16}", "training.recompute_layers=8")),
+    "8b, 100 GB/s, breadth 2, rank 0 of 16": Run("8b", 2048, 32, 1, ("parallel.breadth=2",), ranks=16, link_gbs=100),
+    "70b, tensor 8, pipeline 4 x 5, rank 63 of 64": Run("70b", 4096, 8, 1, PIPELINE, ranks=64, rank=63),
+    "8b, context 4, rank 0 of 8": Run("8b", 16_384, 2, 1, ("parallel.context=4",), ranks=8),
+    "1b, DPO, cheap recomputation": Run("1b", 4096, 4, 4, ("objective=dpo", "training.recompute_activations=true")),
+    "mistral-7b, rank 0 of 8": Run("mistral-7b", 8192, 8, 1, ranks=8),
+}
+
+
+def predict(run: Run) -> tuple[float, int]:
+    """Seconds and bytes. As in a rehearsal, all traffic shares one link and no other rank is ever late."""
+    config = run.config("cuda")
+    hardware = replace(HARDWARE["h100"], node_size=run.ranks, node_link_gbs=run.link_gbs)
+    job = configured_job(config, resolve_architecture(config.model, None), run.ranks, hardware)
+    stage = job.grid.coordinates(run.rank)[0]
+    return time_step(job, hardware, only=stage).seconds, memory_by_rank(job)[stage].total
+
+
+def measure(run: Run, steps: int, device: str = "cuda") -> tuple[float, int]:
+    import torch
+
+    from broadloom.comm.link import emulated_link
+    from broadloom.training.metrics import peak_memory
+    from broadloom.training.rehearsal import median_seconds, rehearsal_trainer
+
+    gc.collect()
+    torch.cuda.empty_cache()
+    with emulated_link(run.ranks, run.rank, run.link_gbs):
+        trainer, task = rehearsal_trainer(run.config(device), steps=1)
+        trainer.step(task, 1, 1e-5)
+        if device == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        seconds = median_seconds(lambda: trainer.step(task, 1, 1e-5), steps, trainer.world.device)
+        return seconds, peak_memory(trainer.world.device)["memory_allocated"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", nargs="+", type=int, default=range(len(RUNS)), help="by number; default: all")
+    parser.add_argument("--steps", type=int, default=3, help="default: %(default)s")
+    parser.add_argument("--output", type=Path, help="write the measurements to this JSON file")
+    parser.add_argument("--measured", type=Path, help="run nothing, and take the measurements from this file")
+    given = parser.parse_args()
+    results = json.loads(given.measured.read_text()) if given.measured else {}
+    print("| Run | Step, ms | Planned | Error | Peak, GiB | Planned | Error |\n|---|--:|--:|--:|--:|--:|--:|")
+    for name in list(results) or [list(RUNS)[number] for number in given.runs]:
+        try:
+            seconds, size = results[name] = results.get(name) or measure(RUNS[name], given.steps)
+        except Exception as error:
+            print(f"{name} failed: {error!r}", flush=True)
+            continue
+        planned_seconds, planned_size = predict(RUNS[name])
+        time = f"{seconds * 1e3:.0f} | {planned_seconds * 1e3:.0f} | {planned_seconds / seconds - 1:+.1%}"
+        print(
+            f"| {name} | {time} | {size / GIB:.2f} | {planned_size / GIB:.2f} | {planned_size / size - 1:+.1%} |",
+            flush=True,
+        )
+        if given.output:
+            given.output.write_text(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    main()
