@@ -50,7 +50,7 @@ def run_cases(cases: Mapping[str, Case], output: Path | None, alone: bool = True
         job = jobs.get(name) or workers[name].submit(cases[name].measure)
         if figures := _outcome(name, job.result):
             results[name] = figures
-            _report(name, figures, output)
+            report(name, figures, output)
         workers[name].shutdown()
     return results
 
@@ -81,7 +81,7 @@ def _outcome(name: str, wait: Callable[[], Any]) -> Any:
         return None
 
 
-def _report(name: str, figures: Figures, output: Path | None) -> None:
+def report(name: str, figures: Figures, output: Path | None) -> None:
     numbers = (f"{key} {value:,.6g}" for key, value in figures.items() if isinstance(value, int | float))
     print(f"{name}: {', '.join(numbers)}", flush=True)
     for kernel, calls, milliseconds in figures.get("profile", [])[:12]:

@@ -39,7 +39,8 @@ def load_teacher(name: str, architecture: Architecture, student: Setup, world: W
 
 
 def teacher_engine(name: str, architecture: Architecture, student: Setup, world: World) -> Engine:
-    """It has no weights yet, and is split over the ranks as the student is."""
+    """It has no weights yet. It is split over the ranks as the student is, but never rounded to FP8."""
     config = student.config.model_copy(update={"model": ModelConfig(pretrained=name)})
     units = declare_units(architecture, freeze=("*",))
-    return replace(student, config=config, architecture=architecture, units=units, recompute_layers=0).engine(world)
+    setup = replace(student, config=config, architecture=architecture, units=units, recompute_layers=0)
+    return (replace(setup, precision="bf16") if student.precision == "fp8" else setup).engine(world)

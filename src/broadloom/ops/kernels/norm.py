@@ -19,7 +19,7 @@ def add_norm_forward(
     rows, columns = _tile(width)
     summed = stream if update is None else stream.new_empty(stream.shape)
     normed = stream.new_empty(stream.shape)
-    _forward[(triton.cdiv(tokens, rows),)](
+    _add_norm[(triton.cdiv(tokens, rows),)](
         stream.contiguous(), _contiguous(update), weight, bias, summed, normed, tokens, eps,
         width, rows, columns, num_warps=warps_for(rows * columns),
     )  # fmt: skip
@@ -43,7 +43,7 @@ def add_norm_backward(
     gradient = stream.new_empty(stream.shape)
     weight_sums = stream.new_empty((programs, width), dtype=torch.float32) if trained else None
     stages = STAGES if columns * stream.element_size() <= 16384 else 1  # wider rows overflow shared memory
-    _backward[(programs,)](
+    _add_norm_backward[(programs,)](
         stream.contiguous(), normed_gradient.contiguous(), _contiguous(stream_gradient), weight, gradient, weight_sums,
         tokens, eps, centred, width, rows, columns, stages, num_warps=warps,
     )  # fmt: skip
@@ -65,7 +65,7 @@ def _less_mean(x, inside, WIDTH: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _forward(
+def _add_norm(
     stream, update, weight, bias, summed, normed, tokens, eps,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -87,7 +87,7 @@ def _forward(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _backward(
+def _add_norm_backward(
     stream, normed_gradient, stream_gradient, weight, gradient, weight_sums, tokens, eps,
     CENTRED: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip

@@ -11,7 +11,7 @@ from broadloom.ops.rotary import HeadNorms, Rotation
 
 def rotate(query_key: Tensor, rotated: Tensor, rotation: Rotation, heads: int, norms: HeadNorms | None) -> None:
     tokens, all_heads, dim = query_key.shape
-    _forward[(tokens,)](
+    _rotate[(tokens,)](
         query_key, query_key.stride(0), rotated, rotated.stride(0), *_tables(rotation, norms),
         **_shape(heads, all_heads - heads, dim),
     )  # fmt: skip
@@ -23,7 +23,7 @@ def unrotate_and_pack(
     (tokens, heads, dim), kv_heads = query.shape, key.shape[1]
     packed = query.new_empty((tokens, heads + 2 * kv_heads, dim))
     norm_sums = None if norms is None else query.new_empty((tokens, 2, dim), dtype=torch.float32)
-    _backward[(tokens,)](
+    _unrotate_and_pack[(tokens,)](
         query, query.stride(), key, key.stride(), value, value.stride(),
         query_key, 0 if query_key is None else query_key.stride(0), packed, norm_sums, *_tables(rotation, norms),
         **_shape(heads, kv_heads, dim),
@@ -87,7 +87,7 @@ def _rotate_heads(
 
 
 @triton.jit
-def _forward(
+def _rotate(
     source, source_stride, target, target_stride, cosines, sines, query_gain, key_gain, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
     ROWS: tl.constexpr, KV_ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -125,7 +125,7 @@ def _pack_heads(
 
 
 @triton.jit
-def _backward(
+def _unrotate_and_pack(
     query, query_strides, key, key_strides, value, value_strides, inputs, input_stride, packed, sums,
     cosines, sines, query_gain, key_gain, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,

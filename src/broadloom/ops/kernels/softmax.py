@@ -12,7 +12,7 @@ BLOCK = 16384
 
 def softmax_statistics(logits: Tensor, size: int, columns: Tensor, temperature: float) -> Tensor:
     statistics = logits.new_empty((2, len(logits)), dtype=torch.float32)
-    _statistics[(len(logits),)](logits, size, columns, 1 / temperature, statistics, **_shape(logits))
+    _softmax_statistics[(len(logits),)](logits, size, columns, 1 / temperature, statistics, **_shape(logits))
     return statistics
 
 
@@ -71,7 +71,7 @@ def _measure(row, size, label, coolness, statistics, PADDED: tl.constexpr, BLOCK
 
 
 @triton.jit(do_not_specialize=["size"], do_not_specialize_on_alignment=["columns"])
-def _statistics(logits, size, columns, coolness, statistics, PADDED: tl.constexpr, BLOCK: tl.constexpr):
+def _softmax_statistics(logits, size, columns, coolness, statistics, PADDED: tl.constexpr, BLOCK: tl.constexpr):
     token = tl.program_id(0).to(tl.int64)
     _measure(logits + token * PADDED, size, tl.load(columns + token), coolness, statistics, PADDED, BLOCK)
 
