@@ -82,7 +82,7 @@ def train_transformers(config: Config, attention: str = "sdpa") -> Figures:
 
 def summary(rows: list[dict]) -> Figures:
     """From rows like those of `metrics.jsonl`."""
-    timed, last = rows[WARM_UP_STEPS:] or rows, rows[-1]
+    timed, last = rows[WARM_UP_STEPS:] or rows[-1:], rows[-1]
     figures = {
         key: statistics.median(row[key] for row in timed)
         for key in ("tokens_per_s", "mfu")
