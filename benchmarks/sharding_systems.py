@@ -8,12 +8,14 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 import broadloom
 from broadloom.training.rehearsal import rehearsal_trainer
@@ -122,13 +124,16 @@ def _llama(job: Job) -> Any:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, attn_implementation="sdpa", dtype=torch.float32)
     model.model.rotary_emb = type(model.model.rotary_emb)(config).to(job.device)
-    if job.recomputed:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
     for number, layer in enumerate(model.model.layers):
-        layer.gradient_checkpointing = number < job.recomputed
+        if number < job.recomputed:
+            layer.forward = MethodType(_recomputing_forward, layer)
         if job.compiled:
             layer.forward = torch.compile(layer.forward, dynamic=False)
     return model.train()
+
+
+def _recomputing_forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+    return checkpoint(type(layer).forward, layer, *args, use_reentrant=False, **kwargs)
 
 
 @torch.no_grad()

@@ -40,7 +40,8 @@ def _describe(result: "Rehearsal") -> str:
     exposed = result.exposed_communication_seconds
     lines = {
         "layout": ", ".join(f"{name} {size}" for name, size in result.grid.items()),
-        "step": f"{result.precision}, micro-batch {result.micro_batch_size}, {result.recompute_layers} layers recomputed",
+        "precision": result.precision,
+        "micro-batch": f"{result.micro_batch_size} rows, with {result.recompute_layers} layers recomputed",
         "step time": f"{result.step_seconds * 1e3:,.1f} ms",
         "exposed communication": f"{exposed * 1e3:,.1f} ms ({exposed / result.step_seconds:.1%} of the step)",
         "link busy": f"{result.link_seconds * 1e3:,.1f} ms, for {result.link_bytes / 1e9:,.3g} GB",
