@@ -59,7 +59,10 @@ def test_a_slightly_wrong_mask_fails():
 
 
 def test_the_plain_loads_of_other_cards(monkeypatch):
-    monkeypatch.setattr("broadloom.attention.kernels.launch._is_hopper", lambda device: False)
+    from broadloom.attention.kernels import choice, launch
+
+    monkeypatch.setattr(choice, "is_hopper", lambda device: False)
+    monkeypatch.setattr(launch, "plan_launch", choice.plan_launch.__wrapped__)
     case = Case(STRIPES, RAGGED, heads=8, dim=64)
     inputs = case.inputs(torch.bfloat16, "cuda")
     assert_as_exact_as_torch(with_gradients(ours(case), *inputs), case, inputs)

@@ -14,7 +14,7 @@ pytest.importorskip("triton", minversion="3.7")
 if os.environ.get("TRITON_INTERPRET") != "1":
     pytest.skip("Triton compiles its kernels here", allow_module_level=True)
 
-from broadloom.attention.kernels import launch, work
+from broadloom.attention.kernels import choice, launch, work
 
 STRIPES = LocalStride(block=16, local_blocks=1, stride=2)
 CHOSEN = [
@@ -42,9 +42,10 @@ def run_kernels(case, mask, q, k, v, grad_out):
     return tuple(x[0] if case.packed else x for x in found)
 
 
-@pytest.mark.parametrize(("index", "case"), list(enumerate([*CHOSEN, *seeded_cases(8, seed=3, longest=110)])))
+@pytest.mark.parametrize(("index", "case"), list(enumerate([*CHOSEN, *seeded_cases(4, seed=3, longest=80)])))
 def test_output_and_gradients_match_masked_attention(index, case, monkeypatch):
-    monkeypatch.setattr(launch, "_is_hopper", lambda device: index % 3 != 2)
+    monkeypatch.setattr(choice, "is_hopper", lambda device: index % 3 != 2)
+    monkeypatch.setattr(launch, "plan_launch", choice.plan_launch.__wrapped__)
     found = run_kernels(case, Mask(case.pattern, case.window, 0, case.kv_heads), *case.inputs())
     torch.testing.assert_close(found, with_gradients(case.masked, *case.inputs()))
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Kernel = Literal["forward", "queries", "keys", "narrow_keys"]
+Kernel = Literal["forward", "queries", "keys", "narrow_keys", "remote_keys"]
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class Tiling:
     stages: int
     resident: bool = False  # keep the tile's own operands in registers
     registers: int | None = None  # a cap for each thread, so that two programs fit on a multiprocessor
+    specialized: bool = False
     variant: int = 1
     programs: int = 512  # heads are run together until they have this many tiles
 
@@ -52,7 +53,7 @@ _PORTABLE: dict[tuple[Kernel, int], Tiling] = {
 
 def tiling(kernel: Kernel, width: int, *, sparse: bool, hopper: bool) -> Tiling:
     """`narrow_keys` is the keys' kernel under a local window so short that a tall tile would be mostly masked."""
-    width = max(width, 64)
+    width, kernel = max(width, 64), "keys" if kernel == "remote_keys" else kernel
     if hopper and width <= 128:
         return _HOPPER[kernel, width, sparse]
     return _PORTABLE["keys" if kernel == "narrow_keys" else kernel, width]

@@ -1,10 +1,12 @@
-"""What all kernels share: how a program finds its work, loads and stores rows, and reads the pattern."""
+"""What all kernels share: how a program finds its work, and loads and stores rows."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import triton
 import triton.language as tl
+
+Kind = Literal["dense", "stripes", "table"]
 
 FAR = tl.constexpr(1 << 27)  # more tokens than any document has, while a few multiples still fit in 32 bits
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -14,7 +16,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 class Shape:
     """What a kernel is compiled for."""
 
-    kind: Literal["dense", "stripes", "table"]
+    kind: Kind
     block: int  # the pattern's
     dim: int
     width: int  # dim, padded to a power of two
@@ -22,9 +24,12 @@ class Shape:
     stack: int  # query heads in one tile of queries
     rows: int  # of the tile that a program owns
     step: int  # rows of the other side that each turn of its loop reads
+    remote: bool  # a tile's keys are remote ones, and it walks the queries beyond their local window
     descriptors: bool  # the loop reads through the tensor memory accelerator
+    stages: int  # steps that are loaded ahead
+    registers: int | None
+    resident: bool
     variant: int
-    resident: bool  # the tile's own operands stay in registers, not in shared memory
 
 
 class View(NamedTuple):
@@ -37,7 +42,7 @@ class View(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """What the keys' kernels need of each query, as fp32 [heads, 2, columns], zero between the documents.
+    """What the keys' kernels need of each query, as fp32 [heads * 2, columns], zero between the documents.
 
     A head's first row holds the log-sum-exp in base 2, and its second `sum(out * grad_out)`.
     """
@@ -46,126 +51,115 @@ class Statistics(NamedTuple):
     columns: int
 
 
+class Job(NamedTuple):
+    """A launch's work and mask."""
+
+    work_list: tl.tensor
+    pattern: tl.tensor  # the heads' stripes, or a block table; a dense kernel doesn't read it
+    tiles: int  # rows of the list
+    heads: int  # each tile is worked for this many KV heads, or stacks of query heads
+    together: int
+    window: int
+    tokens: int  # in q
+    cached: int  # keys before the first query
+    segment: int  # queries that one tile of remote keys walks
+    scale: float
+
+
+def seal_job(job: Job) -> Job:
+    """Triton compiles anew when an integer in a tuple becomes 1 or a multiple of 16, which 4n + 2 never is."""
+    return Job(*(4 * field + 2 if isinstance(field, int) else field for field in job))  # type: ignore[arg-type]
+
+
+@triton.jit
+def open_job(sealed: Job) -> Job:
+    tiles, heads, together, window = sealed.tiles >> 2, sealed.heads >> 2, sealed.together >> 2, sealed.window >> 2
+    tokens, cached, segment = sealed.tokens >> 2, sealed.cached >> 2, sealed.segment >> 2
+    return Job(sealed.work_list, sealed.pattern, tiles, heads, together, window, tokens, cached, segment, sealed.scale)
+
+
 class Work(NamedTuple):
-    """A program's tile: a row of a work list, and a head."""
+    """A row of a work list, and a head."""
 
     batch: tl.tensor
     start: tl.tensor  # the document's first token
     length: tl.tensor  # the document's, or 0 where the list is padded
     aligned_start: tl.tensor  # the document's first column in the statistics, a multiple of 16
-    first: tl.tensor  # the tile's first position in the document
+    first: tl.tensor  # the tile's first position in the document, or among its remote keys
+    segment: tl.tensor  # only for remote keys
+    sums: tl.tensor  # only for remote keys: where the tile's partial sums go
     head: tl.tensor
 
 
-class Stripes(NamedTuple):
-    """One head's `LocalStride`, in blocks. Its remote blocks, the sinks and then the stripe, are numbered by slot."""
-
-    local_blocks: tl.tensor
-    sinks: tl.tensor
-    first_stripe: tl.tensor  # the first after the sinks
-    stride: tl.tensor
-
-
 @triton.jit
-def work_row(work: tl.tensor, together: int, COLUMNS: tl.constexpr) -> tuple[Work, tl.tensor]:
-    """The program's work, and a pointer to its row's further columns.
+def work_item(job: Job, item: tl.tensor, S: tl.constexpr) -> Work:
+    """Items walk the list, heaviest tile first, for `together` heads at once, and then for the next heads.
 
-    The grid's first axis walks the list, heaviest tile first, for `together` heads at once. The second moves on to
-    the next heads, so that the programs in flight read few heads and find them in the L2 cache.
+    So the programs in flight read few heads, and find them in the L2 cache.
     """
-    row = work + tl.program_id(0) // together * COLUMNS
-    head = tl.program_id(1) * together + tl.program_id(0) % together
-    return Work(tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3), tl.load(row + 4), head), row + 5
+    section = job.tiles * job.together
+    head = item // section * job.together + item % job.together
+    row = job.work_list + item % section // job.together * (7 if S.remote else 5)
+    segment = tl.load(row + 5) if S.remote else 0
+    sums = tl.load(row + 6) if S.remote else 0
+    return Work(
+        tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3), tl.load(row + 4), segment, sums, head
+    )
+
+
+class Rows(NamedTuple):
+    """Rows of a `View`. Tokens and validity are vectors, and the heads may be."""
+
+    batch: tl.tensor
+    tokens: tl.tensor
+    heads: tl.tensor
+    valid: tl.tensor
 
 
 @triton.jit
-def row_pointers(view: View, batch: tl.tensor, tokens: tl.tensor, heads: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    rows = batch.to(tl.int64) * view.batch_stride + tokens.to(tl.int64) * view.token_stride
-    rows += heads.to(tl.int64) * view.head_stride
-    return view.pointer + rows[:, None] + tl.arange(0, S.width)[None, :]
-
-
-@triton.jit
-def row_mask(valid: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    mask = valid[:, None]
+def row_pointers(view: View, rows: Rows, columns: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The pointers, and their mask."""
+    offsets = rows.batch.to(tl.int64) * view.batch_stride + rows.tokens.to(tl.int64) * view.token_stride
+    offsets += rows.heads.to(tl.int64) * view.head_stride
+    mask = rows.valid[:, None]
     if S.width != S.dim:
-        mask &= tl.arange(0, S.width)[None, :] < S.dim
-    return mask
+        mask &= columns[None, :] < S.dim
+    return view.pointer + offsets[:, None] + columns[None, :], mask
 
 
 @triton.jit
-def load_rows(
-    view: View, batch: tl.tensor, tokens: tl.tensor, heads: tl.tensor, valid: tl.tensor, S: tl.constexpr
-) -> tl.tensor:
-    return tl.load(row_pointers(view, batch, tokens, heads, S), mask=row_mask(valid, S), other=0.0)
+def load_rows(view: View, rows: Rows, S: tl.constexpr) -> tl.tensor:
+    pointers, mask = row_pointers(view, rows, tl.arange(0, S.width), S)
+    return tl.load(pointers, mask=mask, other=0.0)
 
 
 @triton.jit
-def store_rows(
-    view: View,
-    batch: tl.tensor,
-    tokens: tl.tensor,
-    heads: tl.tensor,
-    valid: tl.tensor,
-    rows: tl.tensor,
-    S: tl.constexpr,
-) -> None:
-    pointers = row_pointers(view, batch, tokens, heads, S)
-    tl.store(pointers, rows.to(view.pointer.dtype.element_ty), mask=row_mask(valid, S))
+def store_rows(view: View, rows: Rows, values: tl.tensor, S: tl.constexpr) -> None:
+    pointers, mask = row_pointers(view, rows, tl.arange(0, S.width), S)
+    tl.store(pointers, values.to(view.pointer.dtype.element_ty), mask=mask)
 
 
 @triton.jit
-def as_operand(rows: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """Triton multiplies a loaded tile from shared memory and a computed one from registers, so this computes a copy."""
-    if S.resident:
-        rows = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [rows], rows.dtype, is_pure=True, pack=2)
-    return rows
+def document_rows(work: Work, positions: tl.tensor, head: tl.tensor) -> Rows:
+    return Rows(work.batch, work.start + positions, head, positions < work.length)
 
 
 @triton.jit
 def load_step(source: View, work: Work, position: tl.tensor, head: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """The loop's next [step, width] rows. A descriptor reads on past the document's end, and the mask hides that."""
     if S.descriptors:
-        rows = source.load([work.batch, head, work.start + position, 0]).reshape(S.step, S.width)
+        values = source.load([work.batch, head, work.start + position, 0]).reshape(S.step, S.width)
     else:
-        positions = position + tl.arange(0, S.step)
-        rows = load_rows(source, work.batch, work.start + positions, head, positions < work.length, S)
-    return rows
+        values = load_rows(source, document_rows(work, position + tl.arange(0, S.step), head), S)
+    return values
 
 
 @triton.jit
-def hide_outside(scores: tl.tensor, start: tl.tensor, stop: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """Keeps each row's columns from `start` up to `stop`. Unsigned, one comparison tests both ends."""
-    past_start = (tl.arange(0, S.step)[None, :] - start[:, None]).to(tl.uint32)
-    return tl.where(past_start < tl.maximum(stop - start, 0).to(tl.uint32)[:, None], scores, -float("inf"))
+def statistics_row(statistics: Statistics, head: tl.tensor) -> tl.tensor:
+    return statistics.pointer + (2 * head).to(tl.int64) * statistics.columns
 
 
 @triton.jit
-def head_stripes(pattern: tl.tensor, kv_head: tl.tensor) -> Stripes:
-    row = pattern + 4 * kv_head
-    return Stripes(tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3))
-
-
-@triton.jit
-def slots_before(stripes: Stripes, block: tl.tensor) -> tl.tensor:
-    return tl.minimum(block, stripes.sinks) + tl.cdiv(tl.maximum(block - stripes.first_stripe, 0), stripes.stride)
-
-
-@triton.jit
-def remote_position(stripes: Stripes, index: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """Where the token with this index among the head's remote tokens lies in its document."""
-    slot = index // S.block
-    block = tl.where(slot < stripes.sinks, slot, stripes.first_stripe + (slot - stripes.sinks) * stripes.stride)
-    return block * S.block + index % S.block
-
-
-@triton.jit
-def table_span(table: tl.tensor, kv_head: tl.tensor, block: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Where this block's rising list of partner blocks starts and stops in a `BlockPattern`'s table."""
-    bounds = table + tl.load(table + kv_head) + block
-    return tl.load(bounds), tl.load(bounds + 1)
-
-
-@triton.jit
-def listed_position(entries: tl.tensor, step: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    return tl.load(entries + step // (S.block // S.step)) * S.block + step % (S.block // S.step) * S.step
+def partial_sums(partials: tl.tensor, job: Job, index: tl.tensor, head: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """The first of a tile's two sums, in a buffer of [tiles and segments, kv heads, 2, rows, width]."""
+    return partials + (index * job.heads + head).to(tl.int64) * (2 * S.rows * S.width)

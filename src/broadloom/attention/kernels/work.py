@@ -79,7 +79,7 @@ class Documents:
         first_part = (tiles * segments).cumsum(0) - tiles * segments
 
         rows, index = self._expand(tiles, most, first_part, segments)
-        by_tile = torch.cat([rows[:, :4], torch.stack([index * size, rows[:, 4] + index * rows[:, 5]], dim=1)], dim=1)
+        by_tile = torch.column_stack([rows[:, :4], index * size, index * 0, rows[:, 4] + index * rows[:, 5]])
 
         rows, index = self._expand(tiles * segments, most_parts, first_part, segments.clamp(min=1))
         first, part = index // rows[:, 5] * size, index % rows[:, 5]
