@@ -130,7 +130,7 @@ def test_changed_data_is_refused_but_moved_data_is_not(run, unbroken):
 
 def test_another_pretrained_model_is_refused_but_a_moved_one_is_not(run, tmp_path):
     tuned = train(tmp_path / "tuned", f"model.pretrained={run / 'model'}", STOP_AT_ONCE)
-    with pytest.raises(BroadloomError, match=r"model\.pretrained: .* these are other weights"):
+    with pytest.raises(BroadloomError, match=r"model\.pretrained: these are other weights"):
         train(tuned, f"model.pretrained={run / 'checkpoints/step-000002'}")
     moved = (run / "model").rename(tmp_path / "moved")
     assert saved_steps(train(tuned, f"model.pretrained={moved}"))[-1] == 4

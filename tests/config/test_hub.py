@@ -66,8 +66,7 @@ def test_json_as_windows_saves_it(tmp_path, encoding):
     ],
     ids=["comma", "list", "latin-1", "deep", "very deep", "large"],
 )
-def test_bad_json_gets_one_message(tmp_path, monkeypatch, content, message):
-    monkeypatch.setattr(jsonfile, "MAX_BYTES", 200_000)
+def test_bad_json_gets_one_message(tmp_path, content, message):
     (tmp_path / "a.json").write_bytes(content)
     with pytest.raises(BroadloomError, match=message):
-        jsonfile.read_json(tmp_path / "a.json")
+        jsonfile.read_json(tmp_path / "a.json", max_bytes=200_000)

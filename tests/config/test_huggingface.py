@@ -70,7 +70,7 @@ def test_a_rope_override_wins_over_either_spelling(resolve, override, expected):
     ("stored", "message"),
     [
         ({"model_type": "gpt2"}, "model_type: 'gpt2' isn't supported.*qwen3"),
-        ({"hidden_act": "relu"}, "hidden_act: relu"),
+        ({"hidden_act": "relu"}, "hidden_act: 'relu'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config.*unquantised"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),

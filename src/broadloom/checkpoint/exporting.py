@@ -95,7 +95,8 @@ def _write_files(checkpoint: Checkpoint, folder: Path, dtype: Dtype | None) -> l
 
 
 def _write_weights(folder: Path, parameters: tuple[Parameter, ...], weights: WeightSource, dtype: torch.dtype) -> None:
-    shards, index = _shards(parameters, dtype), {}
+    shards = _shards(parameters, dtype)
+    index: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = WEIGHTS if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         planned = [Planned(parameter.name, parameter.shape, dtype) for parameter in shard]

@@ -3,13 +3,15 @@
 import json
 import math
 import zlib
+from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError, model_validator
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from broadloom.checkpoint.files import Checksum, write_text
-from broadloom.config.hub import MANIFEST, is_inside
+from broadloom.config.hub import MANIFEST, MANIFEST_BYTES, is_inside
 from broadloom.config.jsonfile import read_json
 from broadloom.config.schema import LoraConfig, Precision
 from broadloom.engine.pieces import Quantity
@@ -18,7 +20,9 @@ from broadloom.plan.layout import Box
 
 FORMAT_VERSION = 1
 MOMENTS: tuple[Quantity, ...] = ("exp_avg", "exp_avg_sq")
+_SEAL = '"crc32": '  # the last key, whose value covers all bytes before it
 
+Index = Annotated[int, Field(ge=0, lt=2**31)]
 Content = Quantity | Literal["frozen"]  # each rank writes one file of each
 
 
@@ -26,40 +30,31 @@ class DamageError(BroadloomError):
     """A checkpoint isn't as it was written."""
 
 
-class Part(NamedTuple):
-    """A box of a parameter, and the rank whose files hold it."""
-
-    rank: NonNegativeInt
-    first_row: NonNegativeInt
-    end_row: PositiveInt
-    first_column: NonNegativeInt
-    end_column: PositiveInt
-
-    @classmethod
-    def of(cls, rank: int, box: Box) -> "Part":
-        return cls(rank, box.rows.start, box.rows.stop, box.columns.start, box.columns.stop)
-
-    @property
-    def box(self) -> Box:
-        return Box(range(self.first_row, self.end_row), range(self.first_column, self.end_column))
-
-
 class StoredParameter(BaseModel):
-    shape: tuple[PositiveInt] | tuple[PositiveInt, PositiveInt]
+    shape: tuple[Index] | tuple[Index, Index]
     frozen: bool
-    parts: list[Part]
+    # The rank whose files hold a box, and its top, bottom, left and right. A large job has 100,000s of these.
+    parts: list[tuple[Index, Index, Index, Index, Index]]
 
     @property
     def contents(self) -> tuple[Content, ...]:
         return ("frozen",) if self.frozen else ("weight", *MOMENTS)
 
-    @model_validator(mode="after")
-    def _check_cover(self) -> Self:
+    def parts_in(self, box: Box) -> Iterator[tuple[int, Box]]:
+        """The stored boxes that overlap `box`, each with its rank."""
+        rows, columns = box.rows, box.columns
+        for rank, top, bottom, left, right in self.parts if box.size else ():
+            if top < rows.stop and bottom > rows.start and left < columns.stop and right > columns.start:
+                yield rank, Box(range(top, bottom), range(left, right))
+
+    def is_covered(self) -> bool:
         rows, columns = self.shape[0], math.prod(self.shape[1:])
-        inside = all(part.end_row <= rows and part.end_column <= columns for part in self.parts)
-        if not inside or sum(part.box.size for part in self.parts) != rows * columns:
-            raise ValueError("its parts don't cover it")
-        return self
+        sizes = (
+            (bottom - top) * (right - left)
+            for _, top, bottom, left, right in self.parts
+            if top < bottom <= rows and left < right <= columns
+        )
+        return sum(sizes) == rows * columns
 
 
 class Setup(BaseModel):
@@ -82,14 +77,18 @@ class Manifest(BaseModel):
     files: dict[str, Checksum]
     parameters: dict[str, StoredParameter]
 
-    @model_validator(mode="after")
-    def _check_files(self) -> Self:
+    def fault(self) -> str | None:
+        """What a checksum can't rule out in a stranger's manifest."""
         if not all(is_inside(name) and "/" not in name for name in self.files):
-            raise ValueError("it names a file outside its folder")
-        used = {(kind, part.rank) for p in self.parameters.values() for kind in p.contents for part in p.parts}
+            return "names a file outside its folder"
+        used: set[tuple[Content, int]] = set()
+        for name, parameter in self.parameters.items():
+            if not parameter.is_covered():
+                return f"has parts that don't cover {name}"
+            used.update(product(parameter.contents, {part[0] for part in parameter.parts}))
         if not {"config.json", *(file_name(*each) for each in used)} <= set(self.files):
-            raise ValueError("it has no checksum for one of its files")
-        return self
+            return "has no checksum for one of its files"
+        return None
 
     @property
     def model_files(self) -> list[str]:
@@ -99,7 +98,8 @@ class Manifest(BaseModel):
     @property
     def fingerprint(self) -> str:
         """Changes when the model does."""
-        return f"{_crc([self.files[name] for name in sorted(self.model_files)]):08x}"
+        checksums = json.dumps([self.files[name] for name in sorted(self.model_files)])
+        return f"{zlib.crc32(checksums.encode()):08x}"
 
 
 def file_name(content: Content, rank: int) -> str:
@@ -111,10 +111,12 @@ def tensor_name(parameter: str, box: Box) -> str:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    body = manifest.model_dump(mode="json")
-    # A line for each key: it can be read by eye, and a thousand ranks don't make a million lines.
-    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in (body | {"crc32": _crc(body)}).items())
-    write_text(folder / MANIFEST, "{\n" + ",\n".join(lines) + "\n}\n")
+    # A line for each key and parameter: it can be read by eye, and no long call keeps the training thread waiting.
+    head = manifest.model_dump(mode="json", exclude={"parameters"})
+    keys = "".join(f"{json.dumps(key)}: {json.dumps(value)},\n" for key, value in head.items())
+    parameters = ",\n".join(f"  {json.dumps(n)}: {p.model_dump_json()}" for n, p in manifest.parameters.items())
+    text = f'{{\n{keys}"parameters": {{\n{parameters}\n}},\n'
+    write_text(folder / MANIFEST, f"{text}{_SEAL}{zlib.crc32(text.encode())}\n}}\n")
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -123,7 +125,7 @@ def read_manifest(folder: Path) -> Manifest:
         raise DamageError(f"{path} is missing.")
     path.open("rb").close()  # a file that we may not read isn't damaged, so that error isn't caught below
     try:
-        body = read_json(path)
+        body = read_json(path, MANIFEST_BYTES)
     except BroadloomError as error:
         raise DamageError(str(error)) from None
     version = body.get("format_version")
@@ -131,14 +133,13 @@ def read_manifest(folder: Path) -> Manifest:
         raise BroadloomError(
             f"{path} has format version {version}, and this Broadloom reads up to {FORMAT_VERSION}. Upgrade Broadloom."
         )
-    if body.pop("crc32", None) != _crc(body):
+    if body.get("crc32") != zlib.crc32(path.read_bytes().rpartition(_SEAL.encode())[0]):
         raise DamageError(f"{path} doesn't match its checksum.")
     try:
-        return Manifest.model_validate(body)
+        manifest = Manifest.model_validate(body)
     except ValidationError as errors:
         first = errors.errors()[0]
-        raise DamageError(f"{path} isn't a manifest: {'.'.join(map(str, first['loc']))} {first['msg']}.") from None
-
-
-def _crc(value: Any) -> int:
-    return zlib.crc32(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
+        raise DamageError(f"{path} isn't a manifest: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
+    if fault := manifest.fault():
+        raise DamageError(f"{path} {fault}.")
+    return manifest

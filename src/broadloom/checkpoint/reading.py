@@ -1,7 +1,7 @@
 """Finds a whole checkpoint, and reads any box out of it, whatever layout wrote it."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from broadloom.checkpoint.agreement import on_every_rank, on_first_rank
-from broadloom.checkpoint.files import checksum
+from broadloom.checkpoint.files import Checksum, checksum
 from broadloom.checkpoint.manifest import DamageError, file_name, read_manifest, tensor_name
 from broadloom.comm.group import ALONE, Group
 from broadloom.config.hub import MANIFEST, WEIGHTS, WEIGHTS_INDEX, checkpoint_folders, is_run_folder
@@ -30,19 +30,11 @@ class Checkpoint:
         self._files: dict[str, Any] = {}
 
     def verify(self, names: Sequence[str]) -> None:
-        self.verify_sizes(names)
+        verify_sizes(self.folder, {name: self.manifest.files[name] for name in names})
         with ThreadPoolExecutor(4) as pool:
             for name, found in zip(names, pool.map(checksum, (self.folder / name for name in names)), strict=True):
                 if found != self.manifest.files[name]:
                     raise DamageError(f"{self.folder / name} doesn't match its checksum.")
-
-    def verify_sizes(self, names: Iterable[str]) -> None:
-        for name in names:
-            path, expected = self.folder / name, self.manifest.files[name].size
-            if not path.is_file():
-                raise DamageError(f"{path} is missing.")
-            if (size := path.stat().st_size) != expected:
-                raise DamageError(f"{path} has {size:,} bytes instead of {expected:,}.")
 
     def restore(self, pieces: Iterable[Piece]) -> None:
         for piece in pieces:
@@ -52,12 +44,10 @@ class Checkpoint:
     @torch.no_grad()
     def read_into(self, target: Tensor, name: str, box: Box, quantity: Quantity = "weight") -> Tensor:
         parameter = self.manifest.parameters[name]
-        for part in parameter.parts:
-            stored = part.box
+        for rank, stored in parameter.parts_in(box):
             shared = Box(_overlap(box.rows, stored.rows), _overlap(box.columns, stored.columns))
-            if shared.size:
-                file = file_name("frozen" if parameter.frozen else quantity, part.rank)
-                target[_within(box, shared)].copy_(self._tensor(file, name, stored)[_within(stored, shared)])
+            file = file_name("frozen" if parameter.frozen else quantity, rank)
+            target[_within(box, shared)].copy_(self._tensor(file, name, stored)[_within(stored, shared)])
         return target
 
     def _tensor(self, file: str, name: str, box: Box) -> Any:
@@ -77,6 +67,14 @@ class Search(NamedTuple):
     damaged: list[Path]  # the newer ones that were passed over
 
 
+def verify_sizes(folder: Path, files: Mapping[str, Checksum]) -> None:
+    for name, expected in files.items():
+        if not (path := folder / name).is_file():
+            raise DamageError(f"{path} is missing.")
+        if (size := path.stat().st_size) != expected.size:
+            raise DamageError(f"{path} has {size:,} bytes instead of {expected.size:,}.")
+
+
 def is_checkpoint(path: Path) -> bool:
     is_export = (path / WEIGHTS).exists() or (path / WEIGHTS_INDEX).exists()
     return not is_export and ((path / MANIFEST).exists() or any(path.glob("weight-?????.safetensors")))
@@ -87,6 +85,14 @@ def find_checkpoint(path: Path, host: Group = ALONE, moments: bool = False) -> C
     if is_checkpoint(path):
         return _first_whole([path], host, moments).whole
     return search_run(path, host, moments).whole if is_run_folder(path) else None
+
+
+def require_checkpoint(path: Path, host: Group = ALONE, moments: bool = False) -> Checkpoint:
+    if checkpoint := find_checkpoint(path, host, moments):
+        return checkpoint
+    if is_run_folder(path):
+        raise BroadloomError(f"The run in {path} has no checkpoint. Let it train until it has saved one.")
+    raise BroadloomError(f"{path} is neither a run folder nor a checkpoint, such as RUN/checkpoints/step-000100.")
 
 
 def search_run(run: Path, host: Group, moments: bool) -> Search:
@@ -126,14 +132,6 @@ def _open_verified(folder: Path, host: Group, moments: bool) -> Checkpoint | str
         return None
 
     return next(filter(None, on_every_rank(host, find_damage)), None) or opened[0]
-
-
-def require_checkpoint(path: Path, host: Group = ALONE, moments: bool = False) -> Checkpoint:
-    if checkpoint := find_checkpoint(path, host, moments):
-        return checkpoint
-    if is_run_folder(path):
-        raise BroadloomError(f"The run in {path} has no checkpoint. Let it train until it has saved one.")
-    raise BroadloomError(f"{path} is neither a run folder nor a checkpoint, such as RUN/checkpoints/step-000100.")
 
 
 def _overlap(one: range, other: range) -> range:

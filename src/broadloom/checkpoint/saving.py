@@ -14,7 +14,7 @@ from typing import Any
 
 from broadloom.checkpoint.agreement import exchange, on_every_rank, on_first_rank
 from broadloom.checkpoint.files import Checksum, checksum, publish, sync
-from broadloom.checkpoint.manifest import Manifest, Part, Setup, StoredParameter, file_name, write_manifest
+from broadloom.checkpoint.manifest import Manifest, Setup, StoredParameter, file_name, write_manifest
 from broadloom.checkpoint.retention import Retention
 from broadloom.checkpoint.snapshot import Snapshot
 from broadloom.comm.group import Group
@@ -147,11 +147,13 @@ class Saver:
             parameters=self._parameters,
         )
         write_manifest(partial, manifest)
-        publish(partial, destination.retention.folder(step))
+        publish(partial, folder := destination.retention.folder(step))
+        destination.retention.remember(folder, manifest)
 
 
 def _gather_parameters(pieces: Sequence[Piece], group: Group) -> dict[str, StoredParameter]:
-    own = [(p.parameter, Part.of(group.rank, p.box)) for p in pieces if p.primary]
+    boxes = [(piece.parameter, piece.box.rows, piece.box.columns) for piece in pieces if piece.primary]
+    own = [(p, (group.rank, rows.start, rows.stop, columns.start, columns.stop)) for p, rows, columns in boxes]
     ranks = exchange(group, [(parameter.name, parameter.shape, parameter.frozen, part) for parameter, part in own])
     entries: dict[str, dict[str, Any]] = {}
     for name, shape, frozen, part in (piece for rank in ranks for piece in rank if group.rank == 0):

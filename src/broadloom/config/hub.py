@@ -11,6 +11,7 @@ from broadloom.errors import BroadloomError
 
 CHECKPOINTS = "checkpoints"
 MANIFEST = "manifest.json"
+MANIFEST_BYTES = 2**30  # a 70B model sharded over 1,024 ranks has 7 MiB
 EXPORT = "model"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -78,7 +79,7 @@ def _inside_run(run: Path) -> Path:
 def _describes_model(checkpoint: Path) -> bool:
     """Whether its config.json and tokenizer files are whole. Whoever reads the weights checks and reports the rest."""
     try:
-        files = read_json(checkpoint / MANIFEST)["files"]
+        files = read_json(checkpoint / MANIFEST, MANIFEST_BYTES)["files"]
         paths = [checkpoint / name for name in files if is_inside(name) and not name.endswith(".safetensors")]
         return all(path.is_file() and zlib.crc32(path.read_bytes()) == files[path.name][1] for path in paths)
     except (BroadloomError, LookupError, TypeError):

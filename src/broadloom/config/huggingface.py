@@ -161,7 +161,7 @@ def _architecture(config: Mapping[str, Any]) -> Architecture:
         source=dict(config),
     )
     if settings.hidden_act not in (activations := families.ACTIVATIONS[architecture.activation]):
-        raise ConfigError("hidden_act", f"{settings.hidden_act} isn't supported. This family uses {activations[0]}.")
+        raise ConfigError("hidden_act", f"{settings.hidden_act!r} isn't supported. This family uses {activations[0]}.")
     if config.get("layer_types") not in (None, _layer_types(architecture)):
         raise ConfigError("layer_types", f"a {architecture.model_type} model with these settings can't follow it.")
     return architecture

@@ -6,21 +6,20 @@ from typing import Any
 
 from broadloom.errors import BroadloomError
 
-MAX_BYTES = 2**26  # the weights index of a trillion-parameter model has about 15 MiB
+MAX_BYTES = 2**26
 MAX_DEPTH = 32
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, max_bytes: int = MAX_BYTES) -> dict[str, Any]:
     """The object that a file holds."""
     if path.exists() and not path.is_file():
         raise BroadloomError(f"{path} should be a JSON file, but isn't a file.")
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+        if path.stat().st_size > max_bytes:
+            raise BroadloomError(f"{path} is larger than {max_bytes >> 20} MiB. Is this the right file?")
+        content = path.read_bytes()
     except OSError as error:
         raise BroadloomError(f"{path}: can't be read: {error.strerror}.") from None
-    if len(content) > MAX_BYTES:
-        raise BroadloomError(f"{path} is larger than {MAX_BYTES >> 20} MiB. Is this the right file?")
     try:
         value = json.loads(content)
     except json.JSONDecodeError as error:
@@ -42,5 +41,5 @@ def _is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH):
         children = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [child for group in children for child in group if isinstance(child, dict | list)]
+        level = [child for group in children for child in group if type(child) in (dict, list)]
     return bool(level)
