@@ -46,6 +46,7 @@ spec:
             - run.yaml
           env:
             - {name: BROADLOOM_CACHE, value: /training/cache}
+            - {name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT, value: "280"}
           resources:
             limits:
               nvidia.com/gpu: 8

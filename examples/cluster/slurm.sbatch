@@ -15,6 +15,7 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -euo pipefail
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=540  # seconds for the last save; older versions of torch always allow 30
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 

@@ -110,6 +110,19 @@ def test_a_signal_saves_the_step_and_a_second_run_is_kept_out(ranks, number):
     assert f"Stopped by a signal. The same command goes on from step {len(rows())}." in job.stderr
 
 
+@pytest.mark.gpu
+def test_on_a_gpu_a_run_stops_on_two_ranks_and_resumes_on_one():
+    command = ["train", "run.yaml", *ENDLESS, "training.device=cuda", "model.architecture.head_dim=64"]
+    with start(*command, "--ranks", 2) as job:
+        job.wait_until(lambda: len(rows()) >= 3)
+        os.kill(job.process.pid, signal.SIGTERM)
+        assert job.wait().status == 0, job.stderr
+    (stopped,) = checkpoints()
+    run(*command, f"training.steps={stopped + 10}", "logging.profile_steps=" + str(stopped + 5))
+    assert [row["step"] for row in rows()] == list(range(1, stopped + 11))
+    assert rows()[-1]["loss"] < rows()[0]["loss"] and all(row["memory_reserved"] for row in rows())
+
+
 def test_the_time_limit_saves_and_the_same_command_goes_on():
     for step in (1, 2):
         assert "Stopped by the time limit" in run("train", "run.yaml", "training.time_limit_minutes=1e-9").stderr

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from broadloom.config import dump_config, load_config, open_config
 from broadloom.config.keys import all_keys
+from broadloom.config.loading import load_source
 from broadloom.errors import BroadloomError, ConfigError
 
 BASE = """\
@@ -138,6 +139,13 @@ def test_overrides_win_and_are_typed(write):
 )
 def test_a_bad_override(write, override, expected):
     assert expected in message(write(BASE), [override])
+
+
+def test_a_source_on_the_command_line():
+    assert load_source("*.txt").path == "*.txt"
+    assert load_source("{path: a, fields: {text: question}}").fields == {"text": "question"}
+    with pytest.raises(BroadloomError, match=r"DATA: feilds: unknown key\. Did you mean fields"):
+        load_source("{path: a, feilds: {}}")
 
 
 def test_a_later_error_gets_the_line(write):

@@ -8,6 +8,12 @@ from typing import Annotated, Any
 import typer
 
 
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise typer.BadParameter("it is empty.")
+    return text
+
+
 class DeviceName(StrEnum):
     cpu = "cpu"
     cuda = "cuda"
@@ -25,7 +31,9 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="KEY=VALUE", help="Settings that win over the file's, such as optimizer.lr=1e-4."),
 ]
-ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name, a Hugging Face folder or a run folder.")]
+ModelName = Annotated[
+    str, typer.Argument(metavar="MODEL", callback=_not_blank, help="A hub name, a Hugging Face folder or a run folder.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 
 

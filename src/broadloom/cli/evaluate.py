@@ -16,7 +16,7 @@ class Scored(StrEnum):
 
 def evaluate(
     model: ModelName,
-    data: Annotated[str, typer.Argument(metavar="DATA", help="A file, a folder or a glob.")],
+    data: Annotated[str, typer.Argument(metavar="DATA", help="A path, or a source such as {path: a, format: chat}.")],
     objective: Annotated[Scored, typer.Option(help="Score every token, or only the answers.")] = Scored.pretrain,
     sequence_length: Annotated[int | None, typer.Option(min=2, help="Tokens in a packed row.")] = None,
     as_json: AsJson = False,

@@ -67,8 +67,6 @@ def _join(kind: str | None, timeout: timedelta) -> Iterator[Connection]:
         assert dist.group.WORLD is not None
         host = dist.new_group(backend="gloo", timeout=timeout)
         yield Connection(device, Group.of(dist.group.WORLD), Group.of(host))
-        dist.barrier(host)
-    dist.barrier(host)  # rank 0 may serve the store, so it stays until every watchdog has let go
     dist.destroy_process_group()
 
 

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import socket
 import sys
 import threading
@@ -56,7 +57,7 @@ class Watchdog:
         if error is None:
             return
         try:
-            stall = self._read("stall") if isinstance(error, RuntimeError) else None
+            stall = self._read("stall") if re.search("timed out|timeout", str(error), re.IGNORECASE) else None
             own = f"{stall} Then rank {self._rank} gave up: " if stall else f"rank {self._rank} failed: "
             own += summary(error)
             first = self._store.compare_set("failure", "", own).decode()
@@ -78,7 +79,8 @@ class Watchdog:
                 elif time.monotonic() - max(since, self._last_answer) > self._patience:
                     self._call_roll(time.monotonic() - since)
         except dist.DistError as error:
-            logger.warning(f"Rank {self._rank} lost the store, so it can't name a failed rank: {summary(error)}")
+            if not self._closed.wait(_EXIT_GRACE_SECONDS):  # else the rank that served it only finished first
+                logger.warning(f"Rank {self._rank} lost the store, so it can't name a failed rank: {summary(error)}")
 
     def _leave_if_another_failed(self) -> None:
         if (failure := self._read("failure")) and not self._closed.wait(_EXIT_GRACE_SECONDS):

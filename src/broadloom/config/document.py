@@ -151,6 +151,8 @@ def _explain(error: yaml.MarkedYAMLError, origin: str) -> str:
         message += f" ({error.context} on line {error.context_mark.line + 1})"
     if "'\\t'" in message:
         return f"{message}. Indent with spaces, not tabs."
+    if "mapping values" in message:
+        return f"{message}. Check the indentation, and that here and above a plain space follows each key's colon."
     if "alias" in (error.context or "") or "undefined alias" in message:
         return f"{message}. Put a path that starts with * in quotes."
     if "double-quoted" in (error.context or "") and "escape" in message:

@@ -14,7 +14,7 @@ from pydantic_core import ErrorDetails
 from broadloom.config.checks import contradictions, idle_settings
 from broadloom.config.document import KeyPath, parse_scalar, parse_yaml, read_yaml, write_yaml
 from broadloom.config.keys import advice_for_unknown
-from broadloom.config.schema import Config
+from broadloom.config.schema import Config, Source
 from broadloom.errors import BroadloomError, ConfigError
 
 logger = logging.getLogger(__name__)
@@ -46,6 +46,16 @@ def open_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Iterator
         if draft.describe(error) == str(error):
             raise
         raise BroadloomError(draft.describe(error)) from None
+
+
+def load_source(text: str) -> Source:
+    """A source as given on the command line: a path, or its keys in YAML, such as `{path: a, format: chat}`."""
+    values = parse_yaml(text, "DATA").value if text.startswith("{") else {"path": text}
+    try:
+        return Source.model_validate(values)
+    except ValidationError as error:
+        problem = _problems(error.errors(), within=("data", "validation"))[0]
+        raise BroadloomError(f"DATA: {problem}") from None
 
 
 def dump_config(config: Config) -> str:
@@ -136,11 +146,14 @@ def _validate(draft: _Draft) -> Config:
     return config
 
 
-def _problems(details: list[ErrorDetails]) -> list[ConfigError]:
+def _problems(details: list[ErrorDetails], within: KeyPath = ()) -> list[ConfigError]:
     # A misspelt key also leaves the right one missing, which would only repeat the news.
     details = [detail for detail in details if detail["type"] != "missing"] or details
     paths = [tuple(map(str, detail["loc"])) for detail in details]
-    return [ConfigError(".".join(path), _explain(detail, path)) for detail, path in zip(details, paths, strict=True)]
+    return [
+        ConfigError(".".join(path), _explain(detail, within + path))
+        for detail, path in zip(details, paths, strict=True)
+    ]
 
 
 def _explain(detail: ErrorDetails, path: KeyPath) -> str:

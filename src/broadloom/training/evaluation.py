@@ -8,7 +8,8 @@ from broadloom.checkpoint import open_weights
 from broadloom.comm.connect import connect
 from broadloom.comm.world import World
 from broadloom.config.huggingface import resolve_architecture
-from broadloom.config.schema import ModelConfig, Objective, ParallelConfig, Source
+from broadloom.config.loading import load_source
+from broadloom.config.schema import ModelConfig, Objective, ParallelConfig
 from broadloom.data import evaluation_rows
 from broadloom.engine.engine import DTYPES, Engine
 from broadloom.plan.grid import Grid
@@ -52,7 +53,7 @@ def evaluate(model: str, data: str, objective: Objective = "pretrain", sequence_
     tokenizer = load_tokenizer(ModelConfig(pretrained=model))
     architecture = resolve_architecture(ModelConfig(pretrained=model), None)
     length = sequence_length or min(architecture.max_positions, _LONGEST_DEFAULT_ROW)
-    rows = evaluation_rows(Source(path=data), tokenizer, objective, length)
+    rows = evaluation_rows(load_source(data), tokenizer, objective, length)
     parallel, units = ParallelConfig(), declare_units(architecture, freeze=("*",))
     with connect(None, parallel.timeout_minutes) as connection:
         world = World(connection.device, Grid())
