@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+from broadloom.config import load_config
 from broadloom.config.architecture import Architecture
 from broadloom.config.schema import ParallelConfig
 from broadloom.plan import build_schedule, make_grid, place
+from broadloom.plan.job import Job
 from broadloom.plan.parameters import declare_units
 
 TINY = Architecture("llama", 64, 32, 64, layers=4, heads=4, kv_heads=2, head_dim=8)
@@ -19,3 +21,14 @@ def scheduled(architecture=TINY, micro_batches=1, data=2, training=True, recompu
     grid = make_grid(parallel, architecture, data * parallel.pipeline)
     placement = place(architecture, units, parallel, grid, 64, recompute)
     return build_schedule(placement, units, parallel, grid, micro_batches, training), units
+
+
+def job_of(architecture, *overrides, ranks=1, length=4096):
+    config = {
+        "output": "unused",
+        "model": {"architecture": {"model_type": "llama"}},
+        "data": {"train": "unused", "sequence_length": length},
+        "training": {"steps": 1000},
+    }
+    config = load_config(config, overrides)
+    return Job.of(config, architecture, make_grid(config.parallel, architecture, ranks), "bf16")

@@ -28,15 +28,22 @@ class Recomputations(NamedTuple):
     activations: Sequence[bool] = (False, True)
 
 
-def choose(
-    config: Config, architecture: Architecture, grid: Grid, device_name: str, memory_bytes: int
-) -> tuple[int, int]:
-    """The micro-batch size and the number of recomputed layers: the config's, or else the fastest that fit."""
-    training = config.training.model_copy(update={"recompute_activations": bool(config.training.recompute_activations)})
-    config = config.model_copy(update={"training": training})
-    job = Job.of(config, architecture, grid, "fp32" if device_name == "cpu" else "bf16")
-    job = fastest_fit(job, hardware_of(device_name, memory_bytes))
-    return job.micro_batch_size, job.recompute_layers
+class Choice(NamedTuple):
+    """Named as in `training`."""
+
+    micro_batch_size: int
+    recompute_layers: int
+    recompute_activations: bool
+
+
+def choose(config: Config, architecture: Architecture, grid: Grid, device_name: str, memory_bytes: int) -> Choice:
+    """The config's own values, or else the fastest that fit."""
+    job = fastest_fit(_job_on(device_name, config, architecture, grid), hardware_of(device_name, memory_bytes))
+    return Choice(job.micro_batch_size, job.recompute_layers, job.recompute_activations)
+
+
+def _job_on(device_name: str, config: Config, architecture: Architecture, grid: Grid) -> Job:
+    return Job.of(config, architecture, grid, "fp32" if device_name == "cpu" else "bf16")
 
 
 def fastest_fit(job: Job, hardware: Hardware) -> Job:
@@ -97,17 +104,10 @@ def _fastest(job: Job, hardware: Hardware, sizes: list[int], allowed: Recomputat
 
 
 def out_of_memory_advice(
-    config: Config,
-    architecture: Architecture,
-    grid: Grid,
-    device_name: str,
-    memory_bytes: int,
-    micro_batch_size: int,
-    recompute_layers: int,
+    config: Config, architecture: Architecture, grid: Grid, device_name: str, memory_bytes: int, failed: Choice
 ) -> str:
     """What to tell a user whose run has just failed with these settings."""
-    job = Job.of(config, architecture, grid, "fp32" if device_name == "cpu" else "bf16")
-    job = replace(job, micro_batch_size=micro_batch_size, recompute_layers=recompute_layers)
+    job = replace(_job_on(device_name, config, architecture, grid), **failed._asdict())
     hardware, needed = hardware_of(device_name, memory_bytes), peak_memory(job)
     facts = f"With {_settings(job)}, a rank needs about {needed / GIB:.1f} GiB of the {hardware.memory_gib:.1f} GiB."
     if fits(job, hardware):

@@ -109,7 +109,10 @@ class Formulas:
         (weights, gradients), ranks = self._slots, self._ranks
         slots = weights * (cut.slots if variant.zero == 3 else 1) + gradients * (cut.slots if variant.zero >= 2 else 1)
         fixed = (self._state + slots) * cut.blocks * ranks / self._job.architecture.layers + self._head_slots
-        in_flight = {"1f1b": ranks, "depth_first": ranks + (ranks - 1) / variant.loops}
+        in_flight: dict[str, float] = {"1f1b": ranks, "depth_first": ranks + (ranks - 1) / variant.loops}
+        if variant.schedule == "breadth_first":
+            wave = self._wave(variant)
+            in_flight["breadth_first"] = wave - max(0, wave - 2 * ranks + 1) / variant.loops
         blocks = cut.blocks * min(self._count, in_flight.get(variant.schedule or "", self._wave(variant)))
         allowed = (self._usable - fixed - self._kept) / blocks
         if allowed < self._input:

@@ -33,9 +33,9 @@ def order_tasks(
         return tuple(task for wave in waves for task in _sweep(Kind.FORWARD, own, wave))
     match parallel.schedule:
         case "breadth_first":
-            rounds = [_breadth_first(own, wave, turns=own[-1] == stages - 1) for wave in waves]
+            rounds = [_breadth_first(own, wave, ahead=2 * (parallel.pipeline - 1 - rank)) for wave in waves]
         case "gpipe":
-            rounds = [_breadth_first(own, wave, turns=False) for wave in waves]
+            rounds = [_breadth_first(own, wave, ahead=len(wave)) for wave in waves]
         case "1f1b":
             rounds = [_alternate(own, [range(micro_batches)], micro_batches, ahead=parallel.pipeline - 1 - rank)]
         case "depth_first":
@@ -49,15 +49,14 @@ def _sweep(kind: Kind, stages: Iterable[int], wave: range) -> list[Task]:
     return [Task(kind, stage, micro_batch) for stage in stages for micro_batch in wave]
 
 
-def _breadth_first(own: range, wave: range, turns: bool) -> list[Task]:
+def _breadth_first(own: range, wave: range, ahead: int) -> list[Task]:
     """The whole wave through one stage, then the next (Lamy-Poirier, arXiv 2211.05953).
 
-    The model's last stage `turns` each micro-batch around at once. Its forward is the longest, as the head makes its
-    gradients there, and the other ranks would otherwise wait for all of them.
+    Unlike in the paper, a rank's last stage starts on its backwards when its forwards are only `ahead` micro-batches
+    further. Both use the same weights, so this costs no gather, and gradients set out sooner.
     """
-    plain = own[:-1] if turns else own
-    turn = [Task(kind, own[-1], batch) for batch in wave for kind in (Kind.FORWARD, Kind.BACKWARD)] if turns else []
-    return [*_sweep(Kind.FORWARD, plain, wave), *turn, *_sweep(Kind.BACKWARD, reversed(plain), wave)]
+    turn = _alternate(own[-1:], [wave], len(wave), ahead)
+    return [*_sweep(Kind.FORWARD, own[:-1], wave), *turn, *_sweep(Kind.BACKWARD, reversed(own[:-1]), wave)]
 
 
 def _depth_first(own: range, parallel: ParallelConfig, rank: int, micro_batches: int) -> list[Task]:

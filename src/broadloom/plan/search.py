@@ -50,7 +50,7 @@ def search(
         if any(candidate.seconds >= seconds for seconds in ([rival.seconds] if rival else to_beat)):
             continue
         laid_out = _lay_out(candidate)
-        effort += (len(job.model.units) + 2 * len(laid_out.placement.stages)) * len(laid_out.shortened(5).micro_batches)
+        effort += (len(job.model.units) + 2 * len(laid_out.placement.stages)) * len(laid_out.shortened(7).micro_batches)
         if _suits_teacher(laid_out) and (fitted := least_recomputation(laid_out, hardware)):
             found = Found(fitted, time_step(fitted, hardware).seconds)
             best[split] = min(rival or found, found, key=_merit)

@@ -11,12 +11,12 @@ _PARTS = tuple(field.name for field in fields(Timing) if field.name != "spans")
 
 
 def time_step(job: Job, hardware: Hardware, only: int | None = None, record: bool = False) -> Timing:
-    """Periods after the second are alike, so a long step is worked out from two short ones."""
-    if record or job.periods < 6:
+    """Periods after the third are alike, so a long step is worked out from two short ones."""
+    if record or job.periods < 8:
         return _with_teacher(job, hardware, only, record)
-    two, three = (_with_teacher(job.shortened(periods), hardware, only, False) for periods in (2, 3))
-    more = job.periods - 2
-    return Timing(*(getattr(two, part) + more * (getattr(three, part) - getattr(two, part)) for part in _PARTS))
+    three, four = (_with_teacher(job.shortened(periods), hardware, only, False) for periods in (3, 4))
+    more = job.periods - 3
+    return Timing(*(getattr(three, part) + more * (getattr(four, part) - getattr(three, part)) for part in _PARTS))
 
 
 def _with_teacher(job: Job, hardware: Hardware, only: int | None, record: bool) -> Timing:

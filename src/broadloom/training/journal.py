@@ -61,7 +61,7 @@ class Journal:
 
 def record_start(setup: Setup, device: torch.device, done: int, steps: int) -> float:
     """Note this start for the report, and return the time of the run's first."""
-    choices = {key: getattr(setup, key) for key in ("precision", "micro_batch_size", "recompute_layers")}
+    choices = {"precision": setup.precision, **setup.choice._asdict()}
     hardware = device_name(device), memory_bytes(device)
     start = Start(time.time(), done, steps, setup.grid.ranks, *hardware, config_json(setup.architecture), choices)
     with (setup.config.output / STARTS_FILE).open("a+b") as file:

@@ -36,6 +36,8 @@ def _layout(setup: Setup, device: torch.device) -> str:
         parts.append(f"ZeRO-{setup.config.parallel.zero} over {grid.shards}")
     for key in ("micro_batch_size", "recompute_layers"):
         parts.append(f"{key} {getattr(setup, key)}" + " (picked)" * (getattr(training, key) is None))
+    if setup.recompute_activations:
+        parts.append("recompute_activations" + " (picked)" * (training.recompute_activations is None))
     return ", ".join(parts)
 
 

@@ -1,6 +1,8 @@
 """A config with every choice made: the grid, the precision, the micro-batch and the recomputation."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -11,9 +13,9 @@ from broadloom.comm.world import World, form_world
 from broadloom.config.architecture import Architecture
 from broadloom.config.schema import Config, Precision
 from broadloom.engine.engine import DTYPES, Engine
-from broadloom.errors import ConfigError
+from broadloom.errors import BroadloomError, ConfigError
 from broadloom.ops.float8 import MULTIPLE
-from broadloom.plan.choice import choose
+from broadloom.plan.choice import Choice, choose, out_of_memory_advice
 from broadloom.plan.feasibility import make_grid
 from broadloom.plan.grid import Grid
 from broadloom.plan.layout import lay_out
@@ -30,6 +32,11 @@ class Setup:
     precision: Precision
     micro_batch_size: int
     recompute_layers: int
+    recompute_activations: bool
+
+    @property
+    def choice(self) -> Choice:
+        return Choice(self.micro_batch_size, self.recompute_layers, self.recompute_activations)
 
     def world(self, connection: Connection) -> World:
         """Every rank calls this together."""
@@ -49,7 +56,7 @@ class Setup:
             DTYPES[self.precision],
             config.model.lora,
             float8=self.precision == "fp8",
-            recompute_activations=bool(config.training.recompute_activations),
+            recompute_activations=self.recompute_activations,
         )
 
 
@@ -64,8 +71,19 @@ def make_setup(config: Config, architecture: Architecture, connection: Connectio
     if precision == "fp8":
         _check_float8(config, units, grid, device)
     least_memory = -int(connection.host.max(torch.tensor([-memory_bytes(device)])))
-    micro_batch_size, recompute_layers = choose(config, architecture, grid, device_name(device), least_memory)
-    return Setup(config, architecture, units, grid, precision, micro_batch_size, recompute_layers)
+    choice = choose(config, architecture, grid, device_name(device), least_memory)
+    return Setup(config, architecture, units, grid, precision, *choice)
+
+
+@contextmanager
+def naming_what_fits(setup: Setup, device: torch.device) -> Iterator[None]:
+    """Turns running out of device memory into settings that would fit."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        machine = device_name(device), memory_bytes(device)
+        advice = out_of_memory_advice(setup.config, setup.architecture, setup.grid, *machine, setup.choice)
+        raise BroadloomError(f"{str(error).partition(' Including')[0]}\n{advice}") from None
 
 
 def default_precision(device: torch.device) -> Precision:

@@ -21,7 +21,7 @@ from broadloom.text import load_tokenizer
 from broadloom.training.notices import announce
 from broadloom.training.objectives import Distillation, NextToken, Objective, Preference
 from broadloom.training.reference import reference_table
-from broadloom.training.setup import Setup, make_setup
+from broadloom.training.setup import Setup, make_setup, naming_what_fits
 from broadloom.training.task import Task
 from broadloom.training.teacher import check_teacher, load_teacher
 from broadloom.training.trainer import Trainer
@@ -39,7 +39,7 @@ class Job:
     def extra(self) -> dict[str, Any]:
         """What a checkpoint holds beside the pieces."""
         setup = self.trainer.setup
-        choices = {"micro_batch_size": setup.micro_batch_size, "recompute_layers": setup.recompute_layers}
+        choices = setup.choice._asdict()
         return {"updates": int(self.trainer.optimizer.updates), "choices": choices, "chosen_for": _chosen_for(setup)}
 
 
@@ -62,7 +62,8 @@ def open_run(config: Config, connection: Connection) -> Iterator[tuple[Run, Job 
         run.begin(data=data.train.fingerprint, steps=steps, precision=setup.precision)
         if run.extra.get("chosen_for") == _chosen_for(setup):
             setup = replace(setup, **run.extra["choices"])
-        yield run, None if run.finished else _start(setup, connection, run, data, teacher, steps)
+        with naming_what_fits(setup, connection.device):
+            yield run, None if run.finished else _start(setup, connection, run, data, teacher, steps)
 
 
 def _start(
@@ -108,5 +109,5 @@ def _objectives(
 def _chosen_for(setup: Setup) -> list[Any]:
     """While these stay the same, a resumed run keeps the planner's choices, and so its arithmetic."""
     training = setup.config.training
-    given = training.model_dump(mode="json", include={"micro_batch_size", "recompute_layers", "device"})
+    given = training.model_dump(mode="json", include={*setup.choice._fields, "device"})
     return [asdict(setup.grid), setup.config.parallel.model_dump(mode="json"), given, setup.precision]

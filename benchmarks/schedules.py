@@ -1,0 +1,83 @@
+"""Simulated speed of the best layout of each schedule against the batch, for Llama-3-70B on 64 H100s. Needs no GPU."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.workloads import SHAPES
+from broadloom.config import load_config
+from broadloom.config.huggingface import resolve_architecture
+from broadloom.plan.forecast import open_job
+from broadloom.plan.formulas import Order
+from broadloom.plan.grid import Grid
+from broadloom.plan.hardware import HARDWARE, Hardware
+from broadloom.plan.search import Found, search
+
+RANKS, LENGTH = 64, 4096
+BATCHES = (8, 16, 32, 64, 128, 256)
+# Each line's schedule, whether it defers weight gradients, and how it is drawn.
+LINES: dict[str, tuple[Order, bool, str]] = {
+    "breadth-first": ("breadth_first", True, "C0o-"),
+    "breadth-first, not deferred": ("breadth_first", False, "C0o:"),
+    "depth-first": ("depth_first", True, "C1s-"),
+    "depth-first, not deferred (Megatron's)": ("depth_first", False, "C1s:"),
+    "1F1B, not deferred": ("1f1b", False, "C2^:"),
+    "no pipeline": (None, True, "C7v-"),
+}
+
+
+def best_layout(line: str, batch_size: int, hardware: Hardware) -> Found:
+    order, defers, _ = LINES[line]
+    config = load_config(
+        {
+            "output": "unused",
+            "model": {"architecture": SHAPES["70b"]},
+            "data": {"train": "unused", "sequence_length": LENGTH},
+            "training": {"steps": 1, "batch_size": batch_size},
+            "parallel": {"pipeline": 2, "defer_weight_gradients": defers},
+        }
+    )
+    job = open_job(config, resolve_architecture(config.model, None), Grid(data=RANKS, shards=RANKS), hardware)
+    return search(job, hardware, count=4, orders=[order])[0]
+
+
+def draw(speeds: dict[str, list[float]], hardware: Hardware, path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "broadloom"})
+    figure, axes = plt.subplots(figsize=(7.5, 4.5), layout="constrained")
+    tokens = [batch * LENGTH // RANKS for batch in BATCHES]
+    for line, values in speeds.items():
+        axes.plot(tokens, values, LINES[line][2], label=line, markersize=4)
+    axes.set(xscale="log", xlabel="tokens in a step, per GPU", ylabel="tokens/s per GPU")
+    axes.set_title(f"Llama-3-70B on {RANKS} H100s, {hardware.network_gbs:g} GB/s between nodes (simulated)")
+    axes.set_xticks(tokens, [f"{count:,}" for count in tokens])
+    axes.minorticks_off()
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--network-gbs", type=float, default=HARDWARE["h100"].network_gbs, help="default: %(default)s")
+    parser.add_argument("--picture", type=Path, help="draw the plot into this file")
+    given = parser.parse_args()
+    hardware = replace(HARDWARE["h100"], network_gbs=given.network_gbs)
+    speeds: dict[str, list[float]] = {line: [] for line in LINES}
+    for batch_size in BATCHES:
+        for line in LINES:
+            job, seconds = best_layout(line, batch_size, hardware)
+            speeds[line].append(batch_size * LENGTH / seconds / RANKS)
+            grid, parallel = job.grid, job.parallel
+            layout = (
+                f"tensor {grid.tensor}, context {grid.context}, pipeline {grid.pipeline} x {parallel.stages_per_rank}"
+            )
+            settings = f"ZeRO-{parallel.zero}, breadth {parallel.breadth}, {job.recompute_layers} layers recomputed"
+            print(f"{batch_size:4} rows, {line:39}{speeds[line][-1]:6.0f} tokens/s: {layout}, {settings}", flush=True)
+    if given.picture:
+        draw(speeds, hardware, given.picture)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+import json
+
+import pytest
+import yaml
+
+from tests.commands import run
+
+LLAMA_8B = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+}
+CONFIG = {
+    "output": "unused",
+    "model": {"architecture": LLAMA_8B},
+    "data": {"train": "absent.jsonl", "sequence_length": 2048},
+    "training": {"steps": 1000, "batch_size": 16},
+}
+
+
+@pytest.fixture
+def config(tmp_path):
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump(CONFIG))
+    return tmp_path / "run.yaml"
+
+
+def test_the_json_adds_up(config):
+    rates = ["--price", 2, "--watts", 500, "--overhead", 1.2, "--co2-per-kwh", 0.25]
+    plan = json.loads(run("plan", config, "parallel.pipeline=2", "--ranks", 8, "--json", *rates).stdout)
+    seconds, *parts = plan["step"].values()
+    assert plan["fits"] and plan["peak_memory"] == max(sum(rank.values()) for rank in plan["memory"])
+    assert sum(parts) == pytest.approx(seconds)
+    assert plan["tokens_per_s"] == pytest.approx(16 * 2048 / seconds)
+    hours = 8 * 1000 * seconds / 3600
+    bill = [plan["run"][key] for key in ("gpu_hours", "dollars", "energy_kwh", "co2_kg")]
+    assert bill == pytest.approx([hours, 2 * hours, 0.6 * hours, 0.15 * hours])
+    assert {bar["rank"] for bar in plan["timeline"]["bars"]} == {0, 1}
+
+
+def test_a_job_that_does_not_fit_is_shown_with_what_would(config):
+    text = " ".join(run("plan", config, "--gpu", "A100").stdout.split())
+    assert "It doesn't fit" in text and "optimizer.offload=true" in text and "not measured" in text
+
+
+def test_the_lines_that_a_search_prints_give_the_layout_it_promised(config):
+    hardware = ["--ranks", 4, "--node-size", 2, "--network-gbs", 5]
+    found = json.loads(run("plan", config, *hardware, "--search", "--json").stdout)
+    lines = yaml.safe_load(
+        run("plan", config, *hardware, "--search").stdout.partition("# The best")[2].partition("\n")[2]
+    )
+    config.write_text(yaml.safe_dump(CONFIG | lines | {"training": CONFIG["training"] | lines["training"]}))
+    job = run("plan", config, *hardware, "--json")
+    assert json.loads(job.stdout)["step"] == found["step"] == found["layouts"][0]["step"]
+    assert found["grid"]["pipeline"] > 1 and not job.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["--gpu", "v100"], 1, "knows h100, h200, a100"),
+        (["--gpu", "a100", "training.precision=fp8"], 1, "the A100 has no FP8"),
+        (["--ranks", 6, "parallel.tensor=3"], 1, "parallel.tensor=2"),
+        (["--search", "--memory-gib", 8], 1, "No layout of this model fits"),
+        (["--network-gbs", 0], 2, "above zero"),
+        (["--price", "nan"], 2, "zero or a number"),
+    ],
+)
+def test_a_mistake_gets_one_message(config, arguments, status, message):
+    assert message in run("plan", config, *arguments, status=status).stderr

@@ -1,0 +1,94 @@
+import re
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import broadloom
+from broadloom.errors import BroadloomError
+from broadloom.plan.choice import Choice, choose, fits, out_of_memory_advice
+from broadloom.plan.hardware import GIB, HARDWARE, hardware_of
+from broadloom.plan.memory import peak_memory
+from broadloom.plan.search import search
+from broadloom.plan.timing import time_step
+from broadloom.training.trainer import Trainer
+from tests.commands import write_small_run
+from tests.plan.jobs import LLAMA_1B, LLAMA_8B, job_of
+
+H100 = "NVIDIA H100 80GB HBM3"
+
+
+def chosen(gib, *overrides, architecture=LLAMA_1B):
+    job = job_of(architecture, "training.batch_size=16", *overrides)
+    return choose(job.config, architecture, job.grid, H100, int(gib * GIB))
+
+
+def test_the_configs_own_values_stand_even_if_they_dont_fit():
+    keys = ["training.micro_batch_size=16", "training.recompute_layers=all", "training.recompute_activations=false"]
+    assert chosen(8, *keys) == (16, 16, False)
+
+
+def test_less_memory_shrinks_the_micro_batch_then_recomputes_cheap_things_then_layers():
+    assert chosen(80)[0] >= 4
+    assert chosen(80)[1:] == (0, False)
+    assert chosen(29) == (1, 0, False)
+    assert chosen(26.7) == (1, 0, True)
+    assert 0 < chosen(25).recompute_layers < 16
+    assert chosen(10) == (1, 16, True)
+
+
+@pytest.mark.parametrize("gib", [25, 28, 34, 50])
+def test_no_setting_that_fits_is_faster_than_the_choice(gib):
+    job, hardware = job_of(LLAMA_1B, "training.batch_size=4"), hardware_of(H100, gib * GIB)
+    every = [Choice(size, layers, cheap) for size in (1, 2, 4) for layers in range(17) for cheap in (False, True)]
+    jobs = {choice: replace(job, **choice._asdict()) for choice in every}
+    seconds = {choice: time_step(job, hardware).seconds for choice, job in jobs.items() if fits(job, hardware)}
+    assert seconds[chosen(gib, "training.batch_size=4")] <= 1.01 * min(seconds.values())
+
+
+@pytest.mark.parametrize(
+    ("architecture", "ranks", "overrides", "named"),
+    [
+        (LLAMA_1B, 1, [], "training.micro_batch_size="),
+        (LLAMA_8B, 1, [], "optimizer.offload=true"),
+        (LLAMA_8B, 3, ["parallel.zero=1"], "parallel.zero=3"),
+    ],
+)
+def test_the_settings_named_after_running_out_of_memory_do_fit(architecture, ranks, overrides, named):
+    overrides = ["training.batch_size=48", "training.micro_batch_size=16", *overrides]
+    job = job_of(architecture, *overrides, ranks=ranks)
+    advice = out_of_memory_advice(job.config, architecture, job.grid, H100, 80 * GIB, Choice(16, 0, False))
+    settings = re.findall(r"\S+=\S+", advice.partition("This would fit")[2])
+    assert named in " ".join(settings)
+    assert peak_memory(job_of(architecture, *overrides, *settings, ranks=ranks)) < 78 * GIB < peak_memory(job)
+
+
+def test_a_run_that_should_have_fitted_is_told_to_use_less():
+    job = job_of(LLAMA_1B, "training.batch_size=16")
+    advice = out_of_memory_advice(job.config, LLAMA_1B, job.grid, H100, 80 * GIB, Choice(4, 0, False))
+    assert re.search(r"another process.*training.micro_batch_size=2 ", advice)
+
+
+def test_training_turns_running_out_of_memory_into_advice(tmp_path, monkeypatch):
+    write_small_run(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    failure = patch.object(Trainer, "step", side_effect=torch.OutOfMemoryError("CUDA out of memory."))
+    with failure, pytest.raises(BroadloomError, match=r"out of memory.\nWith training.micro_batch_size=\d+"):
+        broadloom.train("run.yaml")
+
+
+def test_the_search_comes_close_to_the_best_of_an_exhaustive_one():
+    hardware = replace(HARDWARE["h100"], memory_gib=24, node_size=2, network_gbs=10)
+    keys, model = ["training.batch_size=8"], replace(LLAMA_8B, layers=8, vocab_size=32_000)
+    layouts = [
+        f"parallel={{tensor: {tensor}, pipeline: {pipeline}, stages_per_rank: {loops}, zero: {zero}, breadth: {wave}}}"
+        for tensor, pipeline, loops in [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 2, 4), (2, 2, 2), (2, 2, 4), (1, 4, 2)]
+        for zero in (1, 3)
+        for wave in (1, 2, 4, 8)
+    ]
+    jobs = [job_of(model, *keys, layout, ranks=4) for layout in layouts]
+    best = min(time_step(job, hardware).seconds for job in jobs if fits(job, hardware))
+    found = search(job_of(model, *keys, ranks=4), hardware)
+    assert found[0].seconds <= 1.02 * best
+    assert all(fits(one.job, hardware) for one in found)

@@ -1,0 +1,77 @@
+"""The memory model against the bytes that the real engine holds, on the CPU."""
+
+import gc
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from broadloom.comm.link import emulated_link
+from broadloom.plan.actions import Kind
+from broadloom.plan.job import Job
+from broadloom.plan.memory import block_bytes, memory_by_rank
+from broadloom.training import setup
+from broadloom.training.rehearsal import rehearsal_trainer
+from tests.training.harness import make_config
+
+SHAPE = {"hidden_size": 64, "intermediate_size": 192, "head_dim": 16, "num_hidden_layers": 6}
+STARCODER = {"model_type": "starcoder2"}
+CASES = {
+    "plain": (1, [], {}),
+    "fp32": (1, ["training.precision=fp32"], {}),
+    "fp8": (2, ["training.precision=fp8"], {}),
+    "fp8 with biases": (1, ["training.precision=fp8"], STARCODER),
+    "cheap recomputation": (1, ["training.recompute_activations=true"], {}),
+    "LoRA": (2, ["model.lora={rank: 8}"], {"tie_word_embeddings": True}),
+    "frozen products": (2, ["model.freeze=['*.mlp']", "parallel.zero=2"], {}),
+    "offload": (1, ["optimizer.offload=true"], STARCODER),
+    "head norms": (4, ["parallel={zero: 1, shard_ranks: 2, reduce_precision: bf16}"], {"model_type": "qwen3"}),
+    "tensor": (8, ["parallel.tensor=4", "training.recompute_activations=true"], {}),
+    "context": (4, ["parallel.context=4"], {}),
+    "pipeline": (4, ["parallel={pipeline: 2, stages_per_rank: 3}"], {}),
+}
+
+
+class LiveBytes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self._storages = {}
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor):
+                self._storages[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
+        return result
+
+    def count(self):
+        return sum(size for storage, size in self._storages.items() if not storage.expired())
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_state_and_kept_activations_are_what_the_engine_holds(case):
+    ranks, overrides, architecture = CASES[case]
+    sizes = ["data.sequence_length=64", "training.batch_size=1", "training.precision=bf16"]
+    config, after_forward = make_config(*sizes, *overrides, **SHAPE, **architecture), {}
+    with emulated_link(ranks, latency=0), patch.object(setup, "has_float8", lambda _: True), LiveBytes() as live:
+        trainer, task = rehearsal_trainer(config, steps=1)
+        gc.collect()
+        state, runner = live.count(), trainer.engine._runner
+
+        def act(action, *arguments, original=runner._act):
+            original(action, *arguments)
+            if action.kind is Kind.FORWARD:
+                after_forward[action.unit] = live.count()
+
+        runner._act = act
+        trainer.step(task, 1, 1e-3)
+    job = Job.of(config, trainer.setup.architecture, trainer.setup.grid, "bf16")
+    planned = replace(memory_by_rank(job)[0], activations=0, other=0).total
+    on_host = 12 * sum(layout.trained.size for layout in job.layouts) * config.optimizer.offload
+    assert planned + on_host == pytest.approx(state, rel=2e-3)
+    if job.grid.pipeline == 1:
+        assert block_bytes(job, 4).kept == pytest.approx(after_forward[4] - after_forward[3], rel=0.01)
