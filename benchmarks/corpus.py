@@ -56,11 +56,11 @@ def validation_text() -> str:
     return _records("validation.jsonl", lambda: ({"text": text} for text in _sources()[::50]))
 
 
-def full_rows(length: int) -> str:
+def full_rows(length: int, count: int = 256) -> str:
     """Documents that each fill a row, of random tokens whose frequencies fall off as in real text."""
-    uniform = np.random.default_rng(0).random((256, length))
+    uniform = np.random.default_rng(0).random((count, length))
     rows = (VOCABULARY**uniform).astype(np.int64) - 1
-    return _records(f"rows-{length}.jsonl", lambda: ({"input_ids": row.tolist()} for row in rows))
+    return _records(f"rows-{count}x{length}.jsonl", lambda: ({"input_ids": row.tolist()} for row in rows))
 
 
 def chats() -> str:
