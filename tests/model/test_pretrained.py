@@ -10,6 +10,7 @@ from broadloom.config.huggingface import architecture_from, config_json
 from broadloom.config.schema import LoraConfig
 from broadloom.model.initial import InitialWeights
 from broadloom.model.pretrained import PretrainedWeights, SafetensorsFolder
+from broadloom.model.tensorfile import TensorFile
 from broadloom.plan.layout import Box
 from broadloom.plan.parameters import declare_units, parameters_of
 
@@ -102,3 +103,17 @@ def test_folders_without_readable_weights(tmp_path, file, content, message):
     (tmp_path / file).write_text(content)
     with pytest.raises(BroadloomError, match=message):
         SafetensorsFolder(tmp_path)
+
+
+def test_the_far_end_of_a_file_that_is_larger_than_memory(tmp_path):
+    rows, last = 2**28, torch.arange(1024.0)
+    header = json.dumps({"a": {"dtype": "F32", "shape": [rows, 1024], "data_offsets": [0, 4096 * rows]}}).encode()
+    with (tmp_path / "sparse.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.seek(4096 * (rows - 1), 1)
+        file.write(last.numpy().tobytes())
+    stored, box = TensorFile(tmp_path / "sparse.safetensors"), Box(range(rows - 2, rows), range(5, 8))
+    assert stored.read("a", box).tolist() == [[0, 0, 0], [5, 6, 7]]
+    stored.path.unlink()
+    with pytest.raises(BroadloomError, match="went away"):
+        stored.read("a", box)

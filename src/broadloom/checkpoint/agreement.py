@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import torch
@@ -38,6 +39,17 @@ def on_every_rank(group: Group, work: Callable[[], Any]) -> list[Any]:
 def on_first_rank(group: Group, work: Callable[[], Any]) -> Any:
     """The first rank's result, on every rank."""
     return on_every_rank(group, work if group.rank == 0 else lambda: None)[0]
+
+
+def wait_for_first_rank(group: Group, work: Callable[[], None]) -> None:
+    """For work that may outlast a collective's timeout. The ranks meet every second until it is done."""
+    if group.size == 1:
+        return work()
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(work if group.rank == 0 else lambda: None)
+        while int(group.max(torch.tensor(len(wait([future], timeout=1).not_done)))):
+            continue
+    return on_first_rank(group, future.result)
 
 
 def _describe(error: Exception) -> str:

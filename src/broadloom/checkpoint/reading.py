@@ -4,20 +4,19 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
 from broadloom.checkpoint.agreement import on_every_rank, on_first_rank
 from broadloom.checkpoint.files import Checksum, checksum
-from broadloom.checkpoint.manifest import DamageError, file_name, read_manifest, tensor_name
+from broadloom.checkpoint.manifest import Content, DamageError, file_name, read_manifest, tensor_name
 from broadloom.comm.group import ALONE, Group
 from broadloom.config.hub import MANIFEST, WEIGHTS, WEIGHTS_INDEX, checkpoint_folders, is_run_folder
 from broadloom.engine.pieces import Piece, Quantity
 from broadloom.errors import BroadloomError
-from broadloom.model.pretrained import open_safetensors
+from broadloom.model.tensorfile import TensorFile
 from broadloom.plan.layout import Box
 
 logger = logging.getLogger(__name__)
@@ -27,7 +26,7 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = read_manifest(folder)
-        self._files: dict[str, Any] = {}
+        self._files: dict[str, TensorFile] = {}
 
     def verify(self, names: Sequence[str]) -> None:
         verify_sizes(self.folder, {name: self.manifest.files[name] for name in names})
@@ -46,20 +45,18 @@ class Checkpoint:
         parameter = self.manifest.parameters[name]
         for rank, stored in parameter.parts_in(box):
             shared = Box(_overlap(box.rows, stored.rows), _overlap(box.columns, stored.columns))
-            file = file_name("frozen" if parameter.frozen else quantity, rank)
-            target[_within(box, shared)].copy_(self._tensor(file, name, stored)[_within(stored, shared)])
+            file, key = self._file("frozen" if parameter.frozen else quantity, rank), tensor_name(name, stored)
+            if file.shapes.get(key) != stored.shape:
+                raise DamageError(f"{file.path} doesn't hold {key}, as its manifest says.")
+            place = _within(box, shared)
+            region = target[place.rows.start : place.rows.stop, place.columns.start : place.columns.stop]
+            region.copy_(file.read(key, _within(stored, shared)))
         return target
 
-    def _tensor(self, file: str, name: str, box: Box) -> Any:
-        if file not in self._files:
-            self._files[file] = open_safetensors(self.folder / file)
-        try:
-            tensor = self._files[file].get_slice(tensor_name(name, box))
-        except SafetensorError:
-            tensor = None
-        if tensor is None or tuple(tensor.get_shape()) != box.shape:
-            raise DamageError(f"{self.folder / file} doesn't hold {tensor_name(name, box)}, as its manifest says.")
-        return tensor
+    def _file(self, content: Content, rank: int) -> TensorFile:
+        if (name := file_name(content, rank)) not in self._files:
+            self._files[name] = TensorFile(self.folder / name)
+        return self._files[name]
 
 
 class Search(NamedTuple):
@@ -138,7 +135,8 @@ def _overlap(one: range, other: range) -> range:
     return range(max(one.start, other.start), min(one.stop, other.stop))
 
 
-def _within(outer: Box, inner: Box) -> tuple[slice, slice]:
+def _within(outer: Box, inner: Box) -> Box:
+    """`inner`, counted from the corner of `outer`."""
     top, left = outer.rows.start, outer.columns.start
     rows, columns = inner.rows, inner.columns
-    return slice(rows.start - top, rows.stop - top), slice(columns.start - left, columns.stop - left)
+    return Box(range(rows.start - top, rows.stop - top), range(columns.start - left, columns.stop - left))

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import torch.distributed as dist
 
-from broadloom.checkpoint.agreement import on_first_rank
+from broadloom.checkpoint.agreement import on_first_rank, wait_for_first_rank
 from broadloom.checkpoint.changes import compare
 from broadloom.checkpoint.exporting import is_exported, write_export
 from broadloom.checkpoint.folder import claim, write_config
@@ -95,7 +95,7 @@ class Run:
         """Fill this rank's state from the checkpoint, if there is one, and get ready to save it."""
         if self._start:
             self._start.restore(pieces)
-            self._start = None  # its files are mapped, which would keep their disk space after pruning
+            self._start = None
         if self._config.checkpoint.enabled:
             destination = Destination(self._retention, self._attempt, self._setup, self._describe_model)
             self._saver = Saver(pieces, destination, self._second_group())
@@ -117,13 +117,16 @@ class Run:
             self._saver.before_update()
 
     def finish(self) -> None:
-        """Export the last save as `model/`. The other ranks don't wait, so that no timeout limits a large export."""
+        """Wait for the last save, and export it as `model/` unless that has been done."""
         if self._saver:
             self._saver.wait()
-        if self._config.checkpoint.enabled and self._host.rank == 0:
-            checkpoint = Checkpoint(self._retention.folder(self.step))
-            if not is_exported(checkpoint, self.folder / EXPORT):
-                write_export(checkpoint, self.folder / EXPORT)
+        if self._config.checkpoint.enabled:
+            wait_for_first_rank(self._host, self._export)
+
+    def _export(self) -> None:
+        checkpoint = Checkpoint(self._retention.folder(self.step))
+        if not is_exported(checkpoint, self.folder / EXPORT):
+            write_export(checkpoint, self.folder / EXPORT)
 
     def _fingerprints(self, data: str) -> dict[str, str]:
         config, old = self._config, self._start.manifest.setup if self._start else None

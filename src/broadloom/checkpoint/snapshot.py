@@ -32,10 +32,9 @@ class Snapshot:
                 file = self.tensors.setdefault("frozen" if piece.parameter.frozen else quantity, {})
                 file[tensor_name(piece.parameter.name, piece.box)] = tensor.detach()
         self.changing: list[Content] = [content for content in self.tensors if content != "frozen"]
-        live = [tensor for file in self.tensors.values() for tensor in file.values()]
         # Offloaded state is on the host, but the device's streams write it.
-        on_gpu = any(tensor.is_cuda for tensor in live) or torch.cuda.is_initialized()
-        self._lane = Lane(torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu"))
+        self._device = torch.device(f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else "cpu")
+        self._lane = Lane(self._device)
         self._copies = self._stage()
         self._in_place = len(self._copies) < sum(len(self.tensors[content]) for content in self.changing)
         self._taken: Mark = None
@@ -61,6 +60,7 @@ class Snapshot:
         """For the writing thread: inside, the changing tensors hold what was taken."""
         try:
             if self._taken is not None:
+                self._enter_device()
                 self._taken.synchronize()
             yield
         finally:
@@ -69,8 +69,14 @@ class Snapshot:
     def write(self, content: Content, path: Path) -> Checksum:
         tensors = self.tensors[content]
         planned = [Planned(name, tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()]
+        self._enter_device()
         with self._lane.after(None):  # what is still on the device mustn't queue behind the training's kernels
             return write_safetensors(path, planned, tensors.values())
+
+    def _enter_device(self) -> None:
+        """A new thread starts on GPU 0, where every rank would then open a context of its own."""
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
 
     def _stage(self) -> list[tuple[Tensor, Tensor]]:
         """Put a pinned twin in the place of each changing device tensor, and return the pairs."""

@@ -3,10 +3,9 @@
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from broadloom.config.architecture import Architecture
@@ -14,12 +13,12 @@ from broadloom.config.hub import WEIGHTS, weight_files
 from broadloom.config.jsonfile import read_json
 from broadloom.errors import BroadloomError
 from broadloom.model.source import WeightSource
+from broadloom.model.tensorfile import TensorFile
 from broadloom.plan.layout import Box
 from broadloom.plan.parameters import Parameter, declare_units, parameters_of
 
 logger = logging.getLogger(__name__)
 
-_FLOATS = ("F64", "F32", "F16", "BF16")
 _ROWS_AT_ONCE = 4096
 
 
@@ -36,31 +35,24 @@ class StoredWeights(Protocol):
 
 
 class SafetensorsFolder:
-    """A Hugging Face model's weights, in one file or in shards. They are mapped, so a read touches only its box."""
+    """A Hugging Face model's weights, in one file or in shards."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self._tensors: dict[str, Any] = {}
         index = weight_files(folder)
         if not index and not (folder / WEIGHTS).exists():
             raise BroadloomError(
                 f"{folder} has no {WEIGHTS}. Weights in .bin or .pt files can run code, so they are never read: "
                 "if you trust them, load them in transformers and write them again with save_pretrained."
             )
-        for file in sorted(set(index.values())) or [WEIGHTS]:
-            handle = open_safetensors(folder / file)
-            for name in handle.keys():  # noqa: SIM118 - not a dict
-                if index.get(name, file) == file:
-                    self._tensors[name] = handle.get_slice(name)
-                    self.shapes[name] = tuple(self._tensors[name].get_shape())
+        files = {name: TensorFile(folder / name) for name in sorted(set(index.values())) or [WEIGHTS]}
+        self._homes = {
+            weight: file for name, file in files.items() for weight in file.shapes if index.get(weight, name) == name
+        }
+        self.shapes = {weight: file.shapes[weight] for weight, file in self._homes.items()}
 
     def read(self, name: str, box: Box) -> Tensor:
-        tensor = self._tensors[name]
-        if tensor.get_dtype() not in _FLOATS:
-            raise BroadloomError(f"{self.folder}: {name} is {tensor.get_dtype()}. Use the model's unquantised weights.")
-        rows, columns = slice(box.rows.start, box.rows.stop), slice(box.columns.start, box.columns.stop)
-        return (tensor[rows, columns] if len(self.shapes[name]) > 1 else tensor[rows]).reshape(box.shape)
+        return self._homes[name].read(name, box)
 
 
 class PretrainedWeights:
@@ -149,14 +141,3 @@ class PretrainedWeights:
             sums = [self._stored.read(name, box).sum(0, dtype=torch.float64) for box in boxes]
             self._means[name] = (torch.stack(sums).sum(0) / len(rows)).float()
         return self._means[name]
-
-
-def open_safetensors(path: Path) -> Any:
-    if not path.is_file():
-        raise BroadloomError(f"{path} is missing. Fetch or copy the model again.")
-    try:
-        return safe_open(path, framework="pt")
-    except (SafetensorError, OSError, RuntimeError) as error:
-        raise BroadloomError(
-            f"{path} isn't a whole safetensors file ({error}). Fetch it again; in a git clone, run `git lfs pull`."
-        ) from None
