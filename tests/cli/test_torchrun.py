@@ -9,7 +9,7 @@ import pytest
 from broadloom.report.history import read_starts
 from tests.commands import Job, run, write_small_run
 
-COMMAND = ["train", "run.yaml", "training.steps=60"]
+COMMAND = ["train", "run.yaml", "training.steps=40"]
 
 
 def agent(*options):
@@ -27,21 +27,32 @@ def free_port():
         return server.getsockname()[1]
 
 
-def test_two_nodes_restart_after_a_worker_is_killed_and_train_as_one_rank_does(tmp_path, monkeypatch):
+@pytest.mark.parametrize("nodes_left", [2, 1], ids=["a worker dies", "its node dies too"])
+def test_two_nodes_restart_by_themselves_and_train_as_one_rank_does(tmp_path, monkeypatch, nodes_left):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
     write_small_run(tmp_path)
     run(*COMMAND, "output=alone")
-    options = ["--nnodes=2", "--max-restarts=3", "--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-id=test"]
+    options = [
+        f"--nnodes={nodes_left}:2",
+        "--max-restarts=3",
+        "--local-addr=127.0.0.1",
+        "--rdzv-backend=c10d",
+        "--rdzv-id=test",
+    ]
     options.append(f"--rdzv-endpoint=127.0.0.1:{free_port()}")
+    patience = "keep_alive_interval=1,keep_alive_max_attempt=4,last_call_timeout=3" if nodes_left == 1 else ""
     with ExitStack() as stack:
-        nodes = [stack.enter_context(Job(agent, *options, f"--rdzv-conf=is_host={node == 0}")) for node in range(2)]
+        settings = [f"--rdzv-conf=is_host={node == 0},{patience}".rstrip(",") for node in range(2)]
+        nodes = [stack.enter_context(Job(agent, *options, setting)) for setting in settings]
         nodes[0].wait_until(lambda: any(Path().glob("run/checkpoints/step-*")))
         (worker,) = psutil.Process(nodes[1].process.pid).children()
+        if nodes_left == 1:
+            nodes[1].process.kill()
         worker.kill()
-        assert [node.wait().status for node in nodes] == [0, 0], nodes[0].stderr + nodes[1].stderr
+        assert all(node.wait().status == 0 for node in nodes[:nodes_left]), nodes[0].stderr + nodes[1].stderr
     first, *_, last = read_starts(Path("run"))
-    assert (first.step, last.ranks) == (0, 2) and last.step >= 3
-    assert len(Path("run/metrics.jsonl").read_text().splitlines()) == 60
+    assert (first.step, first.ranks, last.ranks) == (0, 2, nodes_left) and last.step >= 3
+    assert len(Path("run/metrics.jsonl").read_text().splitlines()) == 40
     assert losses("run") == pytest.approx(losses("alone"), rel=1e-5)
     assert Path("run/model/model.safetensors").exists()
