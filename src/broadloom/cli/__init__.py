@@ -1,5 +1,6 @@
 """The `broadloom` command. Each subcommand is one thin file, and imports what is slow only when it runs."""
 
+import io
 import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
@@ -55,6 +56,8 @@ def _options(
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit. What the user can fix gets one message, and only a bug gets a traceback."""
     show_log()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal's encoding lacks
     try:
         app(arguments, prog_name="broadloom")
     except (BroadloomError, OSError) as error:
