@@ -20,18 +20,18 @@ from benchmarks.cases import Case, Figures, run_cases
 from benchmarks.workloads import SHAPES
 from broadloom.config import Config, load_config
 from broadloom.config.huggingface import resolve_architecture
-from broadloom.plan.actions import Kind
 from broadloom.plan.grid import Grid
 from broadloom.plan.job import Job
 from broadloom.plan.kernels import Load, amounts, unit_load, update_load
 
 FP8 = "training.precision=fp8"
 SPARSE = "model.sparse_attention={block: 64, local_blocks: 16, stride: 8}"
+SHARDED = "parallel.shard_ranks=4", "training.batch_size=24"  # only for the time that the host spends on collectives
 WINDOW = "model.architecture.model_type=mistral", "model.architecture.sliding_window=2048"
 
 # Hidden size, intermediate size, heads, KV heads, head size and vocabulary. Then each run's row length, rows and keys.
 GROUPS: dict[str, tuple[tuple[int, ...], list[tuple[Any, ...]]]] = {
-    "small": ((768, 2048, 12, 4, 64, 32_000), [(1024, 2), (1024, 32), (8192, 2)]),
+    "small": ((768, 2048, 12, 4, 64, 32_000), [(1024, 2), (1024, 32), (8192, 2), (1024, 2, *SHARDED)]),
     "1.5b": ((1536, 8960, 12, 2, 128, 151_936), [(2048, 6), (16_384, 1)]),
     "4b": ((3072, 9216, 32, 8, 128, 32_000), [(2048, 1), (4096, 2, FP8), (16_384, 1, SPARSE), (8192, 1, *WINDOW)]),
     "13b": ((5120, 13_824, 40, 40, 128, 32_000), [(4096, 2), (2048, 2, FP8)]),
@@ -73,16 +73,17 @@ def time_units(config: Config, seconds: float) -> dict[str, list[float]]:
         return result
 
     def act(action: Any, *arguments: Any, original: Any = runner._act) -> None:
-        if action.kind not in (Kind.FORWARD, Kind.BACKWARD):
-            return original(action, *arguments)
         return timed(f"{trainer.setup.units[action.unit].kind} {action.kind}", original, action, *arguments)
 
     runner._act, trainer.optimizer.step = act, partial(timed, "update", trainer.optimizer.step)
     trainer.gradients.squared_norm = partial(timed, "norm", trainer.gradients.squared_norm)
-    # Where launches take longer than the kernels, the device gets a head start, or the events would time the host.
-    lead = 40_000_000 if config.data.sequence_length * config.training.micro_batch_size <= 2048 else 0
-    trainer.step(task, 1, 1e-4)
-    torch.cuda.synchronize()
+    for _ in range(2):
+        began = time.perf_counter()
+        trainer.step(task, 1, 1e-4)
+        launched = time.perf_counter() - began
+        torch.cuda.synchronize()
+    # Where launching takes about as long as the kernels, the host gets a head start, or the events would time it.
+    lead = int(2e9 * launched) if launched > 0.6 * (time.perf_counter() - began) else 0
     began, steps, marks = time.perf_counter(), [], []
     while not steps or time.perf_counter() < began + seconds:
         torch.cuda._sleep(lead)
@@ -98,13 +99,20 @@ def time_units(config: Config, seconds: float) -> dict[str, list[float]]:
 
 
 def time_group(group: str, seconds: float) -> Figures:
+    import torch
+
+    from broadloom.comm.link import emulated_link
+
     figures = {}
     for number in range(len(GROUPS[group][1])):
+        config = config_of(group, number)
         try:
-            figures[str(number)] = time_units(config_of(group, number), seconds)
+            with emulated_link(config.parallel.shard_ranks or 1):
+                figures[str(number)] = time_units(config, seconds)
         except Exception as error:
             print(f"{group}, run {number} failed: {error!r}", flush=True)
         gc.collect()
+        torch.cuda.empty_cache()
     return figures
 
 
@@ -124,9 +132,12 @@ def loads_of(config: Config) -> dict[str, Load]:
 
 def fit(results: dict[str, Figures]) -> None:
     """Least squares on the relative error, with no rate below zero. The embedding is too quick to matter."""
-    rows = []
+    rows, collectives = [], []
     for group, runs in results.items():
         for number, times in runs.items():
+            if "block gather" in times:
+                collectives += [times["block gather"][1], times["block reduce"][1]]
+                continue
             times = times | {"update": np.add(times["update"], times["norm"])}
             label = f"{group} {' '.join(map(str, GROUPS[group][1][int(number)]))}"[:44]
             rows += [(f"{label:45}{k}", v, *times[k]) for k, v in loads_of(config_of(group, int(number))).items()]
@@ -144,15 +155,18 @@ def fit(results: dict[str, Figures]) -> None:
         error = load.seconds(Load(*rates)) / device - 1
         print(f"{name:65}{device * 1e3:8.3f} ms, fit {error:+6.1%}; host {host / load.launches * 1e6:5.1f} us a launch")
     print(*(f"{field.name}={rate:.3e}," for field, rate in zip(fields(Load), rates, strict=True)), sep="\n")
-    blocks = [(host, load.launches) for name, load, _, host in rows if "block" in name]
-    print(f"HOST_SECONDS = {np.divide(*np.sum(blocks, axis=0)):.2e}")
+    for kind in ("block forward", "block backward", "head forward", "update"):
+        each = statistics.median(host / load.launches for name, load, _, host in rows if name.endswith(kind))
+        print(f"host seconds for a launch in {kind}: {each:.2e}")
+    if collectives:
+        print(f"host seconds for a collective: {statistics.mean(collectives):.2e}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, help="add the times to this JSON file")
     parser.add_argument("--fit", type=Path, help="measure nothing, and fit the times in this file")
-    parser.add_argument("--seconds", type=float, default=0.6, help="for each run; default: %(default)s")
+    parser.add_argument("--seconds", type=float, default=0.9, help="for each run; default: %(default)s")
     given = parser.parse_args()
     cases = {name: Case(partial(time_group, name, given.seconds), partial(time_group, name, 0)) for name in GROUPS}
     fit(json.loads(given.fit.read_text()) if given.fit else run_cases(cases, given.output))

@@ -8,26 +8,26 @@ from benchmarks.workloads import SHAPES
 from broadloom.config import load_config
 from broadloom.config.huggingface import resolve_architecture
 from broadloom.plan.forecast import open_job
-from broadloom.plan.formulas import Order
+from broadloom.plan.formulas import Scope
 from broadloom.plan.grid import Grid
 from broadloom.plan.hardware import HARDWARE, Hardware
 from broadloom.plan.search import Found, search
 
 RANKS, LENGTH = 64, 4096
 BATCHES = (8, 16, 32, 64, 128, 256)
-# Each line's schedule, whether it defers weight gradients, and how it is drawn.
-LINES: dict[str, tuple[Order, bool, str]] = {
-    "breadth-first": ("breadth_first", True, "C0o-"),
-    "breadth-first, not deferred": ("breadth_first", False, "C0o:"),
-    "depth-first": ("depth_first", True, "C1s-"),
-    "depth-first, not deferred (Megatron's)": ("depth_first", False, "C1s:"),
-    "1F1B, not deferred": ("1f1b", False, "C2^:"),
-    "no pipeline": (None, True, "C7v-"),
+# What each line may use, whether it defers weight gradients, and how it is drawn.
+LINES = {
+    "breadth-first": (Scope(("breadth_first",)), True, "C0o-"),
+    "breadth-first, not deferred": (Scope(("breadth_first",)), False, "C0o:"),
+    "depth-first": (Scope(("depth_first",)), True, "C1s-"),
+    "depth-first, ZeRO-1, not deferred": (Scope(("depth_first",), zeros=(1,)), False, "C1s:"),
+    "1F1B, ZeRO-1, not deferred": (Scope(("1f1b",), zeros=(1,)), False, "C2^:"),
+    "no pipeline": (Scope((None,)), True, "C7v-"),
 }
 
 
 def best_layout(line: str, batch_size: int, hardware: Hardware) -> Found:
-    order, defers, _ = LINES[line]
+    scope, defers, _ = LINES[line]
     config = load_config(
         {
             "output": "unused",
@@ -38,7 +38,7 @@ def best_layout(line: str, batch_size: int, hardware: Hardware) -> Found:
         }
     )
     job = open_job(config, resolve_architecture(config.model, None), Grid(data=RANKS, shards=RANKS), hardware)
-    return search(job, hardware, count=4, orders=[order])[0]
+    return search(job, hardware, count=4, scope=scope)[0]
 
 
 def draw(speeds: dict[str, list[float]], hardware: Hardware, path: Path) -> None:

@@ -47,6 +47,9 @@ def plan(
     node_size: Annotated[int | None, _figure("GPUs in a node.")] = None,
     node_link_gbs: Annotated[float | None, _figure("GB/s into one GPU from the others of its node.")] = None,
     network_gbs: Annotated[float | None, _figure("GB/s into one GPU from other nodes.")] = None,
+    host_speed: Annotated[
+        float | None, _figure("How many times as fast as the measured host yours runs Python.")
+    ] = None,
     price: Annotated[float | None, _rate("Dollars for a GPU-hour.")] = None,
     watts: Annotated[float | None, _rate("A GPU's power.")] = None,
     overhead: Annotated[float, _rate("The whole site's power over that of its GPUs.")] = 1.5,
@@ -64,7 +67,8 @@ def plan(
     from broadloom.text import load_tokenizer
 
     own = {"memory_gib": memory_gib, "peak_tflops": peak_tflops, "memory_gbs": memory_gbs, "node_size": node_size}
-    own |= {"node_link_gbs": node_link_gbs, "network_gbs": network_gbs, "price": price, "watts": watts}
+    own |= {"node_link_gbs": node_link_gbs, "network_gbs": network_gbs, "host_speed": host_speed}
+    own |= {"price": price, "watts": watts}
     hardware = named_hardware(gpu, {name: value for name, value in own.items() if value is not None})
     site = Site(overhead, co2_per_kwh)
     with open_config(config, overrides or ()) as settings:

@@ -16,7 +16,7 @@ from broadloom.plan.memory import peak_memory, usable_bytes
 from broadloom.plan.timing import time_step
 
 # Estimates this close are a tie, which the setting with less memory wins.
-_TIE = 1.005
+_TIE = 1.01
 # A larger micro-batch gains nothing, and on a CPU it falls out of the caches.
 _MOST_TOKENS, _MOST_CPU_TOKENS = 2**16, 2**12
 

@@ -7,20 +7,19 @@ from broadloom.plan.hardware import HARDWARE, Hardware, Link
 from broadloom.plan.job import Job
 from broadloom.plan.kernels import Load, amounts, unit_load, update_load
 
-# Seconds for one of each on an H100, and for the host to launch a kernel. benchmarks/calibrate.py fits them.
+# Seconds for one of each on an H100. benchmarks/calibrate.py fits these and the host's.
 H100_RATES = Load(
-    flops=1 / 740e12,
-    fp8_flops=1 / 1300e12,
-    dense_attention_flops=1 / 740e12,
-    sparse_attention_flops=1 / 600e12,
-    pairs=0.5e-12,
-    operand_bytes=1 / 30e12,
-    streamed_bytes=1 / 2.8e12,
-    launches=2e-6,
+    flops=1.221e-15,
+    fp8_flops=7.2e-16,
+    dense_attention_flops=2.014e-15,
+    sparse_attention_flops=2.792e-15,
+    pairs=0.0,
+    operand_bytes=2.379e-13,
+    streamed_bytes=3.295e-13,
+    launches=6.519e-07,
 )
-HOST_SECONDS = 25e-6
-# A collective costs the host about as much as this many kernels.
-COLLECTIVE_LAUNCHES = 3
+# The host's seconds for each launch, with the Python around it. A block's forward also builds its autograd graph.
+HOST_SECONDS = {"block forward": 2.68e-04, "block backward": 1.23e-04, "other": 9.52e-05, "collective": 2e-04}
 
 
 @dataclass(frozen=True)
@@ -90,7 +89,7 @@ def job_costs(job: Job, hardware: Hardware) -> Costs:
         updates=tuple(update_costs(job, hardware, sum(own), len(own)) for own in sizes),
         transfer=between.send(job.tokens() // grid.tensor * job.architecture.hidden_size * job.element),
         tied_sum=between.all_reduce(4 * layouts[0].trained.shard_size) if tied else 0.0,
-        collective_host=COLLECTIVE_LAUNCHES * HOST_SECONDS,
+        collective_host=_host(hardware, "collective"),
         one_link=inner.between_nodes == shards.between_nodes,
     )
 
@@ -99,9 +98,12 @@ def unit_costs(job: Job, hardware: Hardware, rows: int | None = None) -> tuple[U
     tokens, rates = job.tokens(rows), _rates(job, hardware)
 
     def costs(unit: int) -> UnitCosts:
-        forward, backward, weight_gradient = (_computation(load, rates) for load in unit_load(job, unit, tokens))
-        collectives = _collectives(job, hardware, unit, tokens)
-        is_head = job.model.units[unit].kind == "head"
+        kind, collectives = job.model.units[unit].kind, _collectives(job, hardware, unit, tokens)
+        forward, backward, weight_gradient = (
+            Computation(load.seconds(rates), host=load.launches * _host(hardware, f"{kind} {name}"))
+            for name, load in zip(("forward", "backward", "backward"), unit_load(job, unit, tokens), strict=True)
+        )
+        is_head = kind == "head"
         return UnitCosts(forward + collectives, backward if is_head else backward + collectives, weight_gradient)
 
     distinct = {unit: costs(unit) for unit in set(job.model.exemplars)}
@@ -130,9 +132,10 @@ def owner_costs(job: Job, hardware: Hardware) -> tuple[OwnerCosts, ...]:
 def update_costs(job: Job, hardware: Hardware, elements: int, units: int) -> Computation:
     if not job.training:
         return Computation()
-    update = _computation(update_load(job, elements, units), _rates(job, hardware))
+    load = update_load(job, elements, units)
     crossing = 12 * elements / (hardware.host_gbs * 1e9) if job.config.optimizer.offload else 0.0
-    return Computation(max(update.device, crossing), hardware.link(job.grid.ranks, stride=1).all_reduce(8), update.host)
+    device, norm = load.seconds(_rates(job, hardware)), hardware.link(job.grid.ranks, stride=1).all_reduce(8)
+    return Computation(max(device, crossing), norm, load.launches * _host(hardware, "update"))
 
 
 def _rates(job: Job, hardware: Hardware) -> Load:
@@ -144,8 +147,8 @@ def _rates(job: Job, hardware: Hardware) -> Load:
     return Load(*map(mul, amounts(H100_RATES), amounts(scales)))
 
 
-def _computation(load: Load, rates: Load) -> Computation:
-    return Computation(load.seconds(rates), host=load.launches * HOST_SECONDS)
+def _host(hardware: Hardware, work: str) -> float:
+    return HOST_SECONDS.get(work, HOST_SECONDS["other"]) / hardware.host_speed
 
 
 def _weight_links(job: Job, hardware: Hardware) -> tuple[Link, Link]:
@@ -164,4 +167,4 @@ def _collectives(job: Job, hardware: Hardware, unit: int, tokens: int) -> Comput
         heads, kv_heads = a.heads // grid.tensor, max(a.kv_heads // grid.tensor, grid.context)
         link, head = hardware.link(grid.context, grid.tensor), tokens * a.head_dim * job.element
         times += [link.all_to_all(count * head) for count in (heads, kv_heads, kv_heads, heads)]
-    return Computation(collectives=sum(times), host=len(times) * COLLECTIVE_LAUNCHES * HOST_SECONDS)
+    return Computation(collectives=sum(times), host=len(times) * _host(hardware, "collective"))

@@ -1,7 +1,7 @@
 """Rough time and memory in closed form, to choose which of many layouts are worth simulating."""
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -17,6 +17,16 @@ from broadloom.plan.work import forward_flops
 Order = PipelineSchedule | None  # None is no pipeline
 
 _LOOPS = (1, 2, 3, 4, 5, 6, 8, 10, 16, 20)
+
+
+class Scope(NamedTuple):
+    """What a search may use."""
+
+    orders: tuple[Order, ...]
+    zeros: tuple[int, ...] = (1, 2, 3)
+
+
+EVERYTHING = Scope((None, "breadth_first", "depth_first", "1f1b"))
 
 
 class Variant(NamedTuple):
@@ -82,21 +92,21 @@ class Formulas:
         self._replicas = sum(owner.sum_replicas.link for owner in owners) / ranks
         self._update = update_costs(job, hardware, int(trained / job.grid.shards), len(units) // ranks).seconds
 
-    def candidates(self, orders: Collection[Order]) -> Iterator[Candidate]:
-        for variant in self._variants(orders):
+    def candidates(self, scope: Scope) -> Iterator[Candidate]:
+        for variant in self._variants(scope):
             cut = _cut(self._job.model, self._job.config.data.sequence_length, self._ranks, variant.loops)
             if (again := self._recomputation(variant, cut)) is not None:
                 yield Candidate(self._seconds(variant, cut, again), self._job, variant)
 
-    def _variants(self, orders: Collection[Order]) -> Iterator[Variant]:
+    def _variants(self, scope: Scope) -> Iterator[Variant]:
         breadths = [factor * self._ranks for factor in (1, 2, 4) if factor * self._ranks < self._count]
         loops = [loops for loops in _LOOPS if loops * self._ranks <= self._job.architecture.layers + 2]
         waves = {None: [None, *breadths[1:]], "breadth_first": [None, *breadths], "gpipe": [None, *breadths]}
-        for order in (order for order in orders if (order is None) == (self._ranks == 1)):
+        for order in (order for order in scope.orders if (order is None) == (self._ranks == 1)):
             own_loops = loops if order in ("breadth_first", "depth_first") else [1]
             for count, breadth in itertools.product(own_loops, waves.get(order, [None])):
                 # With up to two stages a rank, every unit has its own slot whatever the ZeRO stage.
-                zeros = (1, 2, 3) if self._job.grid.shards > 1 and (order is None or count > 2) else (3,)
+                zeros = scope.zeros if self._job.grid.shards > 1 and (order is None or count > 2) else scope.zeros[-1:]
                 yield from (Variant(zero, order, count, breadth) for zero in zeros)
 
     def _wave(self, variant: Variant) -> int:

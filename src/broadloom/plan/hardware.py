@@ -48,6 +48,7 @@ class Hardware:
     host_gbs: float = 46  # to and from pinned memory at once
     latency_us: float = 20  # of one collective or transfer
     hop_us: float = 3  # more for each further node in a ring
+    host_speed: float = 1  # at launching kernels, relative to the host on which the H100 was measured
     fp32_slowdown: float = 15  # fp32 products don't use the matrix units
     kernels: Literal["measured", "scaled"] = "scaled"  # scaled: the H100's measured shares of the two peaks
 

@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from operator import itemgetter
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from broadloom.errors import ConfigError
 from broadloom.plan.choice import least_recomputation, micro_batch_sizes
 from broadloom.plan.feasibility import make_grid, possible_splits
-from broadloom.plan.formulas import Candidate, Formulas, Order
+from broadloom.plan.formulas import EVERYTHING, Candidate, Formulas, Scope
 from broadloom.plan.grid import Grid
 from broadloom.plan.hardware import Hardware
 from broadloom.plan.job import Job
@@ -32,16 +32,11 @@ class Found(NamedTuple):
     seconds: float
 
 
-def search(
-    job: Job,
-    hardware: Hardware,
-    count: int = 8,
-    orders: Collection[Order] = (None, "breadth_first", "depth_first", "1f1b"),
-) -> list[Found]:
+def search(job: Job, hardware: Hardware, count: int = 8, scope: Scope = EVERYTHING) -> list[Found]:
     """The best settings for each of the `count` best splits into tensor, context and pipeline ranks, fastest first."""
     best: dict[tuple[int, int, int], Found] = {}
     effort = 0
-    for candidate in _shortlist(job, hardware, orders):
+    for candidate in _shortlist(job, hardware, scope):
         # Go on for longer while the list is short, and to the end while it is empty.
         if best and effort > _EFFORT * (1 if len(best) >= count else 2):
             break
@@ -57,11 +52,11 @@ def search(
     return sorted(best.values(), key=_merit)[:count]
 
 
-def _shortlist(job: Job, hardware: Hardware, orders: Collection[Order]) -> list[Candidate]:
+def _shortlist(job: Job, hardware: Hardware, scope: Scope) -> list[Candidate]:
     groups = defaultdict(list)
     for placed in _on_every_grid(job, hardware):
         for size in micro_batch_sizes(placed, hardware):
-            candidates = list(Formulas(replace(placed, micro_batch_size=size), hardware).candidates(orders))
+            candidates = list(Formulas(replace(placed, micro_batch_size=size), hardware).candidates(scope))
             if not candidates:
                 break
             for candidate in candidates:
