@@ -1,9 +1,12 @@
 """Run a function on several real ranks. They fork from a server that has imported torch, so starting them is cheap."""
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
+import signal
 import tempfile
+import time
 import traceback
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -15,7 +18,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.ranks", "torch._dynamo", "pydantic", "pytest", "broadloom.training.loop"])
 
 
-def run_ranks(function, ranks, *args, device="cpu", timeout=240):
+def run_ranks(function, ranks, *args, device="cpu", timeout=None):
     """Call `function(*args)` on every rank of a new process group, and return the results in rank order.
 
     The function must be importable. With `device="cuda"`, the ranks share one GPU over real NCCL.
@@ -27,7 +30,7 @@ def run_ranks(function, ranks, *args, device="cpu", timeout=240):
         for process in processes:
             process.start()
         try:
-            _wait_for(processes, folder, timeout)
+            _wait_for(processes, folder, timeout or float(os.environ.get("RANKS_TIMEOUT", 400)))
         finally:
             for process in processes:
                 process.kill()
@@ -39,15 +42,22 @@ def _wait_for(processes, folder, timeout):
     running = {process.sentinel: rank for rank, process in enumerate(processes)}
     while running:
         ended = wait(list(running), timeout)
-        assert ended, f"ranks {sorted(running.values())} hang"
+        assert ended, "\n".join(_whereabouts(rank, processes[rank].pid, folder) for rank in running.values())
         for rank in map(running.pop, ended):
             processes[rank].join()
             errors = "\n".join(f"rank {path.stem}: {path.read_text()}" for path in sorted(folder.glob("*.error")))
             assert processes[rank].exitcode == 0, errors or f"rank {rank} ended with {processes[rank].exitcode}"
 
 
+def _whereabouts(rank, process_id, folder):
+    os.kill(process_id, signal.SIGUSR2)
+    time.sleep(0.2)
+    return f"rank {rank} hangs:\n{(folder / f'{rank}.stack').read_text()}"
+
+
 def _run_rank(rank, function, args, ranks, device, folder, environment):
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
+    faulthandler.register(signal.SIGUSR2, (folder / f"{rank}.stack").open("w"))
     torch.set_num_threads(1)
     if device == "cuda":
         # NCCL refuses two ranks on one card unless each poses as a host of its own.

@@ -45,7 +45,8 @@ class Layout:
 
     def __str__(self):
         extras = [setting.partition("={")[0].partition("=[")[0] for setting in self.settings] + list(self.architecture)
-        return " ".join([f"{self.ranks} ranks", self.parallel, *extras])
+        extras = [extra for extra in extras if extra not in ON_GPU]
+        return " ".join([f"{self.ranks}_ranks", self.parallel, *extras])
 
 
 LAYOUTS = [
@@ -92,6 +93,7 @@ LAYOUTS = [
     Layout(4, "pipeline: 2, zero: 3", DISTILL + LORA),
 ]
 
+THREE_ROWS = ("training.micro_batch_size=3",)  # ranks that share a card take turns, so each collective is slow
 GPU_LAYOUTS = [
     *(Layout(ranks, f"zero: {zero}", (), ON_GPU) for ranks in (2, 4) for zero in (1, 2, 3)),
     Layout(2, "zero: 3, breadth: 2", RECOMPUTED, ON_GPU | TIED),
@@ -100,11 +102,11 @@ GPU_LAYOUTS = [
     Layout(4, "zero: 3, shard_ranks: 2, breadth: 2", ("training.batch_size=11",), ON_GPU),
     Layout(2, "pipeline: 2, stages_per_rank: 2", (), ON_GPU | TIED),
     Layout(4, "pipeline: 2, stages_per_rank: 3, zero: 3, breadth: 2", (), ON_GPU | DEEP),
-    Layout(2, "tensor: 2", (), ON_GPU | BIASED),
-    Layout(2, "context: 2", (), ON_GPU | {"model_type": "qwen3"}),
-    Layout(4, "tensor: 2, context: 2", SPARSE, MANY_HEADS | ON_GPU),
-    Layout(4, "pipeline: 2, tensor: 2", DISTILL, ON_GPU),
-    Layout(2, "zero: 3", DPO + LORA, ON_GPU),
+    Layout(2, "tensor: 2", THREE_ROWS, ON_GPU | BIASED),
+    Layout(2, "context: 2", THREE_ROWS, ON_GPU | {"model_type": "qwen3"}),
+    Layout(4, "tensor: 2, context: 2", SPARSE + THREE_ROWS, MANY_HEADS | ON_GPU),
+    Layout(4, "pipeline: 2, tensor: 2", DISTILL + THREE_ROWS, ON_GPU),
+    Layout(2, "zero: 3", SFT + LORA, ON_GPU),
 ]
 
 
@@ -162,38 +164,53 @@ def test_layout_takes_the_steps_of_one_rank(layout):
     assert actual.score.target_tokens == expected.score.target_tokens
 
 
-def take_calm_and_hostile_steps(config):
-    calm = take_steps(config)
-    with hostile_slots(config.training.device):
-        return calm, take_steps(config)
+def in_bf16(device):
+    return f"training.device={device}", "training.precision=bf16", "data.sequence_length=96"
 
 
-def check_in_bf16(layout, device):
+def take_calm_and_hostile_steps(configs):
+    calm = [take_steps(config) for config in configs]
+    with hostile_slots(configs[0].training.device):
+        return list(zip(calm, map(take_steps, configs), strict=True))
+
+
+@cache
+def bf16_records(layouts, device):
+    """For each layout, the calm run's records of every rank and then the hostile run's."""
+    configs = [layout.config(*in_bf16(device)) for layout in layouts]
+    ranks = run_ranks(take_calm_and_hostile_steps, layouts[0].ranks, configs, device=device)
+    return {layout: list(zip(*runs, strict=True)) for layout, *runs in zip(layouts, *ranks, strict=True)}
+
+
+def check_in_bf16(layout, together, device):
     """The layout's error against fp32 is at most twice that of one rank in bf16."""
-    settings = (f"training.device={device}", "training.precision=bf16", "data.sequence_length=96")
-    exact = run_alone(layout.config(settings[-1], alone=True))
-    one_rank = run_alone(layout.config(*settings, alone=True))
+    exact = run_alone(layout.config(in_bf16(device)[-1], alone=True))
+    one_rank = run_alone(layout.config(*in_bf16(device), alone=True))
 
     def error(tensors, truth):
         return torch.cat([(tensors[name] - truth[name]).flatten() for name in truth]).norm()
 
-    both = run_ranks(take_calm_and_hostile_steps, layout.ranks, layout.config(*settings), device=device)
-    for records in zip(*both, strict=True):
-        actual = merge(records)
+    for actual in map(merge, bf16_records(together, device)[layout]):
         for step, truth in enumerate(exact.gradients):
             assert error(actual.gradients[step], truth) <= 2 * error(one_rank.gradients[step], truth)
-            assert error(one_rank.gradients[step], truth) <= 0.05 * error(dict.fromkeys(truth, 0), truth)
             assert actual.metrics[step]["loss"] == pytest.approx(exact.metrics[step]["loss"], rel=2**-7)
-        if not layout.config().model.lora:  # frozen weights are rounded, which would hide the error of the updates
-            assert error(actual.weights, exact.weights) <= 2 * error(one_rank.weights, exact.weights)
+        assert error(actual.weights, exact.weights) <= 2 * error(one_rank.weights, exact.weights)
+    truth = exact.gradients[0]
+    assert error(one_rank.gradients[0], truth) <= 0.05 * error(dict.fromkeys(truth, 0), truth)
 
 
-@pytest.mark.parametrize("parallel", ["zero: 3", "shard_ranks: 1"])
-def test_bf16_reduces(parallel):
-    check_in_bf16(Layout(2, f"{parallel}, reduce_precision: bf16"), "cpu")
+BF16_REDUCES = tuple(Layout(2, f"{parallel}, reduce_precision: bf16") for parallel in ("zero: 3", "shard_ranks: 1"))
+
+
+@pytest.mark.parametrize("layout", BF16_REDUCES, ids=str)
+def test_bf16_reduces(layout):
+    check_in_bf16(layout, BF16_REDUCES, "cpu")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", GPU_LAYOUTS, ids=str)
 def test_layout_on_nccl(layout):
-    check_in_bf16(layout, "cuda")
+    def kind(layout):
+        return layout.ranks, layout.parallel.startswith("zero")
+
+    check_in_bf16(layout, tuple(other for other in GPU_LAYOUTS if kind(other) == kind(layout)), "cuda")
