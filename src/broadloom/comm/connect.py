@@ -66,6 +66,10 @@ def _join(kind: str | None, timeout: timedelta) -> Iterator[Connection]:
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         assert dist.group.WORLD is not None
         host = dist.new_group(backend="gloo", timeout=timeout)
+        # A rank that left at once, over a mistake that all would meet, would break the others' handshakes instead.
+        if store.add("connected", 1) == size:
+            store.set("all connected", "")
+        store.wait(["all connected"])
         yield Connection(device, Group.of(dist.group.WORLD), Group.of(host))
     dist.destroy_process_group()
 

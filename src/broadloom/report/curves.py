@@ -20,6 +20,7 @@ MAX_POINTS = 16_000  # of a curve: many for each pixel, so zooming in shows more
 _CHUNK_BYTES = 2**24
 _MAX_LINE_BYTES = 2**20
 _MAX_KEYS = 1000
+_MAX_BRACKETS = 100  # that open in one line
 
 
 def read_metrics(path: Path) -> dict[str, Column]:
@@ -65,8 +66,7 @@ def _chunks(path: Path) -> Iterator[tuple[bytes, int]]:
 
 
 def _parse(chunk: bytes, path: Path, first_line: int) -> Any:
-    # Metrics are flat. Arrow follows nesting by recursion, without a limit.
-    if b"[[" not in chunk and chunk.count(b"{") <= 2 * (chunk.count(b"\n") + 1):
+    if _is_shallow(chunk):
         try:
             table = pyarrow.json.read_json(BytesIO(chunk))
             if table["step"].null_count == 0 and table.num_columns <= _MAX_KEYS:
@@ -77,6 +77,12 @@ def _parse(chunk: bytes, path: Path, first_line: int) -> Any:
         if line.strip() and not _is_step(line):
             raise BroadloomError(f"{path}:{number}: this isn't a step with its numbers, as JSON. Remove the line.")
     raise BroadloomError(f"{path}:{first_line}: the lines from here on aren't a run's metrics.")
+
+
+def _is_shallow(chunk: bytes) -> bool:
+    """Metrics are flat, and Arrow would follow nesting by recursion, without a limit."""
+    brackets = chunk.translate(bytes.maketrans(b"[", b"{"), delete=bytes(set(range(256)) - set(b"[{\n")))
+    return b"{" * _MAX_BRACKETS not in brackets
 
 
 def _is_step(line: bytes) -> bool:
