@@ -91,6 +91,20 @@ def survive_errors(model, batch, step, rank):
     model(batch).backward()
 
 
+def survive_ctrl_c(model, batch, step, rank):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with model.blocks[2].up.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        model(batch)
+    model(batch).backward()
+
+
+class CallsItself(Net):
+    def forward(self, tokens, order=None):
+        return super().forward(tokens, order) * (self(tokens, [0, 3]) if order is None else 1)
+
+
 class RecomputedInside(Block):
     reentrant = False
 
@@ -162,7 +176,7 @@ def torch_layers():
 LOOPS = [
     *(accumulate, accumulate_without_sync, skip_layers, reorder_and_repeat_layers, two_forwards_then_two_backwards),
     *(two_forwards_then_one_backward, backward_twice, evaluate_before_backward, freeze_for_a_step, call_parts),
-    *(read_weights_outside, input_gradient_first, survive_errors),
+    *(read_weights_outside, input_gradient_first, survive_errors, survive_ctrl_c),
 ]
 CASES = {loop.__name__: {"backward": loop} for loop in LOOPS} | {
     "tied": {"build": partial(Net, tied=True)},
@@ -170,6 +184,7 @@ CASES = {loop.__name__: {"backward": loop} for loop in LOOPS} | {
     "frozen": {"build": partly_frozen},
     "unused_here_or_everywhere": {"build": partial(Net, WithSpare), "backward": as_rank},
     "weights_read_by_a_parent": {"build": ReadsWeights},
+    "calls_itself": {"build": CallsItself},
     "torch_layers": {"build": torch_layers},
     "checkpoint_each_block": {"build": partial(Recomputed, 1, False)},
     "checkpoint_three_blocks": {"build": partial(Recomputed, 3, False, tied=True)},

@@ -21,7 +21,7 @@ SHAPES = {
 }
 
 
-def build(family, recompute=False):
+def build(family="llama", recompute=False):
     sizes = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "vocab_size": VOCABULARY}
     config = AutoConfig.for_model(family, **sizes, **SHAPES[family], use_cache=False, bos_token_id=0, eos_token_id=0)
     model = AutoModelForCausalLM.from_config(config)
@@ -69,6 +69,7 @@ def compiled():
 
     compare(partial(build, "llama"), predict_compiled)
     assert len(graphs) == 1
+    compare(build, lambda model, *rest: predict(torch.compile(model, backend="eager"), *rest), steps=2)
 
 
 def from_meta(folder):
@@ -107,7 +108,7 @@ def test_llama_and_gpt2_on_nccl():
     run_ranks(in_the_users_loop, 2, "cuda", device="cuda")
 
 
-def train(kind, folder, ranks, make=partial(build, "llama"), resume=None):
+def train(kind, folder, ranks, make=build, resume=None):
     rows = [{"input_ids": row, "labels": row} for step in range(16) for row in tokens(step, 0)]
     arguments = TrainingArguments(
         folder,

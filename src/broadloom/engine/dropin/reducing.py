@@ -70,7 +70,7 @@ class Reducer:
         self._scales = {
             shard.data.dtype: shard.data.new_full((1,), 1 / ranks.everyone.size) for shard in self.shards.values()
         }
-        self._warned = ranks.shards.size == 1
+        self._warned = ranks.shards.size == 1 or ranks.everyone.rank > 0
         self.note_gradients()
 
     def begin(self) -> None:

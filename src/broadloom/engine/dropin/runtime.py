@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from broadloom.engine.dropin.arguments import cast_floats, nodes_of
+from broadloom.engine.dropin.calls import calls_on_the_stack, cast_floats, nodes_of
 from broadloom.engine.dropin.changes import Changes
 from broadloom.engine.dropin.gathering import Gatherer
 from broadloom.engine.dropin.loans import Loan, RestingTable, swap_tables
@@ -37,6 +37,7 @@ class Settings:
 class _Call:
     """A module that is running. A block's call has the weights that were lent to it."""
 
+    module: nn.Module | None
     unit: Unit | None = None
     loan: Loan | None = None
     weights: list[Tensor] | None = None
@@ -84,11 +85,20 @@ class Runtime:
 
     @contextmanager
     def passing(self) -> Iterator[None]:
-        self._push(None)
+        depth = len(self._calls)
         try:
+            self._push(None)
             yield
         finally:
-            self._pop()
+            while len(self._calls) > depth:
+                self._pop()
+
+    def recover(self, entering: bool = False) -> None:
+        """End a pass that Ctrl-C has cut short, since that skips even the hooks that exceptions don't."""
+        outermost = self._calls[0].module if self._calls else None
+        if outermost is not None and calls_on_the_stack(outermost) == int(entering and outermost is self.model):
+            while self._calls:
+                self._pop()
 
     def begin_backward(self) -> None:
         if not self._in_backward:
@@ -140,27 +150,28 @@ class Runtime:
     @torch.compiler.disable
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         call = self._calls[-1]
-        if call.unit is not None:
-            swap_tables(self._tables, call.unit, None)
         if call.loan is not None:
             for node in nodes_of(output, newer_than=call.loan.first_node):
                 node.register_prehook(partial(self._return_to, call))
         self._pop()
 
     def _push(self, module: nn.Module | None) -> None:
-        self._calls.append(_Call())
+        if module is self.model and not _autograd_is_running():
+            self.recover(entering=True)
+        self._calls.append(_Call(module))
         if len(self._calls) > 1:
             return
         first = self.units[0]
         if _autograd_is_running():
             self.begin_backward()
         else:
-            self._begin_forward(always=module is self.model and self.settings.zero == 3)
+            self._begin_forward(always=module in (self.model, None) and self.settings.zero == 3)
             self.gatherer.fetch(first, self.gatherer.after if module is self.model else {})
         self._lend_for_the_pass(first)
 
     def _pop(self) -> None:
-        self._calls.pop()
+        if (unit := self._calls.pop().unit) is not None:
+            swap_tables(self._tables, unit, None)
         if not self._calls:
             self._end_pass()
 

@@ -48,7 +48,8 @@ class ShardedTrainer(Trainer):
             raise BroadloomError("ShardedTrainer needs a process for each GPU. Start the script with torchrun.")
         super().create_accelerator_and_postprocess()
         # For accelerate, "evaluation" means autocast and compilation without DDP.
-        self.accelerator.prepare_model = partial(self.accelerator.prepare_model, evaluation_mode=True)
+        prepare = partial(self.accelerator.prepare_model, device_placement=False, evaluation_mode=True)
+        self.accelerator.prepare_model = lambda model, **_: prepare(model)
         self.accelerator.clip_grad_norm_ = lambda parameters, *limits: clip_grad_norm_(self.model, *limits)
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:

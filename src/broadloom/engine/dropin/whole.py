@@ -43,6 +43,7 @@ def full_state_dict(model: nn.Module, *, dtype: torch.dtype | None = None, froze
 
 def local_state(runtime: Runtime) -> dict[str, Any]:
     """The model's own shards and buffers, by name."""
+    runtime.recover()
     return runtime.model.state_dict(keep_vars=True)
 
 

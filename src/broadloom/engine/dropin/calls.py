@@ -1,11 +1,13 @@
-"""Find the tensors in what a module takes and returns."""
+"""Look into a module's call: what it takes, what it returns, and whether it is still running."""
 
+import inspect
+import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 
@@ -29,6 +31,13 @@ def nodes_of(output: Any, newer_than: int) -> Iterator[Node]:
             node = None if source is None else source.grad_fn
             if node is not None and node._sequence_nr() >= newer_than:
                 yield node
+
+
+def calls_on_the_stack(module: nn.Module) -> int:
+    frames = (
+        frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if frame.f_code.co_name == "_call_impl"
+    )
+    return sum(frame.f_locals.get("self") is module for frame in frames)
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:
