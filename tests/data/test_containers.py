@@ -132,6 +132,18 @@ def test_an_encoding_and_a_nested_field_can_be_named(tmp_path):
     assert texts_of(prepare(source).train_once) == ["café"]
 
 
+def test_records_inside_a_wrapper_are_reached_by_the_mapping_that_the_error_gives(tmp_path):
+    path = write_lines(tmp_path / "a.json", [{"version": 1, "data": RECORDS}])
+    with pytest.raises(BroadloomError, match=re.escape("fields: {text: data.*.text}")):
+        prepare(path)
+    assert texts_of(prepare({"path": path, "fields": {"text": "data.*.text"}}).train_once) == TEXTS
+
+
+def test_json_lines_under_another_name_are_pointed_out(tmp_path, caplog):
+    prepare(write_lines(tmp_path / "a.jsonl.txt", RECORDS))
+    assert "looks like JSON Lines" in caplog.text
+
+
 def test_a_folder_of_text_is_a_document_for_each_file(tmp_path):
     files = {"b.py": b"two", "a/c.txt": BOM + b"one\r\n", "c.pyc": b"\0\1", "d.py": b"", ".git/e": b"hidden"}
     for name, content in files.items():

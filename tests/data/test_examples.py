@@ -56,6 +56,7 @@ CHAT = [SYSTEM, *turns("One?", "1", "Add\n\n1", "2")]
     ("record", "fields"),
     [
         ({"messages": json.dumps(CHAT)}, {}),
+        ({"messages": {key: [turn[key] for turn in CHAT] for key in SYSTEM}}, {}),
         ({"messages": [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in CHAT]}, {}),
         ({"conversations": sharegpt("One?", "1", "Add\n\n1", "2"), "system": "Be brief.", "tools": ""}, {}),
         ({"instruction": "Add", "input": "1", "output": 2, "system": "Be brief.", "history": [["One?", "1"]]}, {}),
@@ -195,7 +196,7 @@ def test_no_targets_at_all_is_an_error(tmp_path):
         ({"text": "a"}, "sft", "Use the objective pretrain"),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, "sft", "Use the objective dpo"),
         ({"id": "1", "question": "Why?", "answer": "So."}, "sft", "{prompt: question, completion: answer}"),
-        ({"instruction": "a", "cases": [{"output": "b"}]}, "sft", "{output: cases.0.output}"),
+        ({"instruction": "a", "cases": [{"output": "b"}]}, "sft", r"{output: cases\.\*\.output}"),
         ({"messages": [{"speaker": "user", "text": "a"}]}, "sft", "fields: {role: "),
         ({"messages": CHAT, "tools": [{"a": json.loads("[" * 99 + "]" * 99)}]}, "sft", "nested"),
     ],

@@ -51,6 +51,12 @@ def brief(value: Any) -> str:
 
 
 def to_messages(turns: Any, name: str, role_key: str = "role", content_key: str = "content") -> list[Message]:
+    """Takes a list of turns, a single turn, or an object of equally long lists, as `datasets` once stored them."""
+    if isinstance(turns, dict):
+        is_columns = all(isinstance(column, list) for column in turns.values())
+        is_columns = is_columns and len({len(column) for column in turns.values()}) == 1
+        rows = zip(*turns.values(), strict=True) if is_columns else [turns.values()]
+        turns = [dict(zip(turns, row, strict=True)) for row in rows]
     return [_to_message(turn, name, role_key, content_key) for turn in as_list(turns, name)]
 
 

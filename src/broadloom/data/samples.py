@@ -62,8 +62,7 @@ def _turns(fields: Fields, field: str, role: str | None = None) -> list[Message]
     value = fields.require(field)
     if role and not isinstance(value, list | dict):
         return [{"role": role, "content": text}] if (text := _text(fields, field)) else []
-    turns = [value] if isinstance(value, dict) else value or []
-    return to_messages(turns, fields.name(field), fields.name("role"), fields.name("content"))
+    return to_messages(value or [], fields.name(field), fields.name("role"), fields.name("content"))
 
 
 def _conversation(fields: Fields, prompt: list[Message], rest: list[Message]) -> Conversation:

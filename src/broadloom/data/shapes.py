@@ -1,10 +1,11 @@
 """Works out what a file's records are, and whether the objective can train on them."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from broadloom.config.schema import Objective, RowFormat, Source
-from broadloom.data.messages import RecordError, brief
+from broadloom.data.messages import RecordError, as_list, brief
 from broadloom.errors import BroadloomError, suggestion
 
 # The fields that mark each shape. Where a record has those of several, the earlier shape is taken.
@@ -27,6 +28,7 @@ ACCEPTED: dict[Objective, tuple[RowFormat, ...]] = {
     "dpo": ("preference",),
     "distill": (*EXAMPLES, "text", "tokenised"),
 }
+SPEAKER = re.compile(r"\.\*\.(role|from)$")
 MISSING: Any = object()
 
 
@@ -55,6 +57,18 @@ class Fields:
                 return default
         return value
 
+    def each(self) -> list["Fields"]:
+        """The record itself, or one view of it for each item of the list that a path like `a.*.b` runs through."""
+        field = next((field for field, path in self.mapping.items() if ".*" in path), None)
+        if field is None:
+            return [self]
+        outer = self.name(field).partition(".*")[0]
+        items = as_list(Fields(self.record, {}).require(outer) or [], outer)
+        return [
+            Fields(self.record, {field: path.replace(".*", f".{index}", 1) for field, path in self.mapping.items()})
+            for index in range(len(items))
+        ]
+
     def has(self, field: str) -> bool:
         return self.get(field, MISSING) is not MISSING
 
@@ -72,7 +86,7 @@ class Fields:
 
 def _paths(path: str, value: Any) -> Iterator[str]:
     if isinstance(value, list) and value and isinstance(value[0], dict):
-        path, value = f"{path}.0", value[0]
+        path, value = f"{path}.*", value[0]
     yield from (f"{path}.{key}" for key in value) if isinstance(value, dict) and value else [path]
 
 
@@ -83,10 +97,12 @@ def check_mapping(source: Source) -> None:
                 f"{source.path}: `fields` can't map `{field}`.{suggestion(field, FIELDS)} The usual name goes first "
                 f"and the file's second, as in `{{text: content}}`. The usual names are {', '.join(FIELDS)}."
             )
+    if len({path.partition(".*")[0] for path in source.fields.values() if ".*" in path}) > 1:
+        raise BroadloomError(f"{source.path}: every `*` in `fields` must stand for the items of the same list.")
 
 
 def column_names(source: Source) -> list[str]:
-    return [source.fields.get(field, field) for field in FIELDS]
+    return [source.fields.get(field, field).partition(".*")[0] for field in FIELDS]
 
 
 def detect_shape(fields: Fields, source: Source, objective: Objective) -> RowFormat:
@@ -125,9 +141,10 @@ def _likely_mapping(fields: Fields, objective: Objective) -> str:
     nested = {last: path for path in paths if (last := path.rpartition(".")[2]) != path and last in FIELDS}
     if any(all(mark in nested or fields.has(mark) for mark in MARKS[shape]) for shape in ACCEPTED[objective]):
         return ", ".join(f"{field}: {path}" for field, path in nested.items())
-    if objective in ("sft", "distill") and (turns := next((path for path in paths if ".0." in path), None)):
-        return f"messages: {turns.partition('.0.')[0]}"
+    if objective in ("sft", "distill") and (turns := next(filter(SPEAKER.search, paths), None)):
+        return f"messages: {turns.partition('.*.')[0]}"
     wanted = {"pretrain": ["text"], "dpo": ["prompt", "chosen", "rejected"]}.get(objective, ["prompt", "completion"])
-    lengths = {path: len(value) for path in paths if isinstance(value := Fields(fields.record, {}).get(path), str)}
+    values = {path: Fields(fields.record, {}).get(path.replace(".*", ".0")) for path in paths}
+    lengths = {path: len(value) for path, value in values.items() if isinstance(value, str)}
     longest = sorted(sorted(lengths, key=lengths.__getitem__)[-len(wanted) :], key=paths.index)
     return ", ".join(f"{field}: {path}" for field, path in zip(wanted, longest + ["..."] * len(wanted), strict=False))

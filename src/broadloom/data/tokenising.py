@@ -4,13 +4,13 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from broadloom.config.schema import Objective, RowFormat, Source
 from broadloom.data.long_text import Piece, TextCutter
 from broadloom.data.messages import RecordError
 from broadloom.data.readers.containers import read_records
-from broadloom.data.samples import NO_TARGET, Document, Exchange, Pair, to_sample
+from broadloom.data.samples import EMPTY, NO_TARGET, Document, Exchange, Pair, to_sample
 from broadloom.data.shapes import Fields, column_names, detect_shape
 from broadloom.data.store import ShardWriter
 from broadloom.errors import BroadloomError
@@ -26,7 +26,7 @@ Item = Piece | Exchange | Pair | Example | Refusal
 
 
 class Tokenising:
-    """One pass over some of a source's files. `advance` hears how many of their bytes have been read."""
+    """One pass over some of a source's files."""
 
     def __init__(self, source: Source, objective: Objective, tokenizer: Tokenizer, writer: ShardWriter) -> None:
         self._source = source
@@ -41,6 +41,7 @@ class Tokenising:
         self._size = 0
 
     def run(self, files: Sequence[Path], advance: Callable[[int], None]) -> None:
+        """`advance` hears how many of the files' bytes have been read."""
         finished = 0
         with self._pool:
             for path in files:
@@ -56,21 +57,28 @@ class Tokenising:
             self._submit(leave=0)
         advance(finished)
 
-    def _read(self, file: Any, path: Path) -> Iterator[tuple[Item, str, int]]:
+    def _read(self, file: IO[bytes], path: Path) -> Iterator[tuple[Item, str, int]]:
+        """The file's items, each with its place and its size."""
         shape = None
         for record, place in read_records(file, path, self._source.encoding, column_names(self._source)):
             try:
-                fields = Fields(record, self._source.fields)
-                shape = shape or self._start(detect_shape(fields, self._source, self._objective))
-                sample, size = to_sample(fields, shape)
+                views = Fields(record, self._source.fields).each()
+                for fields in views:
+                    shape = shape or self._start(detect_shape(fields, self._source, self._objective))
+                    yield from ((item, place, size) for item, size in self._items_of(fields, shape))
             except RecordError as error:
                 raise BroadloomError(f"{place}: {error}") from None
-            if isinstance(sample, Document):
-                yield from ((piece, place, len(piece.text)) for piece in self._cutter.pieces(sample.blocks))
-            else:
-                yield sample, place, size
+            if not views:
+                yield EMPTY, place, 0
         if shape is None:
             yield Refusal("the file is empty"), str(path), 0
+
+    def _items_of(self, fields: Fields, shape: RowFormat) -> Iterator[tuple[Item, int]]:
+        sample, size = to_sample(fields, shape)
+        if isinstance(sample, Document):
+            yield from ((piece, len(piece.text)) for piece in self._cutter.pieces(sample.blocks))
+        else:
+            yield sample, size
 
     def _start(self, shape: RowFormat) -> RowFormat:
         if self._writer.shapes and (shape == "text") != ("text" in self._writer.shapes):

@@ -1,5 +1,7 @@
 """Chooses the reader for a file."""
 
+import logging
+import re
 from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
@@ -12,7 +14,10 @@ from broadloom.data.readers.record import Record
 from broadloom.data.readers.tables import read_table
 from broadloom.errors import BroadloomError
 
+logger = logging.getLogger(__name__)
+
 TEXT_BLOCK = 2**18
+JSON_LINE = re.compile(r'\{"\w+": ?.*\}$', re.MULTILINE)
 
 
 def read_records(file: IO[bytes], path: Path, encoding: str, known: Collection[str]) -> Iterator[Record]:
@@ -34,6 +39,8 @@ def read_records(file: IO[bytes], path: Path, encoding: str, known: Collection[s
 def _read_document(reader: TextReader) -> Iterator[Record]:
     """A text file is one document. It may not fit in memory, so its text is an iterator of blocks."""
     first = reader.read(TEXT_BLOCK)
+    if JSON_LINE.match(first):
+        logger.warning("%s looks like JSON Lines, but is read as plain text. Rename it to end in .jsonl.", reader.path)
 
     def blocks() -> Iterator[str]:
         yield first
