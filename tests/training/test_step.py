@@ -138,10 +138,10 @@ def test_the_host_never_waits_inside_a_step(overrides):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("overrides", [(), ("optimizer.offload=true",)], ids=["plain", "offload"])
+@pytest.mark.parametrize("overrides", [(), ("optimizer.offload=true",), ("objective=dpo", "model.lora={dropout: 0.1}")])
 def test_fp32_on_a_gpu_takes_the_steps_of_the_cpu(overrides, monkeypatch):
     monkeypatch.setattr("broadloom.engine.offload.CHUNK", 1024)
     actual = run_alone(make_config("training.device=cuda", "training.precision=fp32", *overrides))
-    expected = run_alone(make_config())
+    expected = run_alone(make_config(*(setting for setting in overrides if "offload" not in setting)))
     assert_same_tensors(actual.gradients[1], expected.gradients[1])
     assert_same_tensors(actual.weights, expected.weights)

@@ -135,7 +135,7 @@ class Head:
 def pattern_of(architecture: Architecture, layer: int) -> LocalStride | None:
     if architecture.sparse is None or not architecture.is_sparse(layer):
         return None
-    return LocalStride(**architecture.sparse.model_dump(exclude={"dense_layers"}))
+    return LocalStride.from_config(architecture.sparse)
 
 
 def _vocabulary(blueprint: Blueprint, weights: UnitWeights, name: str) -> ops.Vocabulary:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from broadloom.config.architecture import Architecture
 from broadloom.config.schema import LoraConfig
-from broadloom.errors import BroadloomError
+from broadloom.errors import ConfigError
 
 Split = Literal["rows", "columns", "vocabulary"]
 
@@ -40,7 +40,7 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Unit:
-    """What is gathered, run and reduced as one. Unit 0 is the embedding, unit i + 1 is block i, the last is the head."""
+    """What is gathered, run and reduced as one: the embedding at 0, block i at i + 1, and the head last."""
 
     index: int
     kind: Literal["embedding", "block", "head"]
@@ -155,12 +155,12 @@ def _check_adapters(architecture: Architecture, lora: LoraConfig) -> None:
     for target in lora.targets or ():
         if not any(_is_target(name, (target,)) for name in names):
             choices = ", ".join(name.rpartition(".")[2] for name in names)
-            raise BroadloomError(
-                f"model.lora.targets: this model has no linear layer {target!r}. Choose from {choices}."
+            raise ConfigError(
+                "model.lora.targets", f"this model has no linear layer {target!r}. Choose from {choices}."
             )
     for layer in lora.layers or ():
         if layer >= architecture.layers:
-            raise BroadloomError(f"model.lora.layers: there is no layer {layer}. Use 0 to {architecture.layers - 1}.")
+            raise ConfigError("model.lora.layers", f"there is no layer {layer}. Use 0 to {architecture.layers - 1}.")
 
 
 def _freeze(units: tuple[Unit, ...], patterns: tuple[str, ...]) -> tuple[Unit, ...]:
@@ -174,5 +174,5 @@ def _freeze(units: tuple[Unit, ...], patterns: tuple[str, ...]) -> tuple[Unit, .
         if not any(matches(parameter, pattern) for parameter in parameters_of(units)):
             examples = ", ".join(unit.parameters[-1].name for unit in (units[0], units[1]))
             tied = " The head is tied, so it goes by the embedding's name." if units[-1].owner == 0 else ""
-            raise BroadloomError(f"model.freeze: {pattern!r} matches no weight. Names look like {examples}.{tied}")
+            raise ConfigError("model.freeze", f"{pattern!r} matches no weight. Names look like {examples}.{tied}")
     return tuple(replace(unit, parameters=tuple(map(marked, unit.parameters))) for unit in units)

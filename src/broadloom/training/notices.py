@@ -6,9 +6,11 @@ import torch
 
 from broadloom import ops
 from broadloom.attention import attention_backend
+from broadloom.config.schema import Config
 from broadloom.engine.engine import DTYPES
 from broadloom.model.transformer import pattern_of
 from broadloom.plan.parameters import parameters_of
+from broadloom.text import Tokenizer
 from broadloom.training.setup import Setup, device_name
 
 logger = logging.getLogger(__name__)
@@ -71,5 +73,13 @@ def _warn(setup: Setup, steps: int) -> None:
         )
     if config.optimizer.warmup_steps > steps:
         logger.warning(f"The run ends after {steps} steps, before its warm-up of {config.optimizer.warmup_steps} does.")
-    if config.model.special_tokens and config.model.lora and not config.model.lora.train_embeddings:
-        logger.warning("The embedding is frozen, so new special tokens can't be learnt. Set lora.train_embeddings.")
+
+
+def warn_of_frozen_tokens(config: Config, tokenizer: Tokenizer) -> None:
+    if not config.model.lora or config.model.lora.train_embeddings:
+        return
+    remedy = "LoRA leaves the embedding frozen, so it can't be learnt. Set model.lora.train_embeddings."
+    if config.model.special_tokens:
+        logger.warning(f"{config.model.special_tokens[0]} may be a new token. {remedy}")
+    elif config.model.chat_template and (end := tokenizer.stops(chat=True)[0]) not in tokenizer.stop_tokens:
+        logger.warning(f"Turns end with {tokenizer.decode([end])}, which this model doesn't stop at. {remedy}")

@@ -21,12 +21,12 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = "1"
 
 
-def reference_table(trainer: Trainer, rows: RowSet, load_initial_weights: Callable[[], None]) -> Tensor:
+def reference_table(trainer: Trainer, load_initial_weights: Callable[[], None], resumed: bool, rows: RowSet) -> Tensor:
     """[pairs, 2], for the chosen and the rejected answers. Every rank calls this together."""
     world = trainer.world
     key = hashlib.sha256(f"{rows.fingerprint} {rows.pairs} {trainer.setup.precision}".encode()).hexdigest()[:16]
     path = trainer.config.output / "reference" / f"{key}.safetensors"
-    stored = _read(path)
+    stored = _read(path) if resumed else None  # until its first checkpoint, a run's model may still be changed
     missing = world.host.max(torch.tensor([int(stored is None)]))
     if stored is not None and not missing:
         return stored.to(world.device)

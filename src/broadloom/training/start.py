@@ -1,9 +1,9 @@
-"""From a config to a trainer that is ready for its next step. Every check comes before the first write."""
+"""From a config to a trainer that is ready for its next step."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from broadloom.errors import ConfigError
 from broadloom.model.initial import InitialWeights
 from broadloom.model.source import WeightSource
 from broadloom.text import load_tokenizer
-from broadloom.training.notices import announce
+from broadloom.training.notices import announce, warn_of_frozen_tokens
 from broadloom.training.objectives import Distillation, NextToken, Objective, Preference
 from broadloom.training.reference import reference_table
 from broadloom.training.setup import Setup, make_setup, naming_what_fits
@@ -50,13 +50,12 @@ def open_run(config: Config, connection: Connection) -> Iterator[tuple[Run, Job 
     architecture = resolve_architecture(config.model, tokenizer.vocab_size)
     setup = make_setup(config, architecture, connection)
     teacher = check_teacher(config.distill.teacher, setup, tokenizer) if config.distill else None
+    warn_of_frozen_tokens(config, tokenizer)
     with Run(config, architecture, tokenizer, connection.host) as run:
         with show_progress() as progress:
             data = prepare_data(config, tokenizer, progress)
         if data.largest_token >= architecture.vocab_size:
-            problem = (
-                f"has token {data.largest_token}, but the model's vocabulary ends at {architecture.vocab_size - 1}"
-            )
+            problem = f"has token {data.largest_token}, but the model has only {architecture.vocab_size} tokens"
             raise ConfigError("data", f"{problem}. Tokenise it for this model, or raise model.architecture.vocab_size.")
         steps = -(-data.train.length // config.training.batch_size)
         run.begin(data=data.train.fingerprint, steps=steps, precision=setup.precision)
@@ -82,7 +81,7 @@ def _start(
 
     if run.step == 0:
         load_initial_weights()
-    objective_of = _objectives(trainer, teacher, load_initial_weights)
+    objective_of = _objectives(trainer, teacher, load_initial_weights, resumed=run.step > 0)
     training = Task(data.train, objective_of(data.train_once))
     validation = {name: Task(rows, objective_of(rows)) for name, rows in data.validation.items()}
     run.attach(trainer.engine.pieces(trainer.optimizer))
@@ -94,12 +93,12 @@ def _start(
 
 
 def _objectives(
-    trainer: Trainer, teacher: Architecture | None, load_initial_weights: Callable[[], None]
+    trainer: Trainer, teacher: Architecture | None, load_initial_weights: Callable[[], None], resumed: bool
 ) -> Callable[[RowSet], Objective]:
     config, world = trainer.config, trainer.world
     if config.objective == "dpo":
-        beta = config.dpo.beta
-        return lambda rows: Preference(reference_table(trainer, rows, load_initial_weights), beta, world.context)
+        reference = partial(reference_table, trainer, load_initial_weights, resumed)
+        return lambda rows: Preference(reference(rows), config.dpo.beta, world.context)
     shared: Objective = NextToken(config.training.z_loss)
     if config.distill and teacher:
         shared = Distillation(load_teacher(config.distill.teacher, teacher, trainer.setup, world), config.distill)

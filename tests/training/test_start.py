@@ -1,0 +1,101 @@
+"""What a run checks, says and works out before its first step."""
+
+import json
+import logging
+import math
+from pathlib import Path
+
+import pytest
+
+import broadloom
+from broadloom.errors import BroadloomError
+from broadloom.training.evaluation import evaluate
+from tests.commands import write_small_run
+
+DPO = ["objective=dpo", "data.train=pairs.jsonl", "data.sequence_length=64"]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(logging.getLogger("broadloom"), "propagate", True)
+    caplog.set_level(logging.INFO, "broadloom")
+    write_small_run(tmp_path)
+    pairs = ({"prompt": f"{n} + 1 =", "chosen": f" {n + 1}", "rejected": f" {n}!"} for n in range(30))
+    Path("pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+
+
+def train(*overrides, output="run"):
+    broadloom.train("run.yaml", ["training.steps=2", f"output={output}", *overrides])
+    return [json.loads(line) for line in Path(output, "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model.freeze=[model.layer.0]", "matches no weight"),
+        ("model.freeze=['*']", "leaves no weight to train"),
+        ("model.lora={targets: [query]}", "no linear layer 'query'. Choose from q_proj"),
+        ("model.lora={layers: [2]}", "no layer 2"),
+        ("parallel.tensor=2", "parallel"),
+    ],
+)
+def test_what_cannot_run_is_refused_before_anything_is_written(override, message):
+    with pytest.raises(BroadloomError, match=message):
+        train(override)
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ([], "plain torch ops; attention by plain torch"),
+        (["model.sparse_attention={block: 16, stride: 4}"], "leave part of the past unread"),
+        (["model.architecture.max_position_embeddings=16"], "declares 16 positions"),
+        (["optimizer.warmup_steps=5"], "before its warm-up"),
+        (["model.lora={rank: 2}", "model.special_tokens=['<new>']"], "train_embeddings"),
+    ],
+)
+def test_notices(overrides, message, caplog):
+    train(*overrides)
+    assert message in caplog.text
+    assert any(record.levelno == logging.WARNING for record in caplog.records) == bool(overrides)
+
+
+def test_each_validation_set_scores_as_eval_does():
+    texts = {"a.txt": "one times one is one. " * 9, "b.txt": "Nothing like the training data."}
+    for name, text in texts.items():
+        Path(name).write_text(text)
+    last = train("data.validation=[a.txt, b.txt]")[-1]
+    scores = {name: evaluate("run", name, sequence_length=32) for name in texts}
+    for name, score in scores.items():
+        assert last[f"validation_loss/{name}"] == pytest.approx(score.loss, rel=1e-5)
+        assert score.target_tokens == len(texts[name])
+    assert last["validation_loss"] == pytest.approx(sum(score.loss for score in scores.values()) / 2, rel=1e-5)
+
+
+def test_a_reference_left_by_another_model_is_not_used():
+    train(*DPO)
+    for path in Path("run").iterdir():
+        if path.name in ("checkpoints", "model", "metrics.jsonl"):
+            path.rename(path.name)
+    assert train(*DPO, "model.architecture.initializer_range=0.2")[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
+
+
+def test_a_damaged_reference_is_worked_out_again_from_the_initial_weights(caplog):
+    settings = (*DPO, "optimizer.schedule=constant")
+    train(*settings)
+    (path,) = Path("run/reference").iterdir()
+    path.write_bytes(path.read_bytes()[:-1] + b"\0")
+    resumed, unbroken = (train(*settings, "training.steps=4", output=output) for output in ("run", "unbroken"))
+    assert "is damaged" in caplog.text
+    assert [row["loss"] for row in resumed] == [row["loss"] for row in unbroken]
+
+
+def test_a_teacher_needs_the_students_vocabulary():
+    train("model.special_tokens=['<one>']", output="teacher")
+    distill = ("objective=distill", "distill.teacher=teacher")
+    with pytest.raises(BroadloomError, match="has 260 tokens, and the student 259"):
+        train(*distill)
+    with pytest.raises(BroadloomError, match="reads token 259 as '<one>'"):
+        train(*distill, "model.special_tokens=['<two>']")
