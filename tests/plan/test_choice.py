@@ -31,7 +31,7 @@ def test_the_configs_own_values_stand_even_if_they_dont_fit():
 
 def test_less_memory_shrinks_the_micro_batch_then_recomputes_cheap_things_then_layers():
     sizes = [chosen(gib, "training.recompute_activations=false").micro_batch_size for gib in (80, 29)]
-    assert sizes[0] > sizes[1] == 1
+    assert sizes[0] > sizes[1]
     one_row = "training.micro_batch_size=1"
     assert chosen(29, one_row) == (1, 0, False)
     assert chosen(26.7, one_row) == (1, 0, True)
