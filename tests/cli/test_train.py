@@ -10,7 +10,7 @@ import pytest
 
 import broadloom
 from benchmarks.faults import campaign
-from tests.commands import Job, run, start, write_small_run
+from tests.commands import SMALL_RUN, Job, run, start, write_small_run
 
 ENDLESS = ["training.steps=100000", "checkpoint.every=100000", "optimizer.schedule=constant"]
 
@@ -68,6 +68,12 @@ def test_a_run_trains_validates_scores_and_stays_finished():
     before = contents("run")
     assert "already finished" in run(*command).stderr
     assert contents("run") == before
+
+
+def test_training_from_python_leaves_the_process_as_it_was(tmp_path):
+    handler = signal.getsignal(signal.SIGINT)
+    broadloom.train(SMALL_RUN | {"output": tmp_path / "python"}, ["training.steps=2"])
+    assert len(rows("python")) == 2 and signal.getsignal(signal.SIGINT) is handler
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,7 @@ def test_scalars_mean_what_they_look_like(write):
         ("parallel: {zero: true}", "parallel.zero: takes a value other than true or false"),
         ("dpo: {beta: 0.5}", "run.yaml:9: dpo.beta: only applies with `objective: dpo`"),
         ("distill: {teacher: t}", "run.yaml:9: distill: only applies with `objective: distill`"),
+        ("  z_loss: 1e-4\nobjective: dpo", "run.yaml:9: training.z_loss: only applies to pretrain and sft"),
         ("objective: distill", "run.yaml:9: objective: distill needs a teacher"),
         ("seed: !!python/name:os.getcwd", "run.yaml:9: the tag"),
         ("seed: *.txt", "Put a path that starts with * in quotes"),

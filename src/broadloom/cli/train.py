@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from broadloom.cli.arguments import ConfigFile, Overrides
-from broadloom.training import launch
+from broadloom.training.launch import launch
 
 
 def train(
@@ -14,4 +14,4 @@ def train(
     ranks: Annotated[int | None, typer.Option(min=1, help="Start this many ranks on this machine.")] = None,
 ) -> None:
     """Train a model. The same command resumes a run that stopped."""
-    launch.train(config, overrides or (), ranks=ranks)
+    launch(config, overrides or (), ranks)

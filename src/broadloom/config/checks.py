@@ -1,5 +1,6 @@
 """Rules that span keys, so that no setting is accepted and then ignored."""
 
+import math
 from collections.abc import Iterator
 from functools import reduce
 from typing import Any
@@ -27,6 +28,8 @@ def contradictions(config: Config) -> Iterator[ConfigError]:
         yield ConfigError("distill", "only applies with `objective: distill`. Set that, or remove this section.")
     if config.objective != "dpo" and _is_changed(config, "dpo.beta"):
         yield ConfigError("dpo.beta", "only applies with `objective: dpo`. Set that, or remove this key.")
+    if training.z_loss and config.objective in ("dpo", "distill"):
+        yield ConfigError("training.z_loss", f"only applies to pretrain and sft, not {config.objective}. Remove it.")
     yield from _source_contradictions(config)
 
 
@@ -57,6 +60,11 @@ def idle_settings(config: Config) -> Iterator[ConfigError]:
             ["parallel.defer_weight_gradients", "parallel.stages_per_rank", "parallel.schedule"],
         ),
         (parallel.pipeline > 1 and parallel.schedule == "1f1b", "with the 1f1b schedule", ["parallel.breadth"]),
+        (
+            min(config.logging.profile_steps, default=0) > (config.training.steps or math.inf),
+            "past the run's last step",
+            ["logging.profile_steps"],
+        ),
         (
             not config.checkpoint.enabled,
             "while checkpoint.enabled is false",

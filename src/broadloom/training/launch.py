@@ -11,15 +11,18 @@ from broadloom.terminal import show_log
 from broadloom.training.trackers import check_trackers
 
 
-def train(config: ConfigSource, overrides: Iterable[str] = (), *, ranks: int | None = None) -> None:
-    """Train as a YAML file, a dict or a `Config` says, or resume that run.
+def train(config: ConfigSource, overrides: Iterable[str] = ()) -> None:
+    """Train as a YAML file, a dict or a `Config` says, or resume that run. Each override is `KEY=VALUE`.
 
-    Each override is `KEY=VALUE`. `ranks` starts that many processes on this machine, and is left out under torchrun.
+    For several ranks, start the script that calls this with torchrun.
     """
     if not logging.getLogger("broadloom").hasHandlers():
         show_log()
-    if ranks is not None and ranks < 1:
-        raise BroadloomError(f"A run needs at least one rank, not {ranks}.")
+    launch(config, overrides, ranks=None)
+
+
+def launch(config: ConfigSource, overrides: Iterable[str], ranks: int | None) -> None:
+    """`ranks` fork from this process, which therefore must not have computed anything with torch."""
     if ranks is not None and os.environ.get("WORLD_SIZE", "1") not in ("", "1"):
         raise BroadloomError("WORLD_SIZE is set, so a launcher such as torchrun started the ranks. Leave out --ranks.")
     with open_config(config, overrides) as checked:

@@ -1,6 +1,5 @@
 """Run a job on several ranks of this machine, and end them all when one fails."""
 
-import logging
 import multiprocessing
 import os
 import signal
@@ -88,8 +87,7 @@ def _run_rank(job: Callable[[], None], variables: dict[str, str], pipe: Connecti
     # Ctrl-C reaches the whole process group. The launcher counts the presses and relays them.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     threading.Thread(target=_die_with_parent, daemon=True).start()
-    if variables["RANK"] != "0" or not logging.getLogger("broadloom").hasHandlers():
-        show_log()
+    show_log()
     try:
         torch.set_num_threads(int(variables["OMP_NUM_THREADS"].split(",")[0]))
         job()
