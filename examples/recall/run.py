@@ -37,10 +37,10 @@ class Stage(NamedTuple):
 
 
 STAGES = [
-    Stage(256, 1200, 96, 2e-3, 50_000),
-    Stage(1024, 300, 64, 1e-3, 20_000),
-    Stage(4096, 200, 32, 6e-4, 8000),
-    Stage(32768, 160, 8, 4e-4, 1600),
+    Stage(256, 1200, 192, 2e-3, 60_000),
+    Stage(1024, 300, 96, 1.5e-3, 20_000),
+    Stage(4096, 250, 32, 1e-3, 8000),
+    Stage(32768, 200, 8, 5e-4, 2000),
 ]
 
 
@@ -57,14 +57,17 @@ def train_and_test(folder: Path, name: str, stages: list[Stage], settings: list[
         for stage in stages:
             run = home / str(stage.length)
             schedule = [f"training.steps={stage.steps}", f"optimizer.decay_steps={max(1, stage.steps // 3)}"]
-            rows = [f"training.batch_size={stage.rows}", f"training.micro_batch_size={stage.rows}"]
+            rows = [
+                f"training.batch_size={stage.rows}",
+                f"training.micro_batch_size={min(stage.rows, 2**17 // stage.length)}",
+            ]
             data = [f"data.train={stage.data(folder)}", f"data.sequence_length={stage.length}"]
             broadloom.train(
                 CONFIG, [f"output={run}", f"optimizer.lr={stage.lr}", *schedule, *rows, *data, *start, *settings]
             )
             start = [f"model.pretrained={run}"]
         with (home / "recall.txt").open("w") as table, contextlib.redirect_stdout(table):
-            lengths = ",".join(str(stage.length) for stage in stages)
+            lengths = ",".join(str(stage.length) for stage in stages[-3:])
             recall(str(run), lengths=lengths, trials=trials, heat_map=home / "recall.svg", batch_size=32)
     return (home / "recall.txt").read_text()
 
