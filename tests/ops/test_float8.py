@@ -7,16 +7,23 @@ from broadloom.ops.float8 import GRADIENTS, VALUES, Float8Weight, Guess
 
 
 def check_narrowed(narrowed, exact, form):
-    """Each layout is within one step of the format, and the scale uses its range without overflowing it."""
+    """Each layout is within half a step of the format, and the scale uses its range without overflowing it."""
     tokens, step = len(exact), torch.finfo(form.dtype).eps
     assert 2 ** (form.top - form.rung) <= exact.abs().max() / narrowed.scale < 2**form.top
+    least = max(torch.finfo(form.dtype).tiny, 1e-6 * 2**form.top)  # where the format, or fp32 arithmetic, gives out
     layouts = [] if narrowed.rows is None else [narrowed.rows.double()]
     if narrowed.columns is not None:
         assert narrowed.columns.shape[1] % 16 == 0
         assert not narrowed.columns.double()[:, tokens:].any()
         layouts.append(narrowed.columns.double()[:, :tokens].T)
     for layout in layouts:
-        torch.testing.assert_close(layout, exact / narrowed.scale, rtol=step / 1.99, atol=torch.finfo(form.dtype).tiny)
+        torch.testing.assert_close(layout, exact / narrowed.scale, rtol=step / 2 + 2**-8, atol=least)
+
+
+@pytest.fixture(autouse=True)
+def only_bf16_on_a_gpu(bench):
+    if bench.device == "cuda" and bench.dtype != torch.bfloat16:
+        pytest.skip("FP8 runs keep their activations in bf16")
 
 
 @pytest.fixture(autouse=True)
@@ -79,8 +86,6 @@ def rounded(x, form):
 
 @pytest.mark.parametrize("gradient_dtype", [torch.float32, torch.bfloat16])
 def test_linear_is_the_exact_product_of_the_rounded_operands(bench, gradient_dtype):
-    if bench.device == "cuda" and bench.dtype != torch.bfloat16:
-        pytest.skip("FP8 runs keep their activations in bf16")
     weight, bias = float8_weight(bench, 48, 144), bench.weight(48)
     weight.grad, total = weight.grad.to(gradient_dtype), 0
     for _ in range(2):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from broadloom.errors import ConfigError
-from broadloom.ops import activation
+from broadloom.ops import norm
 from broadloom.training import setup
 from tests.ranks import run_ranks
 from tests.training.harness import assert_same_tensors, make_config, merge, run_alone, take_steps
@@ -85,9 +85,9 @@ def test_fp8_is_refused_by_name(settings, architecture, message):
 
 @pytest.mark.parametrize("settings", [(), LORA + RECOMPUTED])
 def test_recomputing_activations_changes_no_gradient(settings):
-    with patch.object(activation, "swiglu_forward", wraps=activation.swiglu_forward) as swiglu:
+    with patch.object(norm, "add_norm_forward", wraps=norm.add_norm_forward) as norms:
         kept = run_alone(make_config(*settings, "training.recompute_activations=false"))
-        calls = swiglu.call_count
+        calls = norms.call_count
         recomputed = run_alone(make_config(*settings, "training.recompute_activations=true"))
-    assert swiglu.call_count > 2 * calls
+    assert norms.call_count > 2 * calls
     assert_same_tensors(recomputed.gradients[-1], kept.gradients[-1], tolerance=0)

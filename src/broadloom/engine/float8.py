@@ -31,7 +31,7 @@ class Float8Blocks:
         slots = state.slots(slot_of, {block: unit.layout.size for block, unit in units.items()}, VALUES.dtype)
         self._parts = {block: self._split(unit, slots[block]) for block, unit in units.items()}
         matrices = [(block, weight) for block, unit in units.items() for weight in unit.weights.matrices()]
-        self._scales = torch.ones(len(matrices), device=state.world.device)
+        self._scales = torch.ones(len(matrices), 4, device=state.world.device)[:, 0]  # cuBLAS wants each on 16 bytes
         self._stretches: list[tuple[Tensor, Tensor]] = []  # of each matrix, what this rank owns: in bf16 and in FP8
         for (block, weight), scale in zip(matrices, self._scales, strict=True):
             start = weight.data.storage_offset() - units[block].weight_slot.storage_offset()

@@ -3,10 +3,11 @@
 from broadloom.ops.activation import gelu, swiglu
 from broadloom.ops.dispatch import uses_kernels
 from broadloom.ops.embedding import embed, embed_backward
+from broadloom.ops.feed_forward import gated_feed_forward
 from broadloom.ops.head import Vocabulary, cross_entropy, distillation, token_losses
 from broadloom.ops.norm import add_norm
 from broadloom.ops.optimizer import AdamWStep, adamw, squared_norm
-from broadloom.ops.products import gated_feed_forward, linear
+from broadloom.ops.products import linear
 from broadloom.ops.recomputation import recomputing_activations
 from broadloom.ops.rotary import HeadNorms, Rotation, split_and_rotate
 from broadloom.ops.weight import Backlog, Weight

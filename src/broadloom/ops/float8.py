@@ -70,7 +70,7 @@ def narrow(x: Tensor, form: Format, guess: Guess, rows: bool, columns: bool) -> 
 @has_kernel
 def narrow_swiglu(gate_up: Tensor, guess: Guess) -> Narrowed:
     """SwiGLU's result, in rows."""
-    return narrow(swiglu_forward(gate_up.float()), VALUES, guess, rows=True, columns=False)
+    return narrow(swiglu_forward(gate_up), VALUES, guess, rows=True, columns=False)
 
 
 @has_kernel
@@ -78,9 +78,9 @@ def narrow_swiglu_backward(
     gate_up: Tensor, gradient: Tensor, result_scale: Tensor, guess: Guess
 ) -> tuple[Narrowed, Narrowed]:
     """The gradient of `gate_up` in both layouts, and SwiGLU's result again, now in columns."""
-    gate_up = gate_up.to(torch.float32, copy=True)
-    result = Narrowed(None, _columns(swiglu_forward(gate_up) / result_scale, VALUES), result_scale)
-    swiglu_backward(gate_up, gradient.float())
+    gate_up = gate_up.clone()
+    result = Narrowed(None, _columns(swiglu_forward(gate_up).float() / result_scale, VALUES), result_scale)
+    swiglu_backward(gate_up, gradient)
     return narrow(gate_up, GRADIENTS, guess, rows=True, columns=True), result
 
 

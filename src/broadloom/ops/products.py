@@ -1,4 +1,4 @@
-"""Linear layers whose weight gradients go straight into the engine's buffer."""
+"""A linear layer whose weight gradient goes straight into the engine's buffer."""
 
 from typing import Any
 
@@ -6,21 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from broadloom.ops.activation import swiglu
-from broadloom.ops.float8_products import Float8FeedForward, Float8Linear
+from broadloom.ops.float8_products import Float8Linear
 from broadloom.ops.weight import Weight
 
 
 def linear(x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
     """`x @ weight.T + bias`, for `x` of shape [tokens, inputs]."""
     return (_Linear if weight.float8 is None else Float8Linear).apply(x, weight, bias)
-
-
-def gated_feed_forward(x: Tensor, up: Weight, down: Weight) -> Tensor:
-    """`linear(swiglu(linear(x, up)), down)`."""
-    if up.float8 is not None:
-        return Float8FeedForward.apply(x, up, down)
-    return linear(swiglu(linear(x, up)), down)
 
 
 class _Linear(torch.autograd.Function):

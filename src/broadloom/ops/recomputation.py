@@ -8,8 +8,7 @@ from torch import Tensor
 
 def cheap(result: Tensor, remake: Callable[[], Tensor]) -> Tensor:
     """Mark a result as one that `remake` gives again, bit for bit, for as long as the graph needs it."""
-    if result.requires_grad:
-        vars(result)["remake"] = remake
+    vars(result)["remake"] = remake
     return result
 
 

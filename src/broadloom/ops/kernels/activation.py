@@ -28,13 +28,19 @@ def _launch(gate_up: Tensor, narrow: Tensor, backward: bool) -> None:
 
 
 @triton.jit
+def _sigmoid(x):
+    """`tl.sigmoid` spends three more instructions on results that vanish beside the one."""
+    return 1 / (1 + tl.exp2(x * -1.4426950408889634))
+
+
+@triton.jit
 def gated(gate, up):
-    return gate * tl.sigmoid(gate) * up
+    return gate * _sigmoid(gate) * up
 
 
 @triton.jit
 def gated_gradients(gate, up, gradient):
-    sigmoid = tl.sigmoid(gate)
+    sigmoid = _sigmoid(gate)
     silu = gate * sigmoid
     return gradient * up * (sigmoid + silu * (1 - sigmoid)), gradient * silu
 

@@ -13,8 +13,8 @@ from broadloom.ops.kernels.launch import multiprocessors
 COPY, SWIGLU, SWIGLU_BACKWARD = (tl.constexpr(kind) for kind in range(3))
 LEAST_EXPONENT = tl.constexpr(float8.LEAST_EXPONENT)
 
-# By kind: a tile's rows and columns, a program's warps, and the programs for each multiprocessor.
-TILES = {COPY: (64, 128, 4, 4), SWIGLU: (16, 256, 4, 6), SWIGLU_BACKWARD: (64, 64, 8, 2)}
+# A tile's rows and columns, a program's warps, programs a multiprocessor, and stages. The fastest on an H100.
+TILES = {COPY: (128, 128, 8, 2, 1), SWIGLU: (16, 256, 4, 6, 1), SWIGLU_BACKWARD: (128, 64, 16, 1, 1)}
 TRANSPOSE_TILE = 128
 FLAT_TILE = 4096
 
@@ -76,14 +76,14 @@ def _launch(
     backward: tuple[Tensor | None, ...] = (None, None, None),
 ) -> None:
     """The second launch ends at once if the first one's scale was right."""
-    tokens, (rows, columns, warps, resident) = len(source), TILES[kind]
+    tokens, (rows, columns, warps, resident, stages) = len(source), TILES[kind]
     programs = min(triton.cdiv(tokens, rows) * triton.cdiv(width, columns), resident * multiprocessors(source.device))
     largest = source.new_zeros((), dtype=torch.float32)
     guessed = torch.zeros_like(largest) if guess.largest is None else guess.largest
     for again in (0, 1):
         _narrow[(programs,)](
             source, *narrowed, *backward, guessed, largest, tokens, _padded(tokens), again,
-            kind, form.top, form.rung, width, rows, columns, num_warps=warps,
+            kind, form.top, form.rung, width, rows, columns, stages, num_warps=warps,
         )  # fmt: skip
     guess.largest = largest
 
@@ -101,21 +101,28 @@ def _power_of_two(exponent):
 
 
 @triton.jit
-def _store(values, rows, columns, token, channel, offset, tokens, padded, STRIDE: tl.constexpr, WIDTH: tl.constexpr):
-    """Write a tile in either layout or both, `offset` channels further on."""
+def _store(values, factor, rows, columns, tile, offset, STRIDE: tl.constexpr, WIDTH: tl.constexpr):
+    """Write a tile in either layout or both, `offset` channels further on.
+
+    Each layout has a cast of its own. Where one cast's bytes are both packed and transposed, ptxas 12.8 miscompiles it.
+    The values must be bf16 on a GPU, so that they are transposed before they are cast.
+    """
+    token, channel, tokens, padded = tile
     if rows is not None:
         place = token[:, None].to(tl.int64) * STRIDE + offset + channel[None, :]
-        tl.store(rows + place, values, (token[:, None] < tokens) & (channel[None, :] < WIDTH))
+        narrowed = (values.to(tl.float32) * factor).to(rows.dtype.element_ty)
+        tl.store(rows + place, narrowed, (token[:, None] < tokens) & (channel[None, :] < WIDTH))
     if columns is not None:
-        place = (offset + channel[None, :]).to(tl.int64) * padded + token[:, None]
-        tl.store(columns + place, values, (token[:, None] < padded) & (channel[None, :] < WIDTH))
+        place = (offset + channel[:, None]).to(tl.int64) * padded + token[None, :]
+        narrowed = (values.T.to(tl.float32) * factor).to(columns.dtype.element_ty)
+        tl.store(columns + place, narrowed, (token[None, :] < padded) & (channel[:, None] < WIDTH))
 
 
 @triton.jit(do_not_specialize=["tokens", "again"])
 def _narrow(
     source, rows, columns, scale, gradient, result_columns, result_scale, guessed, largest, tokens, padded, again,
     KIND: tl.constexpr, TOP: tl.constexpr, RUNG: tl.constexpr,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     exponent = _exponent(tl.load(guessed), TOP, RUNG)
     if again == 1:
@@ -127,29 +134,30 @@ def _narrow(
             return
         exponent = right
     factor, seen = _power_of_two(-exponent), tl.zeros((ROWS, COLUMNS // 16), tl.float32)
-    dtype: tl.constexpr = (columns if rows is None else rows).dtype.element_ty
+    dtype: tl.constexpr = source.dtype.element_ty
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    for tile in range(tl.program_id(0), tl.cdiv(tokens, ROWS) * across, tl.num_programs(0)):
-        token, channel = tile // across * ROWS + tl.arange(0, ROWS), tile % across * COLUMNS + tl.arange(0, COLUMNS)
-        inside = (token[:, None] < tokens) & (channel[None, :] < WIDTH)
+    for index in tl.range(tl.program_id(0), tl.cdiv(tokens, ROWS) * across, tl.num_programs(0), num_stages=STAGES):
+        token, channel = index // across * ROWS + tl.arange(0, ROWS), index % across * COLUMNS + tl.arange(0, COLUMNS)
+        tile, inside = (token, channel, tokens, padded), (token[:, None] < tokens) & (channel[None, :] < WIDTH)
         start = token[:, None].to(tl.int64) * WIDTH
         if KIND == COPY:
-            values = tl.load(source + start + channel[None, :], inside, 0.0).to(tl.float32)
+            values = tl.load(source + start + channel[None, :], inside, 0.0)
         else:
             gates = source + 2 * start + channel[None, :]
             gate, up = tl.load(gates, inside, 0.0).to(tl.float32), tl.load(gates + WIDTH, inside, 0.0).to(tl.float32)
-            values = gated(gate, up)
+            values = gated(gate, up).to(dtype)
         if KIND == SWIGLU_BACKWARD:
             incoming = tl.load(gradient + start + channel[None, :], inside, 0.0).to(tl.float32)
-            result = (values * (1 / tl.load(result_scale))).to(result_columns.dtype.element_ty)
-            _store(result, None, result_columns, token, channel, 0, tokens, padded, WIDTH, WIDTH)
-            values, second = gated_gradients(gate, up, incoming)
-            _store((values * factor).to(dtype), rows, columns, token, channel, 0, tokens, padded, 2 * WIDTH, WIDTH)
-            _store((second * factor).to(dtype), rows, columns, token, channel, WIDTH, tokens, padded, 2 * WIDTH, WIDTH)
-            values = tl.maximum(tl.abs(values), tl.abs(second))
+            _store(values, 1 / tl.load(result_scale), None, result_columns, tile, 0, WIDTH, WIDTH)
+            first, second = gated_gradients(gate, up, incoming)
+            first, second = first.to(dtype), second.to(dtype)
+            _store(first, factor, rows, columns, tile, 0, 2 * WIDTH, WIDTH)
+            _store(second, factor, rows, columns, tile, WIDTH, 2 * WIDTH, WIDTH)
+            sizes = tl.maximum(tl.abs(first.to(tl.float32)), tl.abs(second.to(tl.float32)))
         else:
-            _store((values * factor).to(dtype), rows, columns, token, channel, 0, tokens, padded, WIDTH, WIDTH)
-        seen = tl.maximum(seen, tl.max(tl.abs(values).reshape(ROWS, COLUMNS // 16, 16), 2))
+            _store(values, factor, rows, columns, tile, 0, WIDTH, WIDTH)
+            sizes = tl.abs(values.to(tl.float32))
+        seen = tl.maximum(seen, tl.max(sizes.reshape(ROWS, COLUMNS // 16, 16), 2))
     if again == 0:
         tl.atomic_max(largest, tl.max(seen), sem="relaxed")
 

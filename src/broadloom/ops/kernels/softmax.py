@@ -1,5 +1,7 @@
 """Kernels of `ops.softmax`. A program takes one token's logits, a block at a time."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -7,7 +9,9 @@ from torch import Tensor
 
 from broadloom.ops.kernels.launch import warps_for
 
-BLOCK = 16384
+BLOCK = 8192  # on an H100, 4% faster than twice that
+STAGES = 6
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def softmax_statistics(logits: Tensor, size: int, columns: Tensor, temperature: float) -> Tensor:
@@ -22,7 +26,9 @@ def cross_entropy_in_place(
     known = statistics is not None
     if statistics is None:
         statistics = logits.new_empty((2, len(logits)), dtype=torch.float32)
-    _cross_entropy[(len(logits),)](logits, size, columns, scale, float(z_loss), statistics, known, **_shape(logits))
+    _cross_entropy[(len(logits),)](
+        logits, size, columns, scale, float(z_loss), statistics, known, STAGES, **_shape(logits)
+    )
     return statistics
 
 
@@ -39,7 +45,7 @@ def distillation_in_place(
     divergence = logits.new_empty(len(logits), dtype=torch.float32)
     _distillation[(len(logits),)](
         logits, teacher_logits, teacher_logits.stride(0), size, columns, scale, log_sums, divergence,
-        float(temperature), float(label_weight), **_shape(logits, BLOCK // 4),
+        float(temperature), float(label_weight), **_shape(logits, BLOCK // 2),
     )  # fmt: skip
     return divergence
 
@@ -51,20 +57,30 @@ def _shape(logits: Tensor, largest_block: int | None = None) -> dict[str, int]:
 
 
 @triton.jit
-def _measure(row, size, label, coolness, statistics, PADDED: tl.constexpr, BLOCK: tl.constexpr):
+def _label_logit(row, size, label):
+    return tl.load(row + label, (label >= 0) & (label < size), 0.0).to(tl.float32)
+
+
+@triton.jit
+def _take_in(logits, factor, largest, total):
+    larger = tl.maximum(largest, tl.max(logits, 1) * factor)
+    return larger, total * tl.exp2(largest - larger) + tl.sum(tl.exp2(logits * factor - larger[:, None]), 1)
+
+
+@triton.jit
+def _measure(row, size, picked, coolness, statistics, PADDED: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr):
     """Store a row's statistics, and return the first. Each thread keeps its own maximum, so none waits for another."""
-    picked = tl.load(row + label, (label >= 0) & (label < size), 0.0).to(tl.float32)
+    column = tl.arange(0, BLOCK // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
     largest, total = tl.full((BLOCK // 8,), -1e30, tl.float32), tl.zeros((BLOCK // 8,), tl.float32)
-    for start in range(0, PADDED, BLOCK):
-        column = start + tl.arange(0, BLOCK // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
-        # Masking the load by `size`, which may be odd, would break it into single elements.
-        logits = tl.load(row + column, column < PADDED, 0.0).to(tl.float32)
-        logits = tl.where(column < size, logits * coolness, -float("inf"))
-        larger = tl.maximum(largest, tl.max(logits, 1))
-        total = total * tl.exp(largest - larger) + tl.sum(tl.exp(logits - larger[:, None]), 1)
-        largest = larger
+    for block in tl.range(size // BLOCK, num_stages=STAGES):
+        logits = tl.load(row + block * BLOCK + column).to(tl.float32)
+        largest, total = _take_in(logits, coolness * LOG2_E, largest, total)
+    # Masking the load by `size`, which may be odd, would break it into single elements.
+    column += size // BLOCK * BLOCK
+    logits = tl.where(column < size, tl.load(row + column, column < PADDED).to(tl.float32), -float("inf"))
+    largest, total = _take_in(logits, coolness * LOG2_E, largest, total)
     overall = tl.max(largest)
-    log_sum = overall + tl.log(tl.sum(total * tl.exp(largest - overall)))
+    log_sum = (overall + tl.log2(tl.sum(total * tl.exp2(largest - overall)))) / LOG2_E
     tl.store(statistics + tl.program_id(0), log_sum)
     tl.store(statistics + tl.num_programs(0) + tl.program_id(0), picked)
     return log_sum
@@ -73,24 +89,40 @@ def _measure(row, size, label, coolness, statistics, PADDED: tl.constexpr, BLOCK
 @triton.jit(do_not_specialize=["size"], do_not_specialize_on_alignment=["columns"])
 def _softmax_statistics(logits, size, columns, coolness, statistics, PADDED: tl.constexpr, BLOCK: tl.constexpr):
     token = tl.program_id(0).to(tl.int64)
-    _measure(logits + token * PADDED, size, tl.load(columns + token), coolness, statistics, PADDED, BLOCK)
+    row = logits + token * PADDED
+    _measure(row, size, _label_logit(row, size, tl.load(columns + token)), coolness, statistics, PADDED, BLOCK, 1)
+
+
+@triton.jit
+def _scaled_softmax(logits, log_sum, scale):
+    return tl.exp2(logits.to(tl.float32) * LOG2_E - log_sum * LOG2_E) * scale
 
 
 @triton.jit(do_not_specialize=["size"], do_not_specialize_on_alignment=["columns", "scales"])
 def _cross_entropy(
-    logits, size, columns, scales, z_loss, statistics, KNOWN: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr
-):
+    logits, size, columns, scales, z_loss, statistics,
+    KNOWN: tl.constexpr, STAGES: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Arithmetic takes as long as memory here, so the main loops have no masks, and the label is put right after."""
     token = tl.program_id(0).to(tl.int64)
-    row, label, scale = logits + token * PADDED, tl.load(columns + token).to(tl.int32), tl.load(scales + token)
-    log_sum = tl.load(statistics + token) if KNOWN else _measure(row, size, label, 1.0, statistics, PADDED, BLOCK)
-    softmax_scale = scale * (1 + 2 * z_loss * log_sum)
+    row, label, scale = logits + token * PADDED, tl.load(columns + token), tl.load(scales + token)
+    picked = _label_logit(row, size, label)
+    log_sum = (
+        tl.load(statistics + token) if KNOWN else _measure(row, size, picked, 1.0, statistics, PADDED, BLOCK, STAGES)
+    )
+    softmax_scale, blocks = scale * (1 + 2 * z_loss * log_sum), size // BLOCK
+    tl.debug_barrier()  # the label's logit has been read
+    for block in range(blocks, tl.cdiv(PADDED, BLOCK)):
+        column = block * BLOCK + tl.arange(0, BLOCK)
+        gradient = _scaled_softmax(tl.load(row + column, column < PADDED, 0.0), log_sum, softmax_scale)
+        tl.store(row + column, tl.where(column < size, gradient, 0.0), column < PADDED)
     # Backwards, since the end of the row is the likeliest part to be in the L2 cache still.
-    blocks: tl.constexpr = (PADDED + BLOCK - 1) // BLOCK
-    for block in range(blocks):
-        column = (blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK)
-        values = tl.load(row + column, column < PADDED, 0.0, eviction_policy="evict_first").to(tl.float32)
-        gradient = tl.exp(values - log_sum) * softmax_scale - tl.where(column == label, scale, 0.0)
-        tl.store(row + column, tl.where(column < size, gradient, 0.0), column < PADDED, eviction_policy="evict_first")
+    for block in tl.range(blocks, num_stages=STAGES):
+        places = row + (blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK)
+        gradient = _scaled_softmax(tl.load(places, eviction_policy="evict_first"), log_sum, softmax_scale)
+        tl.store(places, gradient, eviction_policy="evict_first")
+    tl.debug_barrier()
+    tl.store(row + label, _scaled_softmax(picked, log_sum, softmax_scale) - scale, (label >= 0) & (label < size))
 
 
 @triton.jit(do_not_specialize=["size"], do_not_specialize_on_alignment=["columns", "scales"])

@@ -1,0 +1,28 @@
+import pytest
+import torch.nn.functional as F
+
+from broadloom.ops import Weight, gated_feed_forward
+
+
+@pytest.mark.parametrize(("large", "frozen"), [(True, False), (False, True)])
+def test_the_feed_forward_part_matches_torch(bench, large, frozen):
+    """The large case takes the fused products, with a ragged last tile and a last group of tiles that is short."""
+    tokens, hidden, width = (
+        ((11_403, 576, 1536) if bench.device == "cuda" else (515, 128, 512)) if large else (7, 24, 40)
+    )
+    up, down = bench.weight(2 * width, hidden, std=hidden**-0.5), bench.weight(hidden, width)
+    if frozen:
+        down = Weight(down.data)
+    x, gradient = bench.random(tokens, hidden).requires_grad_(), bench.random(tokens, hidden)
+    y = gated_feed_forward(x, up, down)
+    y.backward(gradient)
+
+    exact_x, exact_up, exact_down = map(bench.exact, (x, up.data, down.data))
+    gate, linear = F.linear(exact_x, exact_up).chunk(2, -1)
+    expected = F.linear(F.silu(gate) * linear, exact_down)
+    expected.backward(gradient.double())
+    bench.check(y, expected)
+    bench.check(x.grad, exact_x.grad)
+    bench.check(up.grad, exact_up.grad)
+    if not frozen:
+        bench.check(down.grad, exact_down.grad)
