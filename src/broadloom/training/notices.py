@@ -28,6 +28,8 @@ def announce(setup: Setup, device: torch.device, steps: int, rows_per_epoch: int
     logger.info(f"Layout: {_layout(setup, device)}.")
     logger.info(f"Path: {_path(setup, device)}.")
     _warn(setup, steps)
+    if device.type == "cpu" and setup.precision == "bf16":
+        logger.warning("Many CPUs are far slower in bf16 than in fp32. If steps drag, set training.precision=fp32.")
 
 
 def _layout(setup: Setup, device: torch.device) -> str:
