@@ -23,8 +23,7 @@ from torch.distributed import pipelining
 
 from benchmarks.workloads import SHAPES
 from broadloom.config import Config, load_config
-from broadloom.plan.actions import Action, Kind
-from broadloom.plan.check import COMPUTATIONS
+from broadloom.plan.actions import COMPUTATIONS, Action, Kind
 from broadloom.plan.costs import Computation, Costs, OwnerCosts, UnitCosts
 from broadloom.plan.simulator import simulate
 from broadloom.training.rehearsal import rehearsal_trainer

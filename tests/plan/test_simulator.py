@@ -61,7 +61,13 @@ def test_a_slow_host_bounds_the_step():
 
 @pytest.mark.parametrize(
     "parallel",
-    ["{}", "{zero: 1, breadth: 2}", "{pipeline: 2, schedule: 1f1b}", "{pipeline: 2, stages_per_rank: 4, breadth: 3}"],
+    [
+        "{}",
+        "{zero: 1, breadth: 2}",
+        "{pipeline: 2, schedule: 1f1b}",
+        "{pipeline: 4, stages_per_rank: 2}",
+        "{pipeline: 2, stages_per_rank: 4, breadth: 3}",
+    ],
 )
 def test_a_long_step_is_extrapolated_to_half_a_percent(parallel):
     job = job_of(replace(LLAMA_8B, layers=8), f"parallel={parallel}", "training.batch_size=100", ranks=4)

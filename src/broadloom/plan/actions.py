@@ -31,6 +31,9 @@ class Kind(StrEnum):
     """All four start a transfer and go on. `unit` is the one after the border; whoever uses a received tensor waits."""
 
 
+COMPUTATIONS = (Kind.FORWARD, Kind.BACKWARD, Kind.WEIGHT_GRADIENT)
+
+
 @dataclass(frozen=True, slots=True)
 class Action:
     kind: Kind

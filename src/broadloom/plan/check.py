@@ -7,7 +7,6 @@ from broadloom.plan.actions import Action, Holding, Kind, Schedule
 from broadloom.plan.parameters import Unit
 from broadloom.plan.slots import reads_weights, writes_gradients
 
-COMPUTATIONS = (Kind.FORWARD, Kind.BACKWARD, Kind.WEIGHT_GRADIENT)
 OTHER_END = {
     Kind.SEND_ACTIVATION: Kind.RECEIVE_ACTIVATION,
     Kind.RECEIVE_ACTIVATION: Kind.SEND_ACTIVATION,

@@ -135,7 +135,7 @@ def _savings(job: Job) -> Iterator[tuple[list[str], Job]]:
     keys: list[str] = []
     yield keys, job
     in_waves = job.grid.pipeline == 1 or job.parallel.schedule != "1f1b"
-    changes = {"breadth": job.grid.pipeline} if in_waves and job.period > job.grid.pipeline else {}
+    changes = {"breadth": job.grid.pipeline} if in_waves and job.wave > job.grid.pipeline else {}
     if job.grid.shards > 1 and job.parallel.zero < 3:
         changes["zero"] = 3
     for key, value in changes.items():

@@ -149,7 +149,7 @@ class Formulas:
         wave = self._wave(variant)
         waves, cycles = -(-self._count // wave), cut.slots < 1
         regathers, rereduces = cycles and variant.zero == 3, cycles and variant.zero >= 2
-        seconds = (waves if regathers else 1) * max(0, self._gather - wave * forward)
+        seconds = (waves if regathers else 1) * max(0.0, self._gather - wave * forward)
         if regathers and variant.schedule == "depth_first":
             seconds += waves * self._gather / 2  # the forward and the backward stage often want the same slots
         in_backward = self._gather * regathers + self._reduce

@@ -1,5 +1,6 @@
 """A training job as the planner sees it: a model, a layout and the shape of a step."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
@@ -14,6 +15,8 @@ from broadloom.plan.order import waves_of
 from broadloom.plan.parameters import Unit, block_products, declare_units
 from broadloom.plan.placement import place
 from broadloom.plan.schedule import build_schedule
+
+_PERIOD_IN_A_WAVE = 12  # three of these hide a stage's collectives if any number does
 
 
 @dataclass(frozen=True)
@@ -87,14 +90,20 @@ class Job:
         return waves_of(self.rows, self.micro_batch_size)
 
     @property
-    def period(self) -> int:
-        """Micro-batches after which the schedule repeats itself: a wave, or a group of an alternating schedule."""
+    def wave(self) -> int:
+        """Micro-batches in a wave, or in a group of an alternating schedule."""
         count, parallel = -(-self.rows // self.micro_batch_size), self.parallel
         if self.grid.pipeline == 1:
             return min(count, parallel.breadth or 1)
         if parallel.schedule == "1f1b":
             return min(count, self.grid.pipeline)
         return min(count, parallel.breadth or (self.grid.pipeline if parallel.schedule == "depth_first" else count))
+
+    @property
+    def period(self) -> int:
+        """Micro-batches after which the schedule repeats itself. A wave that is the whole step does so inside."""
+        is_one_wave = self.grid.pipeline > 1 and self.parallel.breadth is None and self.wave > self.grid.pipeline
+        return max(self.grid.pipeline, _PERIOD_IN_A_WAVE) if is_one_wave else self.wave
 
     @property
     def periods(self) -> int:
@@ -105,6 +114,13 @@ class Job:
         """With no more than so many whole periods, and the same remainder."""
         dropped = (self.periods - periods) * self.period * self.micro_batch_size
         return replace(self, batch_size=(self.rows - dropped) * self.grid.data) if dropped > 0 else self
+
+    def extrapolate(self, measure: Callable[["Job"], Sequence[float]]) -> Sequence[float]:
+        """Each period after the third adds the same, so the figures of a long step follow from two short ones."""
+        if self.periods < 8:
+            return measure(self)
+        pairs = zip(measure(self.shortened(3)), measure(self.shortened(4)), strict=True)
+        return [three + (self.periods - 3) * (four - three) for three, four in pairs]
 
     def remade_inputs(self, unit: int) -> list[Product]:
         """The products of a block whose inputs are worked out again. Those that are gathered or cast first aren't."""

@@ -1,11 +1,12 @@
 """A rank's peak device memory, by kind. It counts the buffers that the engine and the ops really keep."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
-from broadloom.plan.actions import Kind
+from broadloom.plan.actions import COMPUTATIONS, Kind
 from broadloom.plan.hardware import GIB, Hardware
 from broadloom.plan.job import Job
 from broadloom.plan.kernels import logits_shape
@@ -107,7 +108,7 @@ def _other(job: Job, rank: int) -> int:
         count = len(job.micro_batches)
         # Where the loop closes, the tensors of a whole wave may arrive before their stage's turn.
         closes = job.parallel.stages_per_rank > 1 and rank in (0, grid.pipeline - 1)
-        waiting = job.period - grid.pipeline if closes and job.parallel.schedule == "breadth_first" else 0
+        waiting = job.wave - grid.pipeline if closes and job.parallel.schedule == "breadth_first" else 0
         in_flight = min(_SENDS_IN_FLIGHT, count * job.parallel.stages_per_rank) + max(1, waiting)
         size += in_flight * job.tokens() // grid.tensor * a.hidden_size * job.element
     return size
@@ -177,11 +178,16 @@ class _Activations:
             path = [(Kind.FORWARD, unit) for unit in stages[0]] + [
                 (Kind.BACKWARD, unit) for unit in reversed(stages[0])
             ]
-            changes = (_in_turn([self._change(kind, unit, False)] * job.period) for kind, unit in path)
-            return _in_turn(changes).rise + job.period * self._stream
-        tasks = order_tasks(job.parallel, rank, len(stages), len(job.shortened(3).micro_batches), training=True)
-        by_task = {key: self._stage(*key) for key in {task[:2] for task in tasks}}
-        return _in_turn(by_task[task[:2]] for task in tasks).rise + self._stream
+            changes = (_in_turn([self._change(kind, unit, False)] * job.wave) for kind, unit in path)
+            return _in_turn(changes).rise + job.wave * self._stream
+        keys = itertools.product(COMPUTATIONS, range(rank, len(stages), job.grid.pipeline))
+        by_task = {key: self._stage(*key) for key in keys}
+
+        def rise(short: Job) -> list[int]:
+            tasks = order_tasks(job.parallel, rank, len(stages), len(short.micro_batches), training=True)
+            return [_in_turn(by_task[task[:2]] for task in tasks).rise]
+
+        return int(job.extrapolate(rise)[0]) + self._stream
 
     def _stage(self, kind: Kind, stage: int) -> _Change:
         units, defers = self._placement.stages[stage], self._job.parallel.defer_weight_gradients and stage > 0

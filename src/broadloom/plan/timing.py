@@ -1,6 +1,7 @@
 """The time of a job's step."""
 
 from dataclasses import fields, replace
+from operator import attrgetter
 
 from broadloom.plan.costs import job_costs
 from broadloom.plan.hardware import Hardware
@@ -8,15 +9,15 @@ from broadloom.plan.job import Job
 from broadloom.plan.simulator import Span, Timing, simulate
 
 _PARTS = tuple(field.name for field in fields(Timing) if field.name != "spans")
+_parts = attrgetter(*_PARTS)
 
 
 def time_step(job: Job, hardware: Hardware, only: int | None = None, record: bool = False) -> Timing:
-    """Periods after the third are alike, so a long step is worked out from two short ones."""
-    if record or job.periods < 8:
+    """With `only`, that pipeline rank runs alone, as in a rehearsal. With `record`, every action leaves its span."""
+    if record:
         return _with_teacher(job, hardware, only, record)
-    three, four = (_with_teacher(job.shortened(periods), hardware, only, False) for periods in (3, 4))
-    more = job.periods - 3
-    return Timing(*(getattr(three, part) + more * (getattr(four, part) - getattr(three, part)) for part in _PARTS))
+    parts = job.extrapolate(lambda short: _parts(_with_teacher(short, hardware, only, record)))
+    return Timing(**dict(zip(_PARTS, parts, strict=True)))  # type: ignore[arg-type]
 
 
 def _with_teacher(job: Job, hardware: Hardware, only: int | None, record: bool) -> Timing:
