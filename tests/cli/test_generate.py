@@ -64,8 +64,8 @@ def test_a_mistake_gets_one_message(model, tmp_path, monkeypatch, arguments, mes
 
 def test_recall_prints_a_table_and_writes_a_picture(model, tmp_path):
     job = run("recall", model, "--depths", 3, "--trials", 2, "--heat-map", tmp_path / "map.svg", "--device", "cpu")
-    rows = [line.split() for line in job.stdout.splitlines()[:3]]
-    assert rows == [["tokens", "0%", "50%", "100%"], ["64", "0", "0", "0"], ["256", "0", "0", "0"]]
+    rows = [line.split() for line in job.stdout.splitlines()[:2]]
+    assert rows == [["tokens", "0%", "50%", "100%"], ["256", "0", "0", "0"]]
     assert (tmp_path / "map.svg").read_text().startswith("<svg")
 
 

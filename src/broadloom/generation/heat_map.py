@@ -19,7 +19,7 @@ class HeatMap:
     accuracy: list[list[float]]  # [length][depth]
 
     def table(self) -> Table:
-        table = Table(box=None, padding=(0, 0, 0, 1), caption=self._caption(), caption_justify="left")
+        table = Table(box=None, padding=(0, 0, 0, 1), caption=self._caption(), caption_justify="left", min_width=44)
         for heading in ["tokens", *(f"{depth:.0%}" for depth in self.depths)]:
             table.add_column(heading, justify="right", no_wrap=True)
         for length, row in zip(self.lengths, self.accuracy, strict=True):

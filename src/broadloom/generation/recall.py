@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 FACT = "\nThe pass key is {}.\n"
-QUESTION = "\nWhat is the pass key? It is"
+QUESTION = "\nWhat is the pass key? The pass key is"
 ANSWER_TOKENS = 8  # a length counts these too, so that a test fits a model or a row of that length
 TEST_SHARE = 10  # one key in this many, and the last such part of the text
 
