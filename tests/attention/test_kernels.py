@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 STRIPES = LocalStride(block=64, local_blocks=2, stride=4)
 RAGGED = (700, 0, 1, 64, 1291, 129, 37)
 SWEEP = [
-    *((case, torch.bfloat16) for case in seeded_cases(6, seed=5, longest=1500, blocks=(64, 128), dims=(64, 128))),
+    *((case, torch.bfloat16) for case in seeded_cases(4, seed=5, longest=1500, blocks=(64, 128), dims=(64, 128))),
     (Case(None, RAGGED, heads=8, dim=64), torch.bfloat16),
     (Case(None, RAGGED, heads=8, dim=128, window=300), torch.float16),
     (Case(None, 333, heads=8, dim=64, batch=2), torch.bfloat16),
@@ -22,6 +22,8 @@ SWEEP = [
     (Case(replace(STRIPES, block=16, dense_heads=1), RAGGED, heads=6, dim=80), torch.float16),
     (Case(replace(STRIPES, block=32), 517, kv_heads=1, dim=256, batch=2), torch.bfloat16),
     (Case(random_blocks(64, 21, 2), RAGGED, heads=8, dim=128), torch.bfloat16),
+    (Case(None, 2100, heads=8, dim=128, batch=2), torch.bfloat16),
+    (Case(replace(STRIPES, dense_heads=1), (1700, 5), heads=2, dim=96), torch.bfloat16),
     (Case(None, (90, 200), dim=20), torch.bfloat16),
 ]
 
@@ -69,7 +71,7 @@ def test_the_plain_loads_of_other_cards(monkeypatch):
 
 
 def test_thousands_of_documents_with_no_host_wait():
-    case = Case(None, (3, 0, 1, 2) * 600, heads=8, dim=64)
+    case = Case(None, (3, 0, 1, 2) * 600, heads=8, dim=128)
     inputs, function = case.inputs(torch.bfloat16, "cuda"), ours(case)
     sparse = ours(replace(case, pattern=STRIPES))
     torch.cuda.set_sync_debug_mode("error")
@@ -82,7 +84,7 @@ def test_thousands_of_documents_with_no_host_wait():
 
 
 def test_prefill_continues_a_sequence():
-    q, k, v, _ = Case(STRIPES, 900, heads=8, dim=64).inputs(torch.bfloat16, "cuda")
+    q, k, v, _ = Case(STRIPES, 900, heads=8, dim=128).inputs(torch.bfloat16, "cuda")
     out, lse = prefill_attention(q[:, -203:], k, v, STRIPES)
     expected, expected_lse = prefill_attention(q[:, -203:].float(), k.float(), v.float(), STRIPES)
     assert (out - expected).norm() <= 2**-8 * expected.norm()
@@ -90,9 +92,9 @@ def test_prefill_continues_a_sequence():
 
 
 def test_offsets_beyond_32_bits():
-    case = Case(STRIPES, 1100, heads=8, dim=64)
+    case = Case(STRIPES, 1100, heads=8, dim=128)
     inputs = case.inputs(torch.bfloat16, "cuda")
-    wide = torch.empty(1, 1100, 2**15, 64, dtype=torch.bfloat16, device="cuda")[:, :, :20]
+    wide = torch.empty(1, 1100, 2**14, 128, dtype=torch.bfloat16, device="cuda")[:, :, :20]
     spread = wide.copy_(torch.cat(inputs, dim=2)).split([8, 2, 2, 8], dim=2)
     assert all(map(torch.equal, with_gradients(ours(case), *spread), with_gradients(ours(case), *inputs)))
 
@@ -106,7 +108,7 @@ def test_under_torch_compile(pattern):
     assert all(map(torch.equal, with_gradients(compiled, *inputs), with_gradients(ours(case), *inputs)))
 
 
-def test_dense_batches_take_cudnn_also_when_compiled():
+def test_dense_batches_take_cudnn_unless_compiled():
     case = Case(None, 256, heads=8, dim=64)
     inputs = case.inputs(torch.bfloat16, "cuda")
     assert attention_backend(inputs[0]) == "cudnn"

@@ -18,7 +18,7 @@ from broadloom.attention.kernels import choice, launch, work
 
 STRIPES = LocalStride(block=16, local_blocks=1, stride=2)
 CHOSEN = [
-    Case(None, (130, 0, 3), heads=2, kv_heads=1, dim=128),
+    Case(None, (130, 0, 3), dim=128),
     Case(replace(STRIPES, block=64), 330, heads=2, kv_heads=2),
     Case(replace(STRIPES, block=128, sink_blocks=1), 270, heads=2, kv_heads=1),
     Case(replace(STRIPES, stride=1, local_blocks=2), (40, 300), heads=1, kv_heads=1, window=150),
@@ -30,6 +30,7 @@ CHOSEN = [
 @pytest.fixture(autouse=True)
 def _short_segments_and_poisoned_buffers(monkeypatch):
     monkeypatch.setattr(launch, "SHORTEST_SEGMENT", 128)
+    monkeypatch.setattr(launch, "LONG_ROW", 128)
     new_empty = torch.Tensor.new_empty
     monkeypatch.setattr(torch.Tensor, "new_empty", lambda *args, **kw: new_empty(*args, **kw).fill_(-12345))
 

@@ -92,11 +92,21 @@ def attention_backend(
     """The backend that `attention` takes with these arguments. Only q's shape, type and device matter."""
     if not _kernels_fit(q):
         return "torch"
-    tokens, dim = q.shape[-3], q.shape[-1]
-    dense = pattern is None and cu_seqlens is None and (window is None or window >= tokens)
+    dense = pattern is None and cu_seqlens is None and (window is None or window >= q.shape[-3])
+    return "cudnn" if dense and _cudnn_fits(q) and not _kernels_beat_cudnn(q) else "triton"
+
+
+def _cudnn_fits(q: Tensor) -> bool:
     # cuDNN adds up the gradient of q in no fixed order, and builds a new plan for every length.
-    suits_cudnn = dim <= 128 and dim % 8 == 0 and tokens >= 128 and not torch.are_deterministic_algorithms_enabled()
-    return "cudnn" if dense and suits_cudnn and torch.version.cuda is not None else "triton"
+    if torch.compiler.is_compiling() or torch.are_deterministic_algorithms_enabled() or torch.version.cuda is None:
+        return False
+    return q.shape[-1] <= 128 and q.shape[-1] % 8 == 0 and q.shape[-3] >= 128
+
+
+def _kernels_beat_cudnn(q: Tensor) -> bool:
+    """On shorter rows cuDNN's cheaper launch wins, and on longer ones its single pass backward."""
+    hopper = torch.cuda.get_device_capability(q.device)[0] == 9
+    return hopper and q.shape[-1] in (64, 128) and 2048 <= q.shape[-3] <= 8192
 
 
 def _kernels_fit(q: Tensor) -> bool:
@@ -147,8 +157,7 @@ def _dense(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
 def _aligned(tensor: Tensor) -> Tensor:
     """cuDNN reads rows in pieces of 16 bytes."""
     *outer, inner = tensor.stride()
-    offset = 0 if torch.compiler.is_compiling() else tensor.storage_offset()
-    if inner == 1 and offset % 8 == 0 and all(stride > 0 and stride % 8 == 0 for stride in outer):
+    if inner == 1 and tensor.storage_offset() % 8 == 0 and all(stride > 0 and stride % 8 == 0 for stride in outer):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 

@@ -65,17 +65,11 @@ def attention_key_gradients(
         grad_out = load_step(GradOut, work, query, head, S)
         pointer = statistics_row(statistics, head) + tl.multiple_of(work.aligned_start + query, 16)
         log_total = tl.load(pointer + columns)
-        if S.variant & 1 == 0:
-            delta = tl.load(pointer + statistics.columns + columns)
         scores = hide_queries(tl.dot(k, q.T), columns, query, by_row, common, S)
         weights = tl.exp2(scores * (job.scale * LOG2_E) - log_total[None, :])
-        if S.variant & 4:
-            grad_v = tl.dot(weights.to(q.dtype), grad_out, grad_v)
-        if S.variant & 1:
-            delta = tl.load(pointer + statistics.columns + columns)
+        delta = tl.load(pointer + statistics.columns + columns)  # loaded any earlier, it makes registers spill
         grad_scores = weights * (tl.dot(v, grad_out.T) - delta[None, :])
-        if S.variant & 4 == 0:
-            grad_v = tl.dot(weights.to(q.dtype), grad_out, grad_v)
+        grad_v = tl.dot(weights.to(q.dtype), grad_out, grad_v)
         grad_k = tl.dot(grad_scores.to(q.dtype), q, grad_k)
     if S.remote:
         sums = partial_sums(partials, job, work.sums, work.head, S) + row[:, None] * S.width + tl.arange(0, S.width)

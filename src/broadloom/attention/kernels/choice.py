@@ -1,17 +1,36 @@
 """Chooses the kernel and its tiling for a launch, and passes tensors in the form that it takes."""
 
+import logging
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 from triton import next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from broadloom.attention.kernels import by_keys, by_queries, settings
-from broadloom.attention.kernels.settings import Kernel, Tiling
+from broadloom.attention.kernels import by_keys, by_queries
+from broadloom.attention.kernels.settings import HOPPER, PORTABLE, SPECIALIZED, Kernel, Tiling
 from broadloom.attention.kernels.tiles import Job, Kind, Shape, Statistics, View, seal_job
+
+GLUON_RELEASES = ("3.6.", "3.7.")
+
+
+def hashed_in_order(**kernels: Any) -> dict[str, Any]:
+    """A kernel's key in Triton's disk cache depends on which kernels were hashed before it, so this fixes the order."""
+    for kernel in kernels.values():
+        getattr(kernel, "cache_key", None)  # the interpreter has none
+    return kernels
+
+
+_KERNELS = hashed_in_order(
+    forward=by_queries.attention_forward,
+    queries=by_queries.attention_query_gradient,
+    keys=by_keys.attention_key_gradients,
+    add_remote=by_keys.attention_add_remote,
+)
 
 
 @dataclass(frozen=True)
@@ -24,7 +43,7 @@ class Launch:
 
     @property
     def owns_queries(self) -> bool:
-        return self.kernel in ("forward", "queries")
+        return self.kernel != "keys"
 
     @property
     def tokens(self) -> int:
@@ -45,46 +64,73 @@ class Launch:
         return statistics
 
     def run(self, job: Job, *tensors: Any) -> None:
-        kernels = {"forward": by_queries.attention_forward, "queries": by_queries.attention_query_gradient}
-        options = {"num_warps": self.tiling.warps, "num_stages": self.tiling.stages}
-        if self.tiling.registers is not None:
-            options["maxnreg"] = self.tiling.registers
-        kernel = kernels.get(self.kernel, by_keys.attention_key_gradients)
-        kernel[(job.tiles * job.heads,)](*tensors, seal_job(job), self.shape, **options)
+        _KERNELS[self.kernel][(job.tiles * job.heads,)](
+            *tensors, seal_job(job), self.shape, num_warps=self.tiling.warps, num_stages=self.tiling.stages
+        )
+
+
+class Request(NamedTuple):
+    kernel: Kernel
+    kind: Kind
+    block: int
+    dim: int
+    group: int
+    aligned: bool  # every input suits a descriptor
+    device: torch.device
+    remote: bool
+    brief: bool  # each tile takes so few steps that the launch is bound by memory
 
 
 @cache
-def plan_launch(
-    kernel: Kernel, kind: Kind, block: int, dim: int, group: int, aligned: bool, device: torch.device
-) -> Launch:
-    """The table's tiling, cut down where a tile or a step must lie within one block of the pattern."""
-    width, hopper = max(next_power_of_2(dim), 16), is_hopper(device)
-    tiling = settings.tiling(kernel, width, sparse=kind != "dense", hopper=hopper)
-    owns_queries = kernel in ("forward", "queries")
-    stack = min(group & -group, 2 if tiling.specialized else tiling.rows // 16) if owns_queries else 1
-    if kind == "table" and tiling.rows > block * stack:
-        tiling = replace(tiling, rows=block * stack, warps=4, stages=2, registers=None)
-    shape = Shape(
-        kind=kind,
-        block=block,
-        dim=dim,
-        width=width,
-        group=group,
-        stack=stack,
-        rows=tiling.rows,
-        step=min(tiling.step, block) if owns_queries or kind == "table" else tiling.step,
-        remote=kernel == "remote_keys",
-        descriptors=hopper and aligned,
-        stages=tiling.stages,
-        registers=tiling.registers,
-        resident=tiling.resident,
-        variant=tiling.variant,
-    )
-    if tiling.specialized:
+def plan_launch(request: Request) -> Launch:
+    kernel, width, hopper = request.kernel, max(next_power_of_2(request.dim), 16), is_hopper(request.device)
+    stack = 1 if kernel == "keys" else request.group & -request.group  # the largest power of two in the group
+    # A worker's 64 rows must lie in one block, and the two workers must walk the same blocks.
+    suits = request.block >= 64 and request.kind != "table" and request.aligned and not request.brief
+    if hopper and suits and (kernel, width) in SPECIALIZED and _knows_gluon():
         from broadloom.attention.kernels.hopper.launch import HopperLaunch
 
-        return HopperLaunch(kernel, shape, tiling)
-    return Launch(kernel, shape, tiling)
+        return HopperLaunch(kernel, *_fit(request, SPECIALIZED[kernel, width], width, min(stack, 2)))
+    key = kernel, max(width, 64)
+    tiling = HOPPER[key] if hopper and key in HOPPER else PORTABLE[key]
+    return Launch(kernel, *_fit(request, tiling, width, min(stack, tiling.rows // 16)))
+
+
+def _fit(request: Request, tiling: Tiling, width: int, stack: int) -> tuple[Shape, Tiling]:
+    """Cuts a tiling down where a step, or a tile, must lie within one block of the pattern."""
+    listed = request.kind == "table"
+    if tiling.step > request.block and (listed or request.kernel != "keys"):
+        tiling = replace(tiling, step=request.block, stages=max(tiling.stages, 3))
+    if listed and tiling.rows > request.block * stack:
+        tiling = replace(tiling, rows=request.block * stack, warps=4, stages=2)
+    shape = Shape(
+        kind=request.kind,
+        block=request.block,
+        dim=request.dim,
+        width=width,
+        group=request.group,
+        stack=stack,
+        rows=tiling.rows,
+        step=tiling.step,
+        remote=request.remote,
+        descriptors=request.aligned and is_hopper(request.device),
+        stages=tiling.stages,
+        resident=tiling.resident,
+        ordered=tiling.ordered,
+    )
+    return shape, tiling
+
+
+@cache
+def _knows_gluon() -> bool:
+    """Gluon is experimental, and may change its meaning between releases."""
+    known = triton.__version__.startswith(GLUON_RELEASES)
+    if not known:
+        logging.getLogger(__name__).info(
+            "Attention takes its portable kernels: the faster ones for Hopper aren't checked with Triton %s.",
+            triton.__version__,
+        )
+    return known and not triton.knobs.runtime.interpret
 
 
 def is_hopper(device: torch.device) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 from triton import cdiv
 
 from broadloom.attention.kernels.by_keys import attention_add_remote
-from broadloom.attention.kernels.choice import Launch, fits_descriptor, plan_launch, view
+from broadloom.attention.kernels.choice import Launch, Request, fits_descriptor, plan_launch, view
 from broadloom.attention.kernels.settings import Kernel
 from broadloom.attention.kernels.tiles import FAR, Job, Kind, Statistics, seal_job
 from broadloom.attention.kernels.work import block_table, documents_of
@@ -16,6 +16,8 @@ from broadloom.attention.mask import Mask
 from broadloom.attention.patterns import BlockPattern, LocalStride
 
 SHORTEST_SEGMENT = 1024  # queries; a multiple of every step
+LONG_ROW = 2048
+ENOUGH_KEYS = 2**15  # over all heads: two tiles for each multiprocessor of an H100
 
 
 def forward(
@@ -48,10 +50,24 @@ def backward(
     with torch.cuda.device_of(q):
         call = Call(q, k, v, cu_seqlens, mask, scale)
         statistics = call.query_gradient(_with_whole_rows(out), lse, grad_out, grad_q)
-        call.key_gradients(grad_out, statistics, grad_k, grad_v)
+        if (copies := _copies_to_fill_device(q, k, mask)) == 1:
+            call.key_gradients(grad_out, statistics, grad_k, grad_v)
+        else:
+            k, v = k.repeat_interleave(copies, dim=2), v.repeat_interleave(copies, dim=2)
+            parts = k.new_empty((2, *k.shape), dtype=torch.float32)
+            Call(q, k, v, cu_seqlens, mask, scale).key_gradients(grad_out, statistics, *parts)
+            grads[:, :, heads[0] :] = parts.unflatten(3, (-1, copies)).sum(dim=4).movedim(0, 2).flatten(2, 3)
         if isinstance(mask.pattern, LocalStride):
             call.add_remote_gradients(mask.pattern, grad_out, statistics, grad_k, grad_v)
     return grads
+
+
+def _copies_to_fill_device(q: Tensor, k: Tensor, mask: Mask) -> int:
+    """With few KV heads, the tiles of keys are few and long. Copies of a head can each take part of its query heads."""
+    group, rows = q.shape[2] // k.shape[2], k.shape[:3].numel()
+    if mask.pattern is not None or k.shape[1] < LONG_ROW:
+        return 1
+    return next((copies for copies in range(1, group) if group % copies == 0 and rows * copies >= ENOUGH_KEYS), group)
 
 
 class Call:
@@ -67,13 +83,13 @@ class Call:
             self.documents.check_longest(mask.pattern.max_tokens)
 
     def forward(self, out: Tensor, lse: Tensor) -> None:
-        launch = self._plan("forward", self.q, self.k, self.v)
+        launch = self._plan("forward")
         work = self.documents.query_tiles(launch.tokens, self.k.shape[1] - self.tokens)
         inputs = launch.own(self.q), launch.streamed(self.k), launch.streamed(self.v)
         launch.run(self._job(launch, work), *inputs, view(out), lse)
 
     def query_gradient(self, out: Tensor, lse: Tensor, grad_out: Tensor, grad_q: Tensor) -> Statistics:
-        launch = self._plan("queries", self.q, self.k, self.v, out, grad_out)
+        launch = self._plan("queries", out, grad_out)
         columns = self.documents.aligned_total
         statistics = Statistics(lse.new_zeros((2 * self.q.shape[2], columns)), columns)
         inputs = launch.own(self.q), launch.streamed(self.k), launch.streamed(self.v)
@@ -83,15 +99,15 @@ class Call:
 
     def key_gradients(self, grad_out: Tensor, statistics: Statistics, grad_k: Tensor, grad_v: Tensor) -> None:
         pattern = self.mask.pattern
-        narrow = isinstance(pattern, LocalStride) and pattern.local_blocks * pattern.block <= 256
-        launch = self._plan("narrow_keys" if narrow else "keys", self.q, self.k, self.v, grad_out)
+        brief = isinstance(pattern, LocalStride) and pattern.local_blocks <= 2 and pattern.dense_heads == 0
+        launch = self._plan("keys", grad_out, brief=brief)
         job = self._job(launch, self.documents.key_tiles(launch.tokens))
         launch.run(job, *self._key_inputs(launch, grad_out, statistics), view(grad_k), view(grad_v), statistics.pointer)
 
     def add_remote_gradients(
         self, pattern: LocalStride, grad_out: Tensor, statistics: Statistics, grad_k: Tensor, grad_v: Tensor
     ) -> None:
-        launch = self._plan("remote_keys", self.q, self.k, self.v, grad_out)
+        launch = self._plan("keys", grad_out, remote=True)
         shape, segment = launch.shape, self._segment(pattern)
         work, tiles = self.documents.remote_tiles(pattern, shape.rows, segment)
         if len(work) == 0:
@@ -114,16 +130,17 @@ class Call:
         keys = launch.own(self.k), launch.own(self.v)
         return launch.streamed(self.q), *keys, launch.streamed(grad_out), launch.statistics(statistics)
 
-    def _plan(self, kernel: Kernel, *inputs: Tensor) -> Launch:
-        aligned = all(map(fits_descriptor, inputs))
+    def _plan(self, kernel: Kernel, *others: Tensor, remote: bool = False, brief: bool = False) -> Launch:
+        aligned = all(map(fits_descriptor, (self.q, self.k, self.v, *others)))
         group, pattern = self.q.shape[2] // self.kv_heads, self.mask.pattern
         kind: Kind = "dense" if pattern is None else "stripes" if isinstance(pattern, LocalStride) else "table"
         block = 128 if pattern is None else pattern.block
-        return plan_launch(kernel, kind, block, self.q.shape[3], group, aligned, self.q.device)
+        return plan_launch(Request(kernel, kind, block, self.q.shape[3], group, aligned, self.q.device, remote, brief))
 
     def _job(self, launch: Launch, work: Tensor, segment: int = 0) -> Job:
         heads = self.q.shape[2] // launch.shape.stack if launch.owns_queries else self.kv_heads
-        enough = min(cdiv(launch.tiling.programs, len(work)), heads)
+        # Few heads at once suit the L2 cache, but a long tile that starts late leaves the other processors idle.
+        enough = min(cdiv(512 if launch.owns_queries else 2048, len(work)), heads)
         together = next(count for count in range(enough, heads + 1) if heads % count == 0)
         pattern, cached = self._pattern(by_keys=not launch.owns_queries), self.k.shape[1] - self.tokens
         return Job(work, pattern, len(work), heads, together, self.window, self.tokens, cached, segment, self.scale)

@@ -1,9 +1,13 @@
-"""The tile sizes of each kernel. A table takes the place of autotuning, so a first call only compiles."""
+"""The tile sizes of each kernel. Tables take the place of autotuning, so a first call only compiles.
+
+Each is keyed by the kernel and the padded head size. Hopper's were the fastest on an H100 with Triton 3.6, over packed
+rows of 4 x 4096 tokens and single rows of 32k and 128k.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
 
-Kernel = Literal["forward", "queries", "keys", "narrow_keys", "remote_keys"]
+Kernel = Literal["forward", "queries", "keys"]
 
 
 @dataclass(frozen=True)
@@ -11,34 +15,30 @@ class Tiling:
     rows: int  # of the tile that a program owns
     step: int  # rows of the other side in each turn of its loop
     warps: int
-    stages: int
-    resident: bool = False  # keep the tile's own operands in registers
-    registers: int | None = None  # a cap for each thread, so that two programs fit on a multiprocessor
-    specialized: bool = False
-    variant: int = 1
-    programs: int = 512  # heads are run together until they have this many tiles
+    stages: int  # steps that are loaded ahead
+    resident: bool = False  # only in `hopper/`: keep the tile's own operands in registers
+    ordered: bool = False  # only in `hopper/`: the workers take turns to start their products
 
 
-# By kernel, padded head size, and whether a pattern limits the step to its block.
-_HOPPER: dict[tuple[Kernel, int, bool], Tiling] = {
-    ("forward", 64, False): Tiling(128, 64, 8, 3),
-    ("forward", 64, True): Tiling(128, 64, 8, 3),
-    ("forward", 128, False): Tiling(128, 128, 8, 3),
-    ("forward", 128, True): Tiling(128, 64, 8, 3),
-    ("queries", 64, False): Tiling(128, 64, 8, 3),
-    ("queries", 64, True): Tiling(128, 64, 8, 3),
-    ("queries", 128, False): Tiling(128, 64, 8, 3),
-    ("queries", 128, True): Tiling(128, 64, 8, 3),
-    ("keys", 64, False): Tiling(64, 64, 4, 3),
-    ("keys", 64, True): Tiling(64, 64, 4, 3),
-    ("keys", 128, False): Tiling(128, 64, 8, 3),
-    ("keys", 128, True): Tiling(128, 64, 8, 3),
-    ("narrow_keys", 64, True): Tiling(64, 64, 4, 2),
-    ("narrow_keys", 128, True): Tiling(64, 64, 4, 2),
+# For the kernels in `hopper/`.
+SPECIALIZED: dict[tuple[Kernel, int], Tiling] = {
+    ("forward", 128): Tiling(128, 64, 4, 4, resident=True),
+    ("queries", 128): Tiling(128, 64, 4, 3, resident=True),
+    ("keys", 128): Tiling(128, 64, 4, 3),
+}
+
+# For the portable kernels on Hopper. Two or more small programs on a multiprocessor hide each other's softmax.
+HOPPER: dict[tuple[Kernel, int], Tiling] = {
+    ("forward", 64): Tiling(64, 128, 4, 2),
+    ("forward", 128): Tiling(64, 64, 4, 3),
+    ("queries", 64): Tiling(64, 64, 4, 3),
+    ("queries", 128): Tiling(128, 64, 8, 3),
+    ("keys", 64): Tiling(64, 64, 4, 3),
+    ("keys", 128): Tiling(64, 64, 4, 2),
 }
 
 # For every other card, and for wide heads. These fit the 99 KiB of shared memory of the smallest Ampere cards.
-_PORTABLE: dict[tuple[Kernel, int], Tiling] = {
+PORTABLE: dict[tuple[Kernel, int], Tiling] = {
     ("forward", 64): Tiling(128, 64, 4, 3),
     ("forward", 128): Tiling(128, 32, 8, 3),
     ("forward", 256): Tiling(64, 32, 4, 2),
@@ -49,11 +49,3 @@ _PORTABLE: dict[tuple[Kernel, int], Tiling] = {
     ("keys", 128): Tiling(64, 32, 4, 2),
     ("keys", 256): Tiling(32, 32, 8, 2),
 }
-
-
-def tiling(kernel: Kernel, width: int, *, sparse: bool, hopper: bool) -> Tiling:
-    """`narrow_keys` is the keys' kernel under a local window so short that a tall tile would be mostly masked."""
-    width, kernel = max(width, 64), "keys" if kernel == "remote_keys" else kernel
-    if hopper and width <= 128:
-        return _HOPPER[kernel, width, sparse]
-    return _PORTABLE["keys" if kernel == "narrow_keys" else kernel, width]

@@ -27,9 +27,8 @@ class Shape:
     remote: bool  # a tile's keys are remote ones, and it walks the queries beyond their local window
     descriptors: bool  # the loop reads through the tensor memory accelerator
     stages: int  # steps that are loaded ahead
-    registers: int | None
-    resident: bool
-    variant: int
+    resident: bool  # the tile's own operands stay in registers
+    ordered: bool
 
 
 class View(NamedTuple):

@@ -81,17 +81,11 @@ def _worker(arguments: gl.tuple, worker: gl.constexpr, S: gl.constexpr) -> None:
                     scores, gl.arange(0, S.step, COLUMNS), query, by_row, Span(last.start, first.stop), S
                 )
                 weights = gl.exp2(scores * (job.scale * LOG2_E) - log_total[None, :])
-                if S.variant & 1:
-                    pipe.keep_order(pipeline, cursor)
                 delta = ring.index(2 * cursor.slot + 1).load(COLUMNS)
                 grad_weights, weights = warpgroup_mma_wait(0, deps=[pending_grad, weights])
-                if S.variant & 4:
-                    for_v = pipe.as_operand(weights, DTYPE, S)
-                    pending_v = warpgroup_mma(for_v, grad_out, grad_v, is_async=True)
                 for_k = pipe.as_operand(weights * (grad_weights - delta[None, :]), DTYPE, S)
-                if S.variant & 4 == 0:
-                    for_v = pipe.as_operand(weights, DTYPE, S)
-                    pending_v = warpgroup_mma(for_v, grad_out, grad_v, is_async=True)
+                for_v = pipe.as_operand(weights, DTYPE, S)
+                pending_v = warpgroup_mma(for_v, grad_out, grad_v, is_async=True)
                 pending_k = warpgroup_mma(for_k, q, grad_k, is_async=True)
                 grad_v, grad_k, for_v, for_k = warpgroup_mma_wait(0, deps=[pending_v, pending_k, for_v, for_k])
             pipe.release(pipeline, cursor.slot)
@@ -135,5 +129,5 @@ def hopper_key_gradients(
     gl.warp_specialize(
         [(_worker, (shared, FIRST, S)), (_worker, (shared, SECOND, S)), (_load, (loaded, S))],
         worker_num_warps=[4, 1],
-        worker_num_regs=[S.registers, pipe.loader_registers(S.registers)],
+        worker_num_regs=[pipe.WORKER_REGISTERS, pipe.LOADER_REGISTERS],
     )

@@ -72,7 +72,9 @@ def _forward_worker(arguments: gl.tuple, worker: gl.constexpr, S: gl.constexpr) 
         q = pipe.own_operand(pipeline, worker, S)
         if S.resident:
             pipe.release(pipeline, S.stages)
+        pipe.take_turn(pipeline, worker, cursor, S)
         pending = pipe.start_scores(q, pipe.take_pair(pipeline, cursor)[0], S)
+        pipe.pass_turn(pipeline, worker, S)
         work = work_item(job, item, S)
         walk = key_walk(job, work, S)
         rows, positions = query_rows(job, work, pipe.row_range(worker, product_layout(S.step)), S)
@@ -83,14 +85,15 @@ def _forward_worker(arguments: gl.tuple, worker: gl.constexpr, S: gl.constexpr) 
         out = gl.full([WORKER_ROWS, S.width], 0.0, gl.float32, product_layout(S.width))
         for step in range(1, walk.steps):
             previous, cursor = cursor.slot, pipe.advance(cursor, S)
-            pending = pipe.start_scores(q, pipe.take_pair(pipeline, cursor)[0], S)
+            k = pipe.take_pair(pipeline, cursor)[0]
+            pipe.take_turn(pipeline, worker, cursor, S)
+            pending = pipe.start_scores(q, k, S)
             product = warpgroup_mma(
                 operand, pipeline.streamed.index(2 * previous + 1), _scale_rows(out, decay), is_async=True
             )
+            pipe.pass_turn(pipeline, worker, S)
             scores = _hide(warpgroup_mma_wait(1, deps=[pending]), positions, job, work, walk, step, S)
             weights, peak, total, decay = _softmax(scores, peak, total, scale)
-            if S.variant & 1:
-                pipe.keep_order(pipeline, cursor)
             out, operand, weights = warpgroup_mma_wait(0, deps=[product, operand, weights])
             pipe.release(pipeline, previous)
             operand = pipe.as_operand(weights, DTYPE, S)
@@ -117,7 +120,7 @@ def hopper_forward(
     gl.warp_specialize(
         [(_forward_worker, (shared, FIRST, S)), (_forward_worker, (shared, SECOND, S)), (_load, (loaded, S))],
         worker_num_warps=[4, 1],
-        worker_num_regs=[S.registers, pipe.loader_registers(S.registers)],
+        worker_num_regs=[pipe.WORKER_REGISTERS, pipe.LOADER_REGISTERS],
     )
 
 
@@ -147,8 +150,6 @@ def _gradient_worker(arguments: gl.tuple, worker: gl.constexpr, S: gl.constexpr)
             pending, pending_grad = pipe.start_scores(q, k, S), pipe.start_scores(grad_out, v, S)
             scores = _hide(warpgroup_mma_wait(1, deps=[pending]), positions, job, work, walk, step, S)
             weights = gl.exp2(scores * (job.scale * LOG2_E) - log_total[:, None])
-            if S.variant & 1:
-                pipe.keep_order(pipeline, cursor)
             grad_weights, weights = warpgroup_mma_wait(0, deps=[pending_grad, weights])
             operand = pipe.as_operand(weights * (grad_weights - delta[:, None]), DTYPE, S)
             grad_q, operand = warpgroup_mma_wait(0, deps=[warpgroup_mma(operand, k, grad_q, is_async=True), operand])
@@ -181,5 +182,5 @@ def hopper_query_gradient(
     gl.warp_specialize(
         [(_gradient_worker, (shared, FIRST, S)), (_gradient_worker, (shared, SECOND, S)), (_load, (loaded, S))],
         worker_num_warps=[4, 1],
-        worker_num_regs=[S.registers, pipe.loader_registers(S.registers)],
+        worker_num_regs=[pipe.WORKER_REGISTERS, pipe.LOADER_REGISTERS],
     )

@@ -8,12 +8,13 @@ from torch import Tensor
 from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from broadloom.attention.kernels.choice import Launch, descriptor_fields
+from broadloom.attention.kernels.choice import Launch, descriptor_fields, hashed_in_order
 from broadloom.attention.kernels.hopper.by_keys import hopper_key_gradients
 from broadloom.attention.kernels.hopper.by_queries import hopper_forward, hopper_query_gradient
-from broadloom.attention.kernels.hopper.pipeline import WORKER_ROWS
+from broadloom.attention.kernels.hopper.pipeline import STARTING_REGISTERS, WORKER_ROWS
 from broadloom.attention.kernels.tiles import Job, Statistics, seal_job
 
+_KERNELS = hashed_in_order(forward=hopper_forward, queries=hopper_query_gradient, keys=hopper_key_gradients)
 _SWIZZLED = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4)
 _PLAIN = NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=2)
 
@@ -29,12 +30,10 @@ class HopperLaunch(Launch):
         return TensorDescriptor.from_tensor(statistics.pointer, [1, self.shape.step], _PLAIN)
 
     def run(self, job: Job, *tensors: Any) -> None:
-        kernel = {"forward": hopper_forward, "queries": hopper_query_gradient}.get(self.kernel, hopper_key_gradients)
-        sharing = 2 if self.tiling.registers == 104 else 1
-        programs = min(job.tiles * job.heads, sharing * _multiprocessors(job.work_list.device))
+        programs = min(job.tiles * job.heads, _multiprocessors(job.work_list.device))
         counter = job.work_list.new_zeros(1)
-        kernel[(programs,)](
-            *tensors, counter, seal_job(job), self.shape, num_warps=4, maxnreg=168 if sharing == 1 else 80
+        _KERNELS[self.kernel][(programs,)](
+            *tensors, counter, seal_job(job), self.shape, num_warps=self.tiling.warps, maxnreg=STARTING_REGISTERS
         )
 
 

@@ -11,6 +11,8 @@ from broadloom.attention.kernels.tiles import Rows, View, Work, row_pointers
 WORKERS = gl.constexpr(2)
 FIRST, SECOND = gl.constexpr(0), gl.constexpr(1)
 WORKER_ROWS = gl.constexpr(64)
+# For each thread. A program starts with three warpgroups of 168, which is all that a multiprocessor has.
+WORKER_REGISTERS, LOADER_REGISTERS, STARTING_REGISTERS = gl.constexpr(240), gl.constexpr(24), 168
 
 
 class Pipeline(NamedTuple):
@@ -21,6 +23,7 @@ class Pipeline(NamedTuple):
 
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
+    turns: gl.shared_memory_descriptor
     item: gl.shared_memory_descriptor  # which item of the job the last slot holds
     own: gl.shared_memory_descriptor  # [operands * workers, worker rows, width]
     streamed: gl.shared_memory_descriptor  # [stages * 2, step, width]
@@ -56,10 +59,14 @@ def make_pipeline(dtype: gl.constexpr, OPERANDS: gl.constexpr, S: gl.constexpr) 
     for slot in gl.static_range(S.stages + 1):
         mbarrier.init(full.index(slot), count=1)
         mbarrier.init(empty.index(slot), count=WORKERS)
+    turns = gl.allocate_shared_memory(gl.int64, [WORKERS, 1], mbarrier.MBarrierLayout())
+    for worker in gl.static_range(WORKERS):
+        mbarrier.init(turns.index(worker), count=1)
     fence_async_shared()
     return Pipeline(
         full,
         empty,
+        turns,
         gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         gl.allocate_shared_memory(dtype, [OPERANDS * WORKERS, WORKER_ROWS, S.width], SWIZZLED),
         gl.allocate_shared_memory(dtype, [S.stages * 2, S.step, S.width], SWIZZLED),
@@ -147,13 +154,17 @@ def take_pair(pipeline: Pipeline, cursor: Cursor) -> tuple[gl.shared_memory_desc
 
 
 @gluon.jit
-def keep_order(pipeline: Pipeline, cursor: Cursor) -> None:
-    """Waits for a slot that is already full.
+def take_turn(pipeline: Pipeline, worker: gl.constexpr, cursor: Cursor, S: gl.constexpr) -> None:
+    """Once a step. Left alone, the workers can fall into step, and wait for the tensor cores at the same time."""
+    if S.ordered:
+        steps_taken = cursor.phase * S.stages + cursor.slot
+        mbarrier.wait(pipeline.turns.index(worker), (steps_taken + 1 - worker) & 1)
 
-    The assembler likes to move the wait for a product ahead of the arithmetic that was meant to overlap it. It moves
-    nothing across this.
-    """
-    mbarrier.wait(pipeline.full.index(cursor.slot), cursor.phase)
+
+@gluon.jit
+def pass_turn(pipeline: Pipeline, worker: gl.constexpr, S: gl.constexpr) -> None:
+    if S.ordered:
+        mbarrier.arrive(pipeline.turns.index(1 - worker))
 
 
 @gluon.jit
@@ -189,9 +200,3 @@ def store_product(view: View, rows: Rows, values: gl.tensor, S: gl.constexpr) ->
     """The rows must be in `store_layout`."""
     pointers, mask = row_pointers(view, rows, gl.arange(0, S.width, gl.SliceLayout(0, store_layout(S.width))), S)
     gl.store(pointers, gl.convert_layout(values.to(view.pointer.dtype.element_ty), store_layout(S.width)), mask=mask)
-
-
-@gluon.constexpr_function
-def loader_registers(worker_registers: int) -> int:
-    """What the workers leave of a program's registers."""
-    return 40 if worker_registers == 232 else 24
