@@ -58,7 +58,7 @@ class _Transfer(dist.Work):
             if isinstance(end, float):
                 time.sleep(max(0.0, end - time.monotonic()))
             else:
-                torch.cuda.current_stream().wait_event(end)
+                torch.cuda.current_stream(end.device.index).wait_event(end)
         self._keeps = None
         return True
 
@@ -134,10 +134,11 @@ class _EmulatedGroup(dist.ProcessGroup):
 
     def _run(self, like: Tensor, size: float, opts: Any, write: Callable[[], object] = lambda: None) -> dist.Work:
         """Write the result while the link carries `size` bytes. The collective ends when both are done."""
-        ends = [self.link.carry(size, like.device)] if self.size() > 1 else []
+        stream = torch.cuda.current_stream(like.get_device()) if like.is_cuda else None
+        ends = [self.link.carry(size, stream)] if self.size() > 1 else []
         with torch.profiler.record_function(LABEL) if torch.autograd._profiler_enabled() else nullcontext():
-            if like.is_cuda and getattr(opts, "asyncOp", True):
-                self.link.writer.wait_stream(torch.cuda.current_stream())
+            if stream is not None and getattr(opts, "asyncOp", True):
+                self.link.writer.wait_stream(stream)
                 with torch.cuda.stream(self.link.writer):
                     write()
                 ends.append(self.link.writer.record_event())
@@ -149,7 +150,7 @@ class _EmulatedGroup(dist.ProcessGroup):
         if not part.numel():
             return
         word = _WORDS[math.gcd(16, part.nbytes, part.data_ptr(), whole.data_ptr())]
-        rows, own = whole.data.view(-1).view(word).view(self.size(), -1), part.data.view(-1).view(word)
+        rows, own = whole.data.view(self.size(), -1).view(word), part.data.view(-1).view(word)
         if own.data_ptr() != rows.data_ptr() + self.rank() * own.nbytes:
             rows.copy_(own)
             return

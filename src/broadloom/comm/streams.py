@@ -19,12 +19,12 @@ class Lane:
 
     def mark(self) -> Mark:
         """The point that the current stream has been given work up to."""
-        return None if self._stream is None else torch.cuda.current_stream().record_event()
+        return None if self._stream is None else self._current().record_event()
 
     def wait(self, mark: Mark) -> None:
         """Make the current stream wait. The host doesn't."""
         if mark is not None:
-            torch.cuda.current_stream().wait_event(mark)
+            self._current().wait_event(mark)
         if Lane.disturb:
             Lane.disturb()
 
@@ -34,11 +34,20 @@ class Lane:
         if self._stream is None:
             yield
             return
-        with torch.cuda.stream(self._stream):
+        previous = self._current()
+        torch.cuda.set_stream(self._stream)
+        try:
             self.wait(mark)
             yield
+        finally:
+            torch.cuda.set_stream(previous)
 
     def join(self) -> None:
         """Make the current stream wait for all that the side stream has been given."""
         if self._stream is not None:
-            torch.cuda.current_stream().wait_stream(self._stream)
+            self._current().wait_stream(self._stream)
+
+    def _current(self) -> torch.cuda.Stream:
+        # Without an index, torch first asks the driver whether there is a GPU, which costs the host more than the rest.
+        assert self._stream is not None
+        return torch.cuda.current_stream(self._stream.device_index)

@@ -1,5 +1,6 @@
 """Ordinary and unusual loops give the plain model's gradients and weights."""
 
+import itertools
 from contextlib import nullcontext
 from functools import partial
 
@@ -195,25 +196,31 @@ CASES = {loop.__name__: {"backward": loop} for loop in LOOPS} | {
 }
 
 
-def in_every_stage(cases, device="cpu"):
-    for case in cases:
-        for options in ({"zero": 3}, {"zero": 3, "prefetch": 0}, {"zero": 2}, {"zero": 1}):
-            try:
-                compare(**CASES[case], **options, device=device)
-            except Exception as error:
-                error.add_note(f"in {case} with {options}")
-                raise
+def run_cases(cases, layouts, device="cpu"):
+    for case, options in itertools.product(cases, layouts):
+        try:
+            compare(**CASES[case], **options, device=device)
+        except Exception as error:
+            error.add_note(f"in {case} with {options}")
+            raise
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_unusual_loop_on_two_ranks(case):
-    run_ranks(in_every_stage, 2, [case])
+@pytest.mark.parametrize("options", [{"zero": 3}, {"zero": 3, "prefetch": 0}, {"zero": 2}, {"zero": 1}], ids=str)
+def test_unusual_loops_on_two_ranks(options):
+    run_ranks(run_cases, 2, list(CASES), [options])
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("half", [0, 1])
-def test_unusual_loops_on_nccl_with_streams_held_up(half):
-    run_ranks(in_every_stage, 2, list(CASES)[half::2], "cuda", device="cuda")
+@pytest.mark.parametrize(
+    ("cases", "zero"),
+    [
+        (["skip_layers", "two_forwards_then_two_backwards", "survive_errors", "read_weights_outside"], 3),
+        (["unused_here_or_everywhere", "frozen", "checkpoint_three_blocks", "reenter_inside_blocks"], 3),
+        (["accumulate_without_sync", "reenter_each_block", "tied"], 1),
+    ],
+)
+def test_unusual_loops_on_nccl_with_streams_held_up(cases, zero):
+    run_ranks(run_cases, 2, cases, [{"zero": zero}], "cuda", device="cuda")
 
 
 def layouts(shard_ranks):

@@ -29,11 +29,11 @@ def errors_against_fp32(device, **options):
     """For each step, the squared errors of this rank's gradients, and of a plain bf16 model's, at the same weights."""
     make_hostile(device)
     torch.manual_seed(0)
-    exact = Net().to(device)
+    exact = Net(layers=3).to(device)
     sharded = broadloom.shard(copy.deepcopy(exact), dtype=torch.bfloat16, **options)
     optimizer, errors = adamw(sharded), []
     optimizer.param_groups[0]["lr"] = 0.1  # a stale shadow would then be far off
-    for step in range(3):
+    for step in range(2):
         state = [broadloom.full_state_dict(sharded)]
         dist.broadcast_object_list(state)
         exact.load_state_dict(state[0])

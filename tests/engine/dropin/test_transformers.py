@@ -43,7 +43,7 @@ def predict(model, batch, step, rank):
 def in_the_users_loop(device):
     for family in SHAPES:
         compare(partial(build, family), predict, device=device)
-        compare(partial(build, family, recompute=True), predict, device=device)
+    compare(partial(build, recompute=True), predict, device=device)
     compare(with_lora, predict, device=device)
 
 

@@ -25,15 +25,15 @@ def _forward(self: nn.Linear, input: Tensor) -> Tensor:
 
 
 def _qualifies(x: Tensor, weight: Tensor) -> bool:
-    kind = x.device.type
+    kind, dtype = "cuda" if x.is_cuda else "cpu", x.dtype
     return (
         torch.is_grad_enabled()
         and hasattr(weight.grad_fn, "loan")
         and type(x) is Tensor
         and not x.is_nested
-        and x.dtype == weight.dtype
-        and x.is_floating_point()
-        and (not torch.is_autocast_enabled(kind) or torch.get_autocast_dtype(kind) == x.dtype)
+        and dtype is weight.dtype
+        and dtype.is_floating_point
+        and (not torch.is_autocast_enabled(kind) or torch.get_autocast_dtype(kind) is dtype)
     )
 
 

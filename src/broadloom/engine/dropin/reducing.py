@@ -57,7 +57,8 @@ class Reducer:
             return dtype if flat.master.dtype == torch.float32 else flat.master.dtype
 
         needs = {unit: [(flat.size, crossing(flat)) for flat in unit.trained] for unit in units if unit.trained}
-        self.seats = assign_seats(needs, shared_slots, ranks.device)
+        # A head's gradient has left long before an embedding's comes.
+        self.seats = assign_seats(needs, shared_slots, ranks.device, outer_too=True)
         self.lane = Lane(ranks.device)
         self.shards = {flat: GradientShard(flat) for unit in needs for flat in unit.trained}
         self._ranks = ranks

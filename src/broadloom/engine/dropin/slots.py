@@ -25,12 +25,16 @@ class Seat:
 
 
 def assign_seats(
-    needs: dict[Unit, list[tuple[int, torch.dtype]]], shared: int | None, device: torch.device
+    needs: dict[Unit, list[tuple[int, torch.dtype]]], shared: int | None, device: torch.device, outer_too: bool = False
 ) -> dict[Unit, Seat]:
-    """Give each unit the buffers that it needs. Blocks share `shared` slots, or have one each if it is None."""
+    """Give each unit the buffers that it needs. Blocks share `shared` slots, or have one each if it is None.
+
+    With `outer_too`, the outer units then share a further one.
+    """
     blocks = [unit for unit in needs if unit.block is not None and shared is not None]
     sharers = [blocks[turn::shared] for turn in range(min(shared or 0, len(blocks)))]
-    sharers += [[unit] for unit in needs if unit not in blocks]
+    rest = [unit for unit in needs if unit not in blocks]
+    sharers += [rest] if rest and outer_too and shared else [[unit] for unit in rest]
     seats = {}
     for units in sharers:
         sizes = {unit: [size * dtype.itemsize for size, dtype in needs[unit]] for unit in units}
