@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from broadloom.ops.kernels.launch import warps_for
+from broadloom.ops.kernels.launch import cdiv, warps_for
 
 TILE = 2048  # elements
 
@@ -23,7 +23,7 @@ def _launch(gate_up: Tensor, narrow: Tensor, backward: bool) -> None:
     tokens, width = narrow.shape
     columns = min(max(width & -width, 128), TILE)  # a power of two that divides the width wastes no threads
     rows = TILE // columns
-    programs = triton.cdiv(tokens, rows) * triton.cdiv(width, columns)
+    programs = cdiv(tokens, rows) * cdiv(width, columns)
     _swiglu[(programs,)](gate_up, narrow, tokens, backward, width, rows, columns, num_warps=warps_for(TILE))
 
 

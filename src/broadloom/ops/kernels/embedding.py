@@ -4,13 +4,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from broadloom.ops.kernels.launch import cdiv
+
 ROWS, COLUMNS = 8, 1024
 
 
 def add_rows(gradient: Tensor, rows: Tensor, total: Tensor) -> None:
     tokens, width = gradient.shape
     rows, order = rows.int().sort(stable=True)
-    _add_rows[(tokens, triton.cdiv(width, COLUMNS))](
+    _add_rows[(tokens, cdiv(width, COLUMNS))](
         gradient.contiguous(), rows, order, total, tokens, len(total), width, ROWS, COLUMNS
     )
 

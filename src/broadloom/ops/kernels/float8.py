@@ -8,7 +8,7 @@ from torch import Tensor
 from broadloom.ops import float8
 from broadloom.ops.float8 import GRADIENTS, MULTIPLE, VALUES, Format, Guess, Narrowed
 from broadloom.ops.kernels.activation import gated, gated_gradients
-from broadloom.ops.kernels.launch import multiprocessors
+from broadloom.ops.kernels.launch import cdiv, multiprocessors
 
 COPY, SWIGLU, SWIGLU_BACKWARD = (tl.constexpr(kind) for kind in range(3))
 LEAST_EXPONENT = tl.constexpr(float8.LEAST_EXPONENT)
@@ -43,19 +43,19 @@ def narrow_swiglu_backward(
 
 
 def narrow_into(flat: Tensor, scale: Tensor, target: Tensor) -> None:
-    _narrow_flat[(triton.cdiv(len(flat), FLAT_TILE),)](flat, scale, target, len(flat), FLAT_TILE, num_warps=8)
+    _narrow_flat[(cdiv(len(flat), FLAT_TILE),)](flat, scale, target, len(flat), FLAT_TILE, num_warps=8)
 
 
 def transposed(matrix: Tensor) -> Tensor:
     height, width = matrix.shape
     result = matrix.new_empty((width, height))
-    grid = (triton.cdiv(width, TRANSPOSE_TILE), triton.cdiv(height, TRANSPOSE_TILE))
+    grid = (cdiv(width, TRANSPOSE_TILE), cdiv(height, TRANSPOSE_TILE))
     _transpose[grid](matrix.view(torch.uint8), result.view(torch.uint8), height, width, TRANSPOSE_TILE, num_warps=8)
     return result
 
 
 def _padded(tokens: int) -> int:
-    return triton.cdiv(tokens, MULTIPLE) * MULTIPLE
+    return cdiv(tokens, MULTIPLE) * MULTIPLE
 
 
 def _empty(like: Tensor, width: int, form: Format, rows: bool, columns: bool) -> Narrowed:
@@ -77,7 +77,7 @@ def _launch(
 ) -> None:
     """The second launch ends at once if the first one's scale was right."""
     tokens, (rows, columns, warps, resident, stages) = len(source), TILES[kind]
-    programs = min(triton.cdiv(tokens, rows) * triton.cdiv(width, columns), resident * multiprocessors(source.device))
+    programs = min(cdiv(tokens, rows) * cdiv(width, columns), resident * multiprocessors(source.device))
     largest = source.new_zeros((), dtype=torch.float32)
     guessed = torch.zeros_like(largest) if guess.largest is None else guess.largest
     for again in (0, 1):

@@ -1,4 +1,4 @@
-"""Sizes that the launchers share."""
+"""Sizes that the launchers share. Triton has its own `cdiv` and `next_power_of_2`, but they cost 5 µs a call."""
 
 import functools
 
@@ -14,3 +14,11 @@ def multiprocessors(device: torch.device) -> int:
 def warps_for(elements: int) -> int:
     """Warps for a tile of this power of two, such that a thread has two 16-byte loads of bf16 in flight."""
     return min(max(elements // 512, 1), 32)
+
+
+def cdiv(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def next_power_of_2(size: int) -> int:
+    return 1 << (size - 1).bit_length()

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from broadloom.ops.kernels.launch import multiprocessors, warps_for
+from broadloom.ops.kernels.launch import cdiv, multiprocessors, next_power_of_2, warps_for
 
 # On an H100 the backward pass reaches 2.6 TB/s with these, and 2.2 without stages.
 WARPS_PER_MULTIPROCESSOR = 16
@@ -19,7 +19,7 @@ def add_norm_forward(
     rows, columns = _tile(width)
     summed = stream if update is None else stream.new_empty(stream.shape)
     normed = stream.new_empty(stream.shape)
-    _add_norm[(triton.cdiv(tokens, rows),)](
+    _add_norm[(cdiv(tokens, rows),)](
         stream.contiguous(), _contiguous(update), weight, bias, summed, normed, tokens, eps,
         width, rows, columns, num_warps=warps_for(rows * columns),
     )  # fmt: skip
@@ -39,7 +39,7 @@ def add_norm_backward(
     rows, columns = _tile(width)
     warps = warps_for(rows * columns)
     resident = max(1, WARPS_PER_MULTIPROCESSOR // warps) * multiprocessors(stream.device)
-    programs = min(triton.cdiv(tokens, rows), resident)
+    programs = min(cdiv(tokens, rows), resident)
     gradient = stream.new_empty(stream.shape)
     weight_sums = stream.new_empty((programs, width), dtype=torch.float32) if trained else None
     stages = STAGES if columns * stream.element_size() <= 16384 else 1  # wider rows overflow shared memory
@@ -51,7 +51,7 @@ def add_norm_backward(
 
 
 def _tile(width: int) -> tuple[int, int]:
-    columns = triton.next_power_of_2(width)
+    columns = next_power_of_2(width)
     return max(1, (4096 if columns == width else 1024) // columns), columns  # masks take registers
 
 

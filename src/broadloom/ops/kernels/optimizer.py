@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from broadloom.ops.kernels.launch import cdiv
 from broadloom.ops.optimizer import AdamWStep
 
 NORM_TILE = 16384
@@ -14,7 +15,7 @@ UPDATE_TILE = 1024
 
 
 def squared_norm(flat: Tensor) -> Tensor:
-    sums = flat.new_empty(triton.cdiv(len(flat), NORM_TILE), dtype=torch.float32)
+    sums = flat.new_empty(cdiv(len(flat), NORM_TILE), dtype=torch.float32)
     _squared_norm[(len(sums),)](flat.contiguous(), sums, len(flat), NORM_TILE, num_warps=16)
     return sums.sum()
 
@@ -30,7 +31,7 @@ def adamw(
 ) -> None:
     # A kernel's floats are fp32, in which 1 - 0.999 has four good digits. So it is given what it needs of each beta.
     betas = [float(value) for beta in step.betas for value in (beta, 1 - beta, math.log(max(beta, 1e-30)))]
-    _adamw[(triton.cdiv(len(master), UPDATE_TILE),)](
+    _adamw[(cdiv(len(master), UPDATE_TILE),)](
         master, grad, exp_avg, exp_avg_sq, shadow, len(master), decayed, step.count, step.gradient_scale,
         float(step.lr), float(1 - step.lr * step.weight_decay), float(step.eps), *betas, UPDATE_TILE, num_warps=8,
     )  # fmt: skip

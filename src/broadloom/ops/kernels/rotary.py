@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from broadloom.ops.kernels.launch import warps_for
+from broadloom.ops.kernels.launch import next_power_of_2, warps_for
 from broadloom.ops.rotary import HeadNorms, Rotation
 
 
@@ -37,7 +37,7 @@ def _tables(rotation: Rotation, norms: HeadNorms | None) -> tuple[Tensor | float
 
 
 def _shape(heads: int, kv_heads: int, dim: int) -> dict[str, int]:
-    rows, kv_rows, columns = map(triton.next_power_of_2, (heads, kv_heads, dim // 2))
+    rows, kv_rows, columns = map(next_power_of_2, (heads, kv_heads, dim // 2))
     return {
         "HEADS": heads, "KV_HEADS": kv_heads, "HALF": dim // 2, "ROWS": rows, "KV_ROWS": kv_rows, "COLUMNS": columns,
         "num_warps": warps_for(rows * columns),

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from broadloom.ops.kernels.launch import warps_for
+from broadloom.ops.kernels.launch import next_power_of_2, warps_for
 
 BLOCK = 8192  # on an H100, 4% faster than twice that
 STAGES = 6
@@ -52,7 +52,7 @@ def distillation_in_place(
 
 def _shape(logits: Tensor, largest_block: int | None = None) -> dict[str, int]:
     padded = logits.shape[1]
-    block = min(max(triton.next_power_of_2(padded), 512), largest_block or BLOCK)
+    block = min(max(next_power_of_2(padded), 512), largest_block or BLOCK)
     return {"PADDED": padded, "BLOCK": block, "num_warps": warps_for(block)}
 
 
