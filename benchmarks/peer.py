@@ -51,7 +51,7 @@ def head_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
 class Peer:
     def __init__(self, config: Config, attention: str) -> None:
         self.config, self.attention = config, attention
-        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.device = torch.device(config.training.device or ("cuda" if torch.cuda.is_available() else "cpu"))
         self.model, self.head_loss = self._model(), head_loss
         if self.device.type == "cuda":
             self.head_loss = torch.compile(head_loss, dynamic=False)
