@@ -31,12 +31,12 @@ from broadloom.training.rehearsal import rehearsal_trainer
 RANKS, LOOPS = 2, 4
 # The head costs about as much as a block, so that 8 stages and 2 stages both come out even.
 SHAPE = SHAPES["tiny"] | {
-    "hidden_size": 512,
-    "intermediate_size": 1408,
+    "hidden_size": 384,
+    "intermediate_size": 1024,
     "num_hidden_layers": 7,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "vocab_size": 6144,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "vocab_size": 4608,
 }
 OURS = {
     "breadth-first": ("breadth_first", LOOPS, True),
@@ -203,8 +203,8 @@ def run_rank(rank: int, folder: str, given: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--micro-batches", nargs="+", type=int, default=[2, 4], help="default: %(default)s")
-    parser.add_argument("--tokens", type=int, default=512, help="in a micro-batch; default: %(default)s")
-    parser.add_argument("--steps", type=int, default=7, help="default: %(default)s")
+    parser.add_argument("--tokens", type=int, default=384, help="in a micro-batch; default: %(default)s")
+    parser.add_argument("--steps", type=int, default=5, help="default: %(default)s")
     parser.add_argument("--output", type=Path, help="write the figures to this JSON file")
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(run_rank, (folder, parser.parse_args()), nprocs=RANKS)
