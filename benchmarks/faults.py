@@ -65,10 +65,11 @@ def campaign(folder, kills, seed, layouts=tuple(LAYOUTS)):
 
 def kill_once(command, chance, attempt):
     """Start the run and kill it. Returns the victim and the phase, or nothing if the run finished first."""
-    phases = ["preparing", "saving", "saving", "training"] if attempt == 0 else ["saving", "saving", "training"]
+    phases = ["preparing"] if attempt == 0 else ["saving", "saving", "training"]
     phase = chance.choice(phases + ["exporting"] * (attempt == KILLS_IN_A_RUN - 1))
     victim, which, delay = chance.choice(["job", "job", "rank", "launcher"]), chance.random(), chance.random()
-    whole, starts, leftovers = last_checkpoint(), len(lines("starts.jsonl")), traces(phase)
+    whole, starts = last_checkpoint(), len(lines("starts.jsonl"))
+    leftovers = set().union(*map(traces, TRACES))
     target = whole + chance.randint(1, 3)
 
     def is_time():
@@ -79,11 +80,11 @@ def kill_once(command, chance, attempt):
 
     with start(*command) as job:
         job.wait_until(lambda: job.status is not None or is_time())
-        time.sleep(delay * (0.05 if phase == "training" else 0.005))
+        time.sleep(delay * (0.005 if phase in ("saving", "exporting") else 0.05))
         victim = kill(job, victim, which)
     assert "Traceback" not in job.stderr and (job.status == 0 or victim), job.stderr
     check_resumed_from(whole, starts)
-    landed = next((name for name in reversed(TRACES) if traces(name)), "between saves")
+    landed = next((name for name in reversed(TRACES) if traces(name) - leftovers), "other")
     return [f"victim: {victim}", f"phase: {landed}"] if job.status != 0 else []
 
 
@@ -134,7 +135,7 @@ def last_checkpoint():
 
 
 def traces(phase):
-    return set(Path().glob(TRACES[phase])) if phase in TRACES else set()
+    return set(Path().glob(TRACES[phase]))
 
 
 def lines(name):
