@@ -1,3 +1,4 @@
+# mypy: disable-error-code="override, assignment"
 """An emulated link: a torch.distributed backend on which one process poses as one rank of a large job.
 
 No other rank exists. A collective takes the time that a ring would, and writes values like the rank's own: a gather
@@ -67,12 +68,12 @@ class _Transfer(dist.Work):
 
 
 class _EmulatedGroup(dist.ProcessGroup):
-    """The methods are those that torch.distributed calls, under its names."""
+    """The methods are those that torch.distributed calls, under its names, each in the one form that it uses."""
 
     link: Link
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self._name = self._description = ""
         self._ring = (size - 1) / size  # the share of a whole tensor that a rank sends in one trip round a ring
 

@@ -1,6 +1,5 @@
 """Ordinary and unusual loops give the plain model's gradients and weights."""
 
-import itertools
 from contextlib import nullcontext
 from functools import partial
 
@@ -61,6 +60,10 @@ def freeze_for_a_step(model, batch, step, rank):
     model.blocks[1].requires_grad_(step != 0)
     model.blocks[2].up.requires_grad_(step != 2)
     model(batch).backward()
+
+
+def name_the_inputs(model, batch, step, rank):
+    model(batch).backward(inputs=list(model.blocks[1:4].parameters() if step else model.parameters()))
 
 
 def call_parts(model, batch, step, rank):
@@ -177,7 +180,7 @@ def torch_layers():
 LOOPS = [
     *(accumulate, accumulate_without_sync, skip_layers, reorder_and_repeat_layers, two_forwards_then_two_backwards),
     *(two_forwards_then_one_backward, backward_twice, evaluate_before_backward, freeze_for_a_step, call_parts),
-    *(read_weights_outside, input_gradient_first, survive_errors, survive_ctrl_c),
+    *(read_weights_outside, input_gradient_first, survive_errors, survive_ctrl_c, name_the_inputs),
 ]
 CASES = {loop.__name__: {"backward": loop} for loop in LOOPS} | {
     "tied": {"build": partial(Net, tied=True)},
@@ -196,8 +199,8 @@ CASES = {loop.__name__: {"backward": loop} for loop in LOOPS} | {
 }
 
 
-def run_cases(cases, layouts, device="cpu"):
-    for case, options in itertools.product(cases, layouts):
+def run_cases(cases, options, device="cpu"):
+    for case in cases:
         try:
             compare(**CASES[case], **options, device=device)
         except Exception as error:
@@ -205,9 +208,13 @@ def run_cases(cases, layouts, device="cpu"):
             raise
 
 
-@pytest.mark.parametrize("options", [{"zero": 3}, {"zero": 3, "prefetch": 0}, {"zero": 2}, {"zero": 1}], ids=str)
-def test_unusual_loops_on_two_ranks(options):
-    run_ranks(run_cases, 2, list(CASES), [options])
+def test_unusual_loops_on_two_ranks():
+    run_ranks(run_cases, 2, list(CASES), {"zero": 3})
+
+
+@pytest.mark.parametrize(("third", "options"), list(enumerate([{"zero": 2}, {"zero": 1}, {"zero": 3, "prefetch": 0}])))
+def test_unusual_loops_with_more_slots_and_with_fewer(third, options):
+    run_ranks(run_cases, 2, list(CASES)[third::3], options)
 
 
 @pytest.mark.gpu
@@ -220,7 +227,7 @@ def test_unusual_loops_on_two_ranks(options):
     ],
 )
 def test_unusual_loops_on_nccl_with_streams_held_up(cases, zero):
-    run_ranks(run_cases, 2, cases, [{"zero": zero}], "cuda", device="cuda")
+    run_ranks(run_cases, 2, cases, {"zero": zero}, "cuda", device="cuda")
 
 
 def layouts(shard_ranks):

@@ -44,6 +44,11 @@ def add_a_layer(model):
     torch.optim.SGD(model.parameters()).step()
 
 
+def hook_a_gradient(model):
+    model.head.bias.register_hook(torch.neg)
+    model(tokens(0, 0))
+
+
 def step_inside_no_sync(model):
     with model.no_sync():
         model(tokens(0, 0)).backward()
@@ -62,6 +67,7 @@ def step_inside_no_sync(model):
         (lambda model: model.requires_grad_()(tokens(0, 0)), "norm.weight was frozen"),
         (lambda model: broadloom.clip_grad_norm_(model.parameters(), 1.0), "isn't sharded"),
         (add_a_layer, "extra.weight was added"),
+        (hook_a_gradient, "head.bias has a gradient hook"),
         (step_inside_no_sync, "aren't reduced yet"),
     ],
 )

@@ -40,6 +40,11 @@ class Changes:
                     f"{entry.name} was given new memory after shard(), as .to() and `.data = ...` do. "
                     "Pass device and dtype to shard(), and change weights in place."
                 )
+            if entry.parameter._backward_hooks or entry.parameter._post_accumulate_grad_hooks:
+                raise BroadloomError(
+                    f"{entry.name} has a gradient hook, but a shard's gradient doesn't pass through autograd. "
+                    "Remove the hook, and use `.grad` after the backward pass."
+                )
         for entry in self._frozen:
             if entry.parameter.requires_grad:
                 raise BroadloomError(

@@ -68,7 +68,8 @@ def _match(model: nn.Module, shapes: dict[str, list[int]], path: Path) -> dict[s
             names.setdefault(value, []).append(name)
     # transformers saves some models without the name of their body, such as "transformer.".
     prefix = f"{getattr(model, 'base_model_prefix', '')}."
-    keys, unused = {}, set(shapes)
+    keys: dict[str, str] = {}
+    unused = set(shapes)
     for tensor, aliases in names.items():
         found = [key for name in aliases for key in (name, name.removeprefix(prefix)) if key in shapes]
         if not found:

@@ -43,12 +43,12 @@ class Loan:
 
     def track(self, weights: list[Tensor]) -> list[Tensor]:
         """Tie the trained weights, which come first, into autograd's graph."""
-        wanted = [entry.parameter.requires_grad for flat in self.unit.trained for entry in flat.entries]
-        if not any(wanted) or torch.is_inference_mode_enabled():
+        shards = [entry.parameter for flat in self.unit.trained for entry in flat.entries]
+        if torch.is_inference_mode_enabled() or not any(shard.requires_grad for shard in shards):
             return weights
         # An outer unit may be lent under no_grad, and used with gradients later in the pass.
         with torch.enable_grad():
-            return [*_Lend.apply(self.runtime.anchor, self, weights, wanted), *weights[len(wanted) :]]
+            return [*_Lend.apply(self, weights, *shards), *weights[len(shards) :]]
 
     def gradient_places(self) -> list[Weight]:
         self.runtime.begin_backward()
@@ -56,12 +56,16 @@ class Loan:
 
 
 class _Lend(torch.autograd.Function):
+    """The shards get no gradient from autograd: theirs is still on its way when this node returns."""
+
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, loan: Loan, weights: list[Tensor], wanted: list[bool]) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, loan: Loan, weights: list[Tensor], *shards: Tensor) -> tuple[Tensor, ...]:
         ctx.loan = loan
         ctx.set_materialize_grads(False)
-        lent = tuple(weight.detach() for weight in weights[: len(wanted)])
-        ctx.mark_non_differentiable(*(weight for weight, flag in zip(lent, wanted, strict=True) if not flag))
+        lent = tuple(weight.detach() for weight in weights[: len(shards)])
+        ctx.mark_non_differentiable(
+            *(weight for weight, shard in zip(lent, shards, strict=True) if not shard.requires_grad)
+        )
         return lent
 
     @staticmethod
@@ -71,7 +75,7 @@ class _Lend(torch.autograd.Function):
                 if gradient is not None:
                     place.add_gradient(gradient.to_dense() if gradient.is_sparse else gradient)
             ctx.loan.runtime.end_loan(ctx.loan)
-        return None, None, None, None
+        return (None,) * (2 + len(gradients))
 
 
 def swap_tables(tables: dict[nn.Module, RestingTable], unit: Unit, weights: list[Tensor] | None) -> None:

@@ -54,7 +54,6 @@ class Runtime:
         self.gatherer = Gatherer(units, ranks, slots if settings.zero == 3 else None, settings.prefetch)
         self.reducer = Reducer(units, ranks, slots if settings.zero > 1 else None, settings.reduce_dtype)
         self.changes = Changes(model, self.flats)
-        self.anchor = torch.empty(0, device=ranks.device, requires_grad=True)  # makes autograd track a loan
         self._tables = {module: RestingTable(module, unit, self._borrow) for unit in units for module in unit.modules}
         self._calls: list[_Call] = []
         self._for_the_pass: dict[Unit, list[Tensor]] = {}

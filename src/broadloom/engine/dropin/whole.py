@@ -50,6 +50,7 @@ def local_state(runtime: Runtime) -> dict[str, Any]:
 def adapt_state_dicts(runtime: Runtime) -> None:
     """Let `load_state_dict` take whole weights, and warn that `state_dict` doesn't give them."""
     entries = {id(entry.parameter): entry for entry in runtime.entries}
+    quiet = runtime.ranks.everyone.rank > 0
 
     def take_own_parts(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
@@ -66,7 +67,6 @@ def adapt_state_dicts(runtime: Runtime) -> None:
                 "Use broadloom.full_state_dict or broadloom.save_sharded to save the model."
             )
 
-    quiet = runtime.ranks.everyone.rank > 0
     runtime.model.register_state_dict_pre_hook(warn_once)
     for module in (module for unit in runtime.units for module in unit.modules):
         module.register_load_state_dict_pre_hook(take_own_parts)
