@@ -3,8 +3,8 @@
 They are registered at the low level because `torch.library.custom_op` imports the whole compiler on its first call.
 """
 
+from functools import partial
 from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -32,20 +32,13 @@ def attend(
     return torch.ops.broadloom.attention(q, k, v, cu_seqlens, blocks, numbers, scale, kernels)
 
 
-def _implementation(kernels: bool) -> ModuleType:
-    return import_module("broadloom.attention.kernels.launch") if kernels else blockwise
-
-
-def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+def _run(direction: str, *arguments: Any) -> Any:
     *tensors, blocks, numbers, scale, kernels = arguments
+    mask = Mask.decode(numbers, blocks)
+    if kernels:
+        return getattr(import_module("broadloom.attention.kernels.launch"), direction)(*tensors, mask, scale)
     with torch.autocast(tensors[0].device.type, enabled=False):
-        return _implementation(kernels).forward(*tensors, Mask.decode(numbers, blocks), scale)
-
-
-def _backward(*arguments: Any) -> Tensor:
-    *tensors, blocks, numbers, scale, kernels = arguments
-    with torch.autocast(tensors[0].device.type, enabled=False):
-        return _implementation(kernels).backward(*tensors, Mask.decode(numbers, blocks), scale)
+        return getattr(blockwise, direction)(*tensors, mask, scale)
 
 
 def _forward_shapes(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -72,8 +65,8 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, _: Tensor | None) -> tuple
     return *grads.split([q.shape[2], k.shape[2], k.shape[2]], dim=2), None, None, None, None, None
 
 
-_library.impl("attention", _forward, "CompositeExplicitAutograd")
-_library.impl("attention_backward", _backward, "CompositeExplicitAutograd")
+_library.impl("attention", partial(_run, "forward"), "CompositeExplicitAutograd")
+_library.impl("attention_backward", partial(_run, "backward"), "CompositeExplicitAutograd")
 torch.library.register_fake("broadloom::attention", _forward_shapes, lib=_library)
 torch.library.register_fake("broadloom::attention_backward", _backward_shapes, lib=_library)
 torch.library.register_autograd("broadloom::attention", _differentiate, setup_context=_save, lib=_library)

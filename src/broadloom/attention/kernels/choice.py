@@ -21,7 +21,9 @@ GLUON_RELEASES = ("3.6.", "3.7.")
 def hashed_in_order(**kernels: Any) -> dict[str, Any]:
     """A kernel's key in Triton's disk cache depends on which kernels were hashed before it, so this fixes the order."""
     for kernel in kernels.values():
-        getattr(kernel, "cache_key", None)  # the interpreter has none
+        # The interpreter has no key. The globals are constants, and checking them would take a quarter of each launch.
+        if getattr(kernel, "cache_key", None):
+            kernel.used_global_vals = {}
     return kernels
 
 

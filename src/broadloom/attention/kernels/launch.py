@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from broadloom.attention.kernels.by_keys import attention_add_remote
 from broadloom.attention.kernels.choice import Launch, Request, fits_descriptor, plan_launch, view
 from broadloom.attention.kernels.settings import Kernel
 from broadloom.attention.kernels.tiles import FAR, Job, Kind, Statistics, seal_job
-from broadloom.attention.kernels.work import block_table, documents_of
+from broadloom.attention.kernels.work import block_table, cdiv, documents_of
 from broadloom.attention.mask import Mask
 from broadloom.attention.patterns import BlockPattern, LocalStride
 

@@ -11,16 +11,20 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
-from triton import cdiv
 
 from broadloom.attention.kernels.tiles import FAR
 from broadloom.attention.patterns import BlockPattern, LocalStride
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+Number = TypeVar("Number", int, Tensor)
 
 _packed_documents = WeakIdKeyDictionary()
 _block_tables = WeakIdKeyDictionary()
+
+
+def cdiv(dividend: Number, divisor: int) -> Number:
+    return (dividend + (divisor - 1)) // divisor
 
 
 def _kept(
