@@ -67,10 +67,13 @@ def _run_rank(rank, function, args, ranks, device, folder, environment):
     try:
         backend = "nccl" if device == "cuda" else "gloo"
         dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=ranks)
-        (folder / f"{rank}.result").write_bytes(pickle.dumps(function(*args)))
-        dist.barrier()
+        result = pickle.dumps(function(*args))
         if device == "cuda":
             torch.cuda.synchronize()
+        (folder / f"{rank}.result").write_bytes(result)
+        # After a barrier a rank may still have data to send, which would be lost if it left at once.
+        while len(list(folder.glob("*.result"))) < ranks:
+            time.sleep(0.01)
     except BaseException:
         (folder / f"{rank}.error").write_text(traceback.format_exc())
         os._exit(1)

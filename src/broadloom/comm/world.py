@@ -42,7 +42,7 @@ def form_world(
         found = ALONE
         for ranks in groups:
             if len(set(ranks)) > 1:
-                handle = dist.new_group(ranks, timedelta(minutes=timeout_minutes), pg_options=_options())
+                handle = dist.new_group(ranks, timedelta(minutes=timeout_minutes))
                 found = Group.of(handle) if everyone.rank in ranks else found
         return found
 
@@ -60,8 +60,3 @@ def form_world(
         tensor=own(grid.tensor_groups()),
         kv_copies=own(grid.tensor_groups(max(1, grid.tensor // kv_heads))),
     )
-
-
-def _options() -> object:
-    # On a stream of high priority, a transfer starts as soon as the device has room, not after the queued kernels.
-    return dist.ProcessGroupNCCL.Options(is_high_priority_stream=True) if dist.get_backend() == "nccl" else None
