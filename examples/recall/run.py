@@ -37,10 +37,11 @@ class Stage(NamedTuple):
 
 
 STAGES = [
-    Stage(256, 1200, 192, 2e-3, 60_000),
-    Stage(1024, 300, 96, 1.5e-3, 20_000),
-    Stage(4096, 250, 32, 1e-3, 8000),
-    Stage(32768, 200, 8, 5e-4, 2000),
+    Stage(256, 1000, 192, 2.5e-3, 50_000),
+    Stage(1024, 300, 64, 2e-3, 16_000),
+    Stage(4096, 300, 24, 1.5e-3, 8000),
+    Stage(16384, 150, 8, 1e-3, 1500),
+    Stage(32768, 150, 8, 6e-4, 1500),
 ]
 
 
@@ -67,7 +68,7 @@ def train_and_test(folder: Path, name: str, stages: list[Stage], settings: list[
             )
             start = [f"model.pretrained={run}"]
         with (home / "recall.txt").open("w") as table, contextlib.redirect_stdout(table):
-            lengths = ",".join(str(stage.length) for stage in stages[-3:])
+            lengths = ",".join(str(stage.length) for stage in stages[::-2])
             recall(str(run), lengths=lengths, trials=trials, heat_map=home / "recall.svg", batch_size=32)
     return (home / "recall.txt").read_text()
 
