@@ -10,6 +10,7 @@ Whole-model caches are filled with random keys instead of a prompt's, for every 
 import argparse
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -96,7 +97,7 @@ def compare_attention(arguments: argparse.Namespace) -> None:
         for form, queries in forms.items():
             name = f"torch {backend.name.split('_')[0].lower()}, {form}"
             try:
-                with sdpa_kernel(backend):
+                with sdpa_kernel(backend), warnings.catch_warnings(action="ignore"):
                     call = partial(scaled_dot_product_attention, queries, k, v, enable_gqa=form == "enable_gqa")
                     dense.append(report(name, graph_seconds(call), k.nbytes + v.nbytes))
             except RuntimeError as error:
