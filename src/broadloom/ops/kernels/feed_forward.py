@@ -1,8 +1,5 @@
 """Kernels of `ops.feed_forward`: persistent products for Hopper, with SwiGLU as their epilogue."""
 
-import functools
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -10,11 +7,13 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from broadloom.ops.activation import swiglu_backward, swiglu_forward
 from broadloom.ops.kernels.activation import gated, gated_gradients
-from broadloom.ops.kernels.launch import multiprocessors
+from broadloom.ops.kernels.launch import is_hopper_bf16, multiprocessors
 
 ROWS, COLUMNS, STEP = tl.constexpr(128), tl.constexpr(256), tl.constexpr(64)
 HALF = tl.constexpr(COLUMNS // 2)
 DEEPEST_FORWARD = 2048  # on an H100, cuBLAS and a pass of SwiGLU are as fast at 4096
+SHALLOWEST_OVERLAPPED = 2048  # on an H100 it is 7% faster there and 8% at 4096, but 20% slower at 576
+HAS_KNOWN_GLUON = triton.__version__.startswith(("3.6.", "3.7."))  # its interface is still changing
 
 
 def product_then_swiglu(x: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
@@ -33,6 +32,10 @@ def product_then_swiglu(x: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
 def product_then_swiglu_backward(gradient: Tensor, down: Tensor, gate_up: Tensor) -> None:
     if not _pays(gradient, down.shape[1]):
         return swiglu_backward(gate_up, gradient @ down)
+    if len(down) >= SHALLOWEST_OVERLAPPED and down.is_cuda and HAS_KNOWN_GLUON:
+        from broadloom.ops.kernels import overlapped
+
+        return overlapped.product_then_swiglu_backward(gradient, down, gate_up)
     _product_then_swiglu_backward[(multiprocessors(down.device),)](
         _tiled(gradient.contiguous(), ROWS, STEP), _tiled(down, STEP, COLUMNS), gate_up,
         len(gradient), down.shape[1], len(down), num_warps=8, num_stages=4,
@@ -44,12 +47,7 @@ def _pays(x: Tensor, width: int) -> bool:
     """Whole tiles along the width, and enough of them to fill the device."""
     whole = width % COLUMNS.value == 0 and x.shape[1] % STEP.value == 0
     enough = len(x) * width >= 4 * multiprocessors(x.device) * ROWS.value * COLUMNS.value
-    return whole and enough and _is_hopper_bf16(x.device, x.dtype)
-
-
-@functools.cache
-def _is_hopper_bf16(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type != "cuda" or (dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) == (9, 0))
+    return whole and enough and is_hopper_bf16(x.device, x.dtype)
 
 
 def _tiled(tensor: Tensor, *block: int) -> TensorDescriptor:

@@ -13,8 +13,8 @@ from broadloom.ops.kernels.launch import cdiv, multiprocessors
 COPY, SWIGLU, SWIGLU_BACKWARD = (tl.constexpr(kind) for kind in range(3))
 LEAST_EXPONENT = tl.constexpr(float8.LEAST_EXPONENT)
 
-# A tile's rows and columns, a program's warps, programs a multiprocessor, and stages. The fastest on an H100.
-TILES = {COPY: (128, 128, 8, 2, 1), SWIGLU: (16, 256, 4, 6, 1), SWIGLU_BACKWARD: (128, 64, 16, 1, 1)}
+# A tile's rows and columns, a program's warps, and programs a multiprocessor. The fastest on an H100.
+TILES = {COPY: (128, 64, 4, 4), SWIGLU: (16, 256, 4, 6), SWIGLU_BACKWARD: (128, 64, 16, 1)}
 TRANSPOSE_TILE = 128
 FLAT_TILE = 4096
 
@@ -76,14 +76,14 @@ def _launch(
     backward: tuple[Tensor | None, ...] = (None, None, None),
 ) -> None:
     """The second launch ends at once if the first one's scale was right."""
-    tokens, (rows, columns, warps, resident, stages) = len(source), TILES[kind]
+    tokens, (rows, columns, warps, resident) = len(source), TILES[kind]
     programs = min(cdiv(tokens, rows) * cdiv(width, columns), resident * multiprocessors(source.device))
     largest = source.new_zeros((), dtype=torch.float32)
     guessed = torch.zeros_like(largest) if guess.largest is None else guess.largest
     for again in (0, 1):
         _narrow[(programs,)](
             source, *narrowed, *backward, guessed, largest, tokens, _padded(tokens), again,
-            kind, form.top, form.rung, width, rows, columns, stages, num_warps=warps,
+            kind, form.top, form.rung, width, rows, columns, num_warps=warps,
         )  # fmt: skip
     guess.largest = largest
 
@@ -122,7 +122,7 @@ def _store(values, factor, rows, columns, tile, offset, STRIDE: tl.constexpr, WI
 def _narrow(
     source, rows, columns, scale, gradient, result_columns, result_scale, guessed, largest, tokens, padded, again,
     KIND: tl.constexpr, TOP: tl.constexpr, RUNG: tl.constexpr,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     exponent = _exponent(tl.load(guessed), TOP, RUNG)
     if again == 1:
@@ -136,7 +136,7 @@ def _narrow(
     factor, seen = _power_of_two(-exponent), tl.zeros((ROWS, COLUMNS // 16), tl.float32)
     dtype: tl.constexpr = source.dtype.element_ty
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    for index in tl.range(tl.program_id(0), tl.cdiv(tokens, ROWS) * across, tl.num_programs(0), num_stages=STAGES):
+    for index in range(tl.program_id(0), tl.cdiv(tokens, ROWS) * across, tl.num_programs(0)):
         token, channel = index // across * ROWS + tl.arange(0, ROWS), index % across * COLUMNS + tl.arange(0, COLUMNS)
         tile, inside = (token, channel, tokens, padded), (token[:, None] < tokens) & (channel[None, :] < WIDTH)
         start = token[:, None].to(tl.int64) * WIDTH

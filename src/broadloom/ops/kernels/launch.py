@@ -11,6 +11,12 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
 
 
+@functools.cache
+def is_hopper_bf16(device: torch.device, dtype: torch.dtype) -> bool:
+    """What the kernels that fill shared memory are sized for. The interpreter runs them too."""
+    return device.type != "cuda" or (dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) == (9, 0))
+
+
 def warps_for(elements: int) -> int:
     """Warps for a tile of this power of two, such that a thread has two 16-byte loads of bf16 in flight."""
     return min(max(elements // 512, 1), 32)

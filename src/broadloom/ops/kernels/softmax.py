@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from broadloom.ops.kernels.launch import next_power_of_2, warps_for
+from broadloom.ops.kernels.launch import is_hopper_bf16, next_power_of_2, warps_for
 
-BLOCK = 8192  # on an H100, 4% faster than twice that
-STAGES = 6
+BLOCK = 8192
+# Stages fill shared memory, so fewer rows are in flight and more of each stays in L2. The fastest on an H100.
+STAGES, LONG_ROW_STAGES, LONG_ROW = 6, 9, 2**16
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -26,8 +27,10 @@ def cross_entropy_in_place(
     known = statistics is not None
     if statistics is None:
         statistics = logits.new_empty((2, len(logits)), dtype=torch.float32)
+    stages = LONG_ROW_STAGES if logits.shape[1] > LONG_ROW else STAGES
+    stages = stages if is_hopper_bf16(logits.device, logits.dtype) else 1
     _cross_entropy[(len(logits),)](
-        logits, size, columns, scale, float(z_loss), statistics, known, STAGES, **_shape(logits)
+        logits, size, columns, scale, float(z_loss), statistics, known, stages, **_shape(logits)
     )
     return statistics
 
