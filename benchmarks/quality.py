@@ -13,7 +13,7 @@ TRAINERS = {
     "fp8": train_broadloom,
     "transformers": partial(train_transformers, attention="padding_free"),
 }
-WORKLOAD = Workload("135m", sequence_length=1024, batch_size=16, micro_batch_size=16)
+WORKLOAD = Workload("135m", sequence_length=1024, batch_size=12, micro_batch_size=12)
 
 
 def write_initial_weights(folder: Path) -> None:

@@ -57,9 +57,11 @@ def real_tokens(rows: Rows) -> int:
 
 def speed_case(train: Callable[[Config], Figures], config: Config) -> Case:
     """The warm-up is one micro-batch of a shrunken model, which compiles the layers' kernels in little memory."""
-    brief = ["training.steps=1", f"training.batch_size={config.training.micro_batch_size}", "logging.profile_steps=[]"]
+    rows = config.training.micro_batch_size
+    rows = -(-rows // 4) if train is train_broadloom else rows  # only the peer compiles for each shape
+    brief = ["training.steps=1", f"training.batch_size={rows}", f"training.micro_batch_size={rows}"]
     brief += ["model.architecture.num_hidden_layers=2", f"model.architecture.vocab_size={VOCABULARY}"]
-    brief += ["optimizer.warmup_steps=0"]
+    brief += ["optimizer.warmup_steps=0", "logging.profile_steps=[]"]
     return Case(partial(train, config), partial(train, load_config(config, brief)))
 
 
