@@ -9,7 +9,7 @@ import json
 import statistics
 import time
 from collections import defaultdict
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -126,7 +126,8 @@ def loads_of(config: Config) -> dict[str, Load]:
         "block forward": block.forward,
         "block backward": block.backward + block.weight_gradient,
         "head forward": head.forward,
-        "update": update_load(job, sum(sizes), len(sizes)),
+        # FP8 weights are cast as the next step starts, outside the part that is timed.
+        "update": update_load(replace(job, precision="bf16"), sum(sizes), len(sizes)),
     }
 
 
@@ -143,7 +144,7 @@ def fit(results: dict[str, Figures]) -> None:
             rows += [(f"{label:45}{k}", v, *times[k]) for k, v in loads_of(config_of(group, int(number))).items()]
     fitted = [row for row in rows if "embedding" not in row[0]]
     matrix = np.array([np.divide(amounts(load), device) for _, load, device, _ in fitted])
-    weights = np.array([0.3 if name.endswith("update") else 1.0 for name, *_ in fitted])
+    weights = np.sqrt([min(device, 5e-3) for _, _, device, _ in fitted])  # short parts weigh little in a step
     scales, used = matrix.max(axis=0), matrix.any(axis=0)
     while True:
         rates = np.zeros(len(scales))

@@ -40,14 +40,14 @@ class Run:
 PIPELINE = ("parallel={tensor: 8, pipeline: 4, stages_per_rank: 5}",)
 RUNS = {
     "1b": Run("1b", 4096, 8, 4),
-    "135m": Run("135m", 1024, 60, 60),
     "8b, rank 0 of 64": Run("8b", 2048, 64, 1, ("parallel.reduce_precision=bf16",), ranks=64),
-    "8b-slice, fp8": Run("8b-slice", 8192, 2, 1, ("training.precision=fp8",)),
     "1b, LoRA, 8 layers recomputed": Run("1b", 4096, 8, 4, ("model.lora={rank: 16}", "training.recompute_layers=8")),
     "8b, 100 GB/s, breadth 2, rank 0 of 16": Run("8b", 2048, 32, 1, ("parallel.breadth=2",), ranks=16, link_gbs=100),
-    "70b, tensor 8, pipeline 4 x 5, rank 63 of 64": Run("70b", 4096, 8, 1, PIPELINE, ranks=64, rank=63),
-    "8b, context 4, rank 0 of 8": Run("8b", 16_384, 2, 1, ("parallel.context=4",), ranks=8),
     "1b, DPO, cheap recomputation": Run("1b", 4096, 4, 4, ("objective=dpo", "training.recompute_activations=true")),
+    "70b, tensor 8, pipeline 4 x 5, rank 63 of 64": Run("70b", 4096, 8, 1, PIPELINE, ranks=64, rank=63),
+    "8b-slice, fp8": Run("8b-slice", 8192, 2, 1, ("training.precision=fp8",)),
+    "8b, context 4, rank 0 of 8": Run("8b", 16_384, 2, 1, ("parallel.context=4",), ranks=8),
+    "135m": Run("135m", 1024, 60, 60),
     "mistral-7b, rank 0 of 8": Run("mistral-7b", 8192, 8, 1, ranks=8),
 }
 

@@ -9,17 +9,17 @@ from broadloom.plan.kernels import Load, amounts, unit_load, update_load
 
 # Seconds for one of each on an H100. benchmarks/calibrate.py fits these and the host's.
 H100_RATES = Load(
-    flops=1.221e-15,
-    fp8_flops=7.2e-16,
-    dense_attention_flops=2.014e-15,
-    sparse_attention_flops=2.792e-15,
-    pairs=0.0,
-    operand_bytes=2.379e-13,
-    streamed_bytes=3.295e-13,
-    launches=6.519e-07,
+    flops=1.291e-15,
+    fp8_flops=6.506e-16,
+    dense_attention_flops=1.953e-15,
+    sparse_attention_flops=2.482e-15,
+    pairs=7.031e-14,
+    operand_bytes=1.458e-13,
+    streamed_bytes=3.297e-13,
+    launches=3.175e-06,
 )
 # The host's seconds for each launch, with the Python around it. A block's forward also builds its autograd graph.
-HOST_SECONDS = {"block forward": 2.68e-04, "block backward": 1.23e-04, "other": 9.52e-05, "collective": 2e-04}
+HOST_SECONDS = {"block forward": 1.79e-04, "block backward": 9.85e-05, "other": 6.18e-05, "collective": 2.53e-04}
 
 
 @dataclass(frozen=True)

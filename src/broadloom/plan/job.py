@@ -122,6 +122,10 @@ class Job:
         pairs = zip(measure(self.shortened(3)), measure(self.shortened(4)), strict=True)
         return [three + (self.periods - 3) * (four - three) for three, four in pairs]
 
+    def fuses_swiglu(self, unit: int) -> bool:
+        a, (_, _, up, down) = self.architecture, self.products(unit)
+        return a.activation == "swiglu" and not (a.feed_forward_bias or up.adapters or down.adapters)
+
     def remade_inputs(self, unit: int) -> list[Product]:
         """The products of a block whose inputs are worked out again. Those that are gathered or cast first aren't."""
         if not self.recompute_activations or self.precision == "fp8":

@@ -75,9 +75,10 @@ def _block(job: Job, unit: int, tokens: int) -> Passes:
     def streamed(width: float, launches: int) -> Load:
         return Load(streamed_bytes=width * tokens * job.element, launches=launches)
 
-    # Two norms with their residual adds, the rotation and the activation.
-    forward = streamed(8 * stream + 2 * qkv.outputs + up.outputs + down.inputs, launches=4)
-    backward = streamed(8 * stream + 2 * qkv.outputs + 2 * up.outputs + down.inputs, launches=9)
+    # Two norms with their residual adds, the rotation, and the activation, which the products beside it partly hide.
+    share = 0.5 if job.fuses_swiglu(unit) and job.precision != "fp8" else 1
+    forward = streamed(8 * stream + 2 * qkv.outputs + share * (up.outputs + down.inputs), launches=4)
+    backward = streamed(8 * stream + 2 * qkv.outputs + share * (2 * up.outputs + down.inputs), launches=9)
     for product in job.remade_inputs(unit):
         backward += streamed(product.inputs + (up.outputs if product is down else stream), launches=1)
     passes = Passes(forward, backward, Load()).plus(_attention(job, unit, tokens))

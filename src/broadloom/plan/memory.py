@@ -152,8 +152,7 @@ def block_bytes(job: Job, unit: int) -> BlockBytes:
 
     # In bytes: what the products keep of their inputs.
     if job.precision == "fp8":
-        fused = a.activation == "swiglu" and not a.feed_forward_bias
-        inputs = sum(product.inputs for product in learning if not (fused and product is down))
+        inputs = sum(product.inputs for product in learning if not (product is down and job.fuses_swiglu(unit)))
         deferred, passing = sum(p.inputs + p.outputs for p in learning), passing + up.outputs + down.inputs // 2
     else:
         remade = sum(product.inputs for product in job.remade_inputs(unit))
