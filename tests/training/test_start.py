@@ -74,6 +74,16 @@ def test_each_validation_set_scores_as_eval_does():
     assert last["validation_loss"] == pytest.approx(sum(score.loss for score in scores.values()) / 2, rel=1e-5)
 
 
+@pytest.mark.parametrize("micro_batch_size", [1, 4])
+def test_a_pair_that_comes_twice_in_a_step_counts_twice(micro_batch_size):
+    Path("pairs.jsonl").write_text("".join(Path("pairs.jsonl").read_text().splitlines(keepends=True)[:2]))
+    once = train(*DPO, "training.batch_size=1", output="once")
+    repeated = train(*DPO, f"training.micro_batch_size={micro_batch_size}")
+    assert repeated[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
+    for key in ("loss", "grad_norm"):
+        assert [row[key] for row in repeated] == pytest.approx([row[key] for row in once], rel=1e-4)
+
+
 def test_a_reference_left_by_another_model_is_not_used():
     train(*DPO)
     for path in Path("run").iterdir():

@@ -87,10 +87,9 @@ class Feeder:
         pairs = None
         if rows.sequences is not None:
             sequences = flat(rows.sequences, -1)
-            numbers = np.unique(sequences[sequences >= 0] // 2)
-            local = np.where(
-                sequences < 0, 2 * len(numbers), 2 * np.searchsorted(numbers, sequences // 2) + sequences % 2
-            )
+            opens = _opens_pair(sequences, all_positions)
+            numbers = sequences[opens] // 2
+            local = np.where(sequences < 0, 2 * len(numbers), 2 * (opens.cumsum() - 1) + sequences % 2)
             pairs = Pairs(self._move(numbers), self._move(local[own][scored]))
         picked = None if isinstance(scored, slice) else self._move(scored)
         return MicroBatch(inputs, positions, picked, self._move(labels[scored]), pairs)
@@ -100,7 +99,7 @@ class Feeder:
         if world.pipeline.rank == world.context.rank == world.tensor.rank == 0:
             is_target, starts = rows.labels.ravel() != IGNORED, np.flatnonzero(rows.positions.ravel() == 0)
             lengths = np.diff(starts, append=len(is_target))[np.logical_or.reduceat(is_target, starts)]
-            pairs = 0 if rows.sequences is None else len(np.unique(rows.sequences[rows.sequences >= 0] // 2))
+            pairs = 0 if rows.sequences is None else int(_opens_pair(rows.sequences, rows.positions).sum())
             flops = step_flops(self._engine.architecture, self._engine.units, lengths)
             counts = counts.new_tensor([int(is_target.sum()), pairs, int(lengths.sum()), flops])
         targets, pairs, tokens, flops = world.host.sum(counts).tolist()
@@ -109,6 +108,11 @@ class Feeder:
     def _move(self, array: NDArray[np.integer]) -> Tensor:
         tensor, device = torch.from_numpy(np.ascontiguousarray(array)), self._world.device
         return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def _opens_pair(sequences: Array, positions: Array) -> NDArray[np.bool_]:
+    """Pairs are told apart by where they lie, since a step that spans two epochs may hold one twice."""
+    return (positions == 0) & (sequences >= 0) & (sequences % 2 == 0)
 
 
 def _read(source: RowSet, span: range, count: int) -> Rows:
