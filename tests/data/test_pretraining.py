@@ -29,7 +29,7 @@ def test_a_cut_document_restarts_its_positions_and_keeps_its_target(tmp_path):
 @given(st.lists(st.text("abcé", min_size=1, max_size=20), min_size=1, max_size=8), st.integers(2, 12))
 def test_every_target_is_scored_once(tmp_path_factory, texts, length):
     path = write_texts(tmp_path_factory.mktemp("texts") / "a.jsonl", texts)
-    rows = everything(evaluation_rows(Source(path=str(path)), BYTES, "pretrain", length))
+    rows = everything(evaluation_rows(Source(path=str(path)), BYTES, "pretrain", length, BYTES.vocab_size))
     scored = rows.labels != IGNORED
     documents = [[*text.encode(), END] for text in texts]
     assert rows.tokens[scored].tolist() == [token for ids in documents for token in ids[:-1]]

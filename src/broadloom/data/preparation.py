@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
+from broadloom.config.huggingface import resolve_architecture
 from broadloom.config.schema import Config, Objective, Source
 from broadloom.data.cache import Cache
 from broadloom.data.corpus import CorpusLoader, Progress
@@ -12,7 +13,7 @@ from broadloom.data.layouts import PackingRule
 from broadloom.data.row_sets import InOrder, Shuffled
 from broadloom.data.rows import RowSet
 from broadloom.data.sources import PreparedSource, prepare_source
-from broadloom.errors import ConfigError
+from broadloom.errors import BroadloomError, ConfigError
 from broadloom.text import Tokenizer
 
 HELD_OUT = "held_out"
@@ -40,9 +41,7 @@ def prepare_data(config: Config, tokenizer: Tokenizer, progress: Progress | None
     """Tokenises whatever the cache lacks. Any number of processes may call this at once, and the work is done once."""
     data = config.data
     _check_settings(config)
-    vocab_size = config.model.architecture.get("vocab_size")
-    vocab_size = vocab_size if isinstance(vocab_size, int) else tokenizer.vocab_size
-    loader = CorpusLoader(tokenizer, config.objective, Cache(data.cache), vocab_size, progress)
+    loader = CorpusLoader(tokenizer, config.objective, Cache(data.cache), _vocab_size(config, tokenizer), progress)
     rule = PackingRule(data.sequence_length, paired=config.objective == "dpo", truncate=data.too_long == "truncate")
     names = _validation_names(config)
     # Validation sets are small, so a mistake in one shows before the long work starts.
@@ -67,12 +66,25 @@ def prepare_data(config: Config, tokenizer: Tokenizer, progress: Progress | None
 
 
 def evaluation_rows(
-    source: Source, tokenizer: Tokenizer, objective: Objective, sequence_length: int, cache: Path | None = None
+    source: Source, tokenizer: Tokenizer, objective: Objective, sequence_length: int, vocab_size: int
 ) -> RowSet:
-    """Rows that hold each of the source's targets once."""
-    loader = CorpusLoader(tokenizer, objective, Cache(cache), tokenizer.vocab_size)
+    """Rows that hold each of the source's targets once, for a model of `vocab_size` tokens."""
+    loader = CorpusLoader(tokenizer, objective, Cache(None), vocab_size)
     rule = PackingRule(sequence_length, paired=objective == "dpo", truncate=False)
-    return InOrder([prepare_source(source, loader, rule).layout], sequence_length)
+    prepared = prepare_source(source, loader, rule)
+    if (largest := max(shard.largest_token for shard in prepared.shards)) >= vocab_size:
+        raise BroadloomError(
+            f"{source.path} has token {largest}, but the model has only {vocab_size}. Tokenise it for this model."
+        )
+    return InOrder([prepared.layout], sequence_length)
+
+
+def _vocab_size(config: Config, tokenizer: Tokenizer) -> int:
+    """The model's, which may be larger than the tokenizer's."""
+    if config.model.pretrained:
+        return resolve_architecture(config.model, tokenizer.vocab_size).vocab_size
+    given = config.model.architecture.get("vocab_size")
+    return given if isinstance(given, int) else tokenizer.vocab_size
 
 
 def _check_settings(config: Config) -> None:

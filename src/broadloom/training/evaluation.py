@@ -53,7 +53,7 @@ def evaluate(model: str, data: str, objective: Objective = "pretrain", sequence_
     tokenizer = load_tokenizer(ModelConfig(pretrained=model))
     architecture = resolve_architecture(ModelConfig(pretrained=model), None)
     length = sequence_length or min(architecture.max_positions, _LONGEST_DEFAULT_ROW)
-    rows = evaluation_rows(load_source(data), tokenizer, objective, length)
+    rows = evaluation_rows(load_source(data), tokenizer, objective, length, architecture.vocab_size)
     parallel, units = ParallelConfig(), declare_units(architecture, freeze=("*",))
     with connect(None, parallel.timeout_minutes) as connection:
         world = World(connection.device, Grid())
