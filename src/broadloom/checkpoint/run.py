@@ -165,6 +165,13 @@ class Run:
                 f"the state in {start.folder} doesn't fit this model:{_listed(refused)}\n"
                 "To take only its weights, give it as model.pretrained.",
             )
+        other_start = "objective" in changes.settings or "model.pretrained" in changes.contents
+        if self._config.objective == "dpo" and other_start:
+            raise ConfigError(
+                "checkpoint.branch_from",
+                "a DPO branch needs a DPO run with the same model.pretrained, since that is its reference. "
+                f"To start DPO from {start.folder}, give it as model.pretrained.",
+            )
         if self.finished:
             raise ConfigError(
                 "checkpoint.branch_from",
