@@ -5,6 +5,7 @@ import logging
 import math
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import broadloom
@@ -62,6 +63,14 @@ def test_notices(overrides, message, caplog):
     assert any(record.levelno == logging.WARNING for record in caplog.records) == bool(overrides)
 
 
+def test_more_epochs_say_what_a_short_last_step_leaves_out(caplog):
+    Path("corpus.jsonl").write_text(json.dumps({"text": "x" * 5 * 32}))
+    train("training.steps=null", "training.epochs=1")
+    assert "was short" not in caplog.text
+    train("training.steps=null", "training.epochs=2")
+    assert "Step 2 was short, as the run ended there. The 3 rows" in caplog.text
+
+
 def test_each_validation_set_scores_as_eval_does():
     texts = {"a.txt": "one times one is one. " * 9, "b.txt": "Nothing like the training data."}
     for name, text in texts.items():
@@ -74,6 +83,16 @@ def test_each_validation_set_scores_as_eval_does():
     assert last["validation_loss"] == pytest.approx(sum(score.loss for score in scores.values()) / 2, rel=1e-5)
 
 
+def test_given_ids_are_held_to_the_models_vocabulary_and_not_the_tokenizers():
+    np.arange(300, dtype="<u2").tofile("ids.bin")
+    train("data.train=ids.bin", "model.architecture.vocab_size=300", output="wide")
+    assert evaluate("wide", "ids.bin").target_tokens == 298
+    assert len(train("data.train=ids.bin", "model={pretrained: wide}")) == 2
+    Path("ids.jsonl").write_text(json.dumps({"input_ids": [1, 300, 2]}))
+    with pytest.raises(BroadloomError, match="has token 300"):
+        evaluate("wide", "ids.jsonl")
+
+
 @pytest.mark.parametrize("micro_batch_size", [1, 4])
 def test_a_pair_that_comes_twice_in_a_step_counts_twice(micro_batch_size):
     Path("pairs.jsonl").write_text("".join(Path("pairs.jsonl").read_text().splitlines(keepends=True)[:2]))
@@ -82,6 +101,15 @@ def test_a_pair_that_comes_twice_in_a_step_counts_twice(micro_batch_size):
     assert repeated[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
     for key in ("loss", "grad_norm"):
         assert [row[key] for row in repeated] == pytest.approx([row[key] for row in once], rel=1e-4)
+
+
+def test_a_branch_cannot_give_dpo_a_reference_that_it_never_started_from():
+    train(output="base")
+    train(*DPO, "model.pretrained=base", output="aligned")
+    for source in ("base", "aligned"):
+        with pytest.raises(BroadloomError, match="since that is its reference"):
+            train(*DPO, "training.steps=3", f"checkpoint.branch_from={source}")
+    assert len(train(*DPO, "training.steps=3", "checkpoint.branch_from=aligned", "model.pretrained=base")) == 1
 
 
 def test_a_reference_left_by_another_model_is_not_used():

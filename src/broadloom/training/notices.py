@@ -77,6 +77,13 @@ def _warn(setup: Setup, steps: int) -> None:
         logger.warning(f"The run ends after {steps} steps, before its warm-up of {config.optimizer.warmup_steps} does.")
 
 
+def warn_of_skipped_rows(config: Config, step: int, rows_before: int, rows_now: int) -> None:
+    """A step's rows depend on its number alone, so a short last step stays short when the run is lengthened."""
+    skipped = min(step * config.training.batch_size, rows_now) - rows_before
+    if skipped > 0 and not config.checkpoint.branch_from:  # a branch may have other rows and another batch size
+        logger.warning(f"Step {step} was short, as the run ended there. The {skipped} rows that it lacked are skipped.")
+
+
 def warn_of_frozen_tokens(config: Config, tokenizer: Tokenizer) -> None:
     if not config.model.lora or config.model.lora.train_embeddings:
         return

@@ -18,7 +18,7 @@ from broadloom.errors import ConfigError
 from broadloom.model.initial import InitialWeights
 from broadloom.model.source import WeightSource
 from broadloom.text import load_tokenizer
-from broadloom.training.notices import announce, warn_of_frozen_tokens
+from broadloom.training.notices import announce, warn_of_frozen_tokens, warn_of_skipped_rows
 from broadloom.training.objectives import Distillation, NextToken, Objective, Preference
 from broadloom.training.reference import reference_table
 from broadloom.training.setup import Setup, make_setup, naming_what_fits
@@ -40,7 +40,8 @@ class Job:
         """What a checkpoint holds beside the pieces."""
         setup = self.trainer.setup
         choices = setup.choice._asdict()
-        return {"updates": int(self.trainer.optimizer.updates), "choices": choices, "chosen_for": _chosen_for(setup)}
+        updates, rows = int(self.trainer.optimizer.updates), self.training.rows.length
+        return {"updates": updates, "rows": rows, "choices": choices, "chosen_for": _chosen_for(setup)}
 
 
 @contextmanager
@@ -59,6 +60,7 @@ def open_run(config: Config, connection: Connection) -> Iterator[tuple[Run, Job 
             raise ConfigError("data", f"{problem}. Tokenise it for this model, or raise model.architecture.vocab_size.")
         steps = -(-data.train.length // config.training.batch_size)
         run.begin(data=data.train.fingerprint, steps=steps, precision=setup.precision)
+        warn_of_skipped_rows(config, run.step, run.extra.get("rows", data.train.length), data.train.length)
         if run.extra.get("chosen_for") == _chosen_for(setup):
             setup = replace(setup, **run.extra["choices"])
         with naming_what_fits(setup, connection.device):
