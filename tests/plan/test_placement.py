@@ -71,10 +71,10 @@ def test_frozen_blocks_count_for_less():
     [
         ({"zero": 1}, [0, 1, 2, 3, 4, 5], [0, 1, 2, 3, 4, 5]),
         ({"zero": 2}, [0, 1, 2, 3, 4, 5], [0, 1, 2, 1, 2, 0]),
-        ({"zero": 3}, [0, 1, 2, 1, 2, 0], [0, 1, 2, 1, 2, 0]),
+        ({"zero": 3}, [0, 1, 2, 3, 1, 0], [0, 1, 2, 1, 2, 0]),
         ({"zero": 3, "data": 1}, [0, 1, 2, 3, 4, 5], [0, 1, 2, 3, 4, 5]),
-        ({"architecture": replace(TINY, tied=True)}, [0, 1, 2, 1, 2], [0, 1, 2, 1, 2]),
-        ({"lora": LoraConfig(layers=(0, 2))}, [0, 1, 2, 1, 2, 0], [0, 1]),
+        ({"architecture": replace(TINY, tied=True)}, [0, 1, 2, 3, 1], [0, 1, 2, 1, 2]),
+        ({"lora": LoraConfig(layers=(0, 2))}, [0, 1, 2, 3, 1, 0], [0, 1]),
     ],
 )
 def test_the_zero_stage_is_the_number_of_slots(keys, weights, gradients):

@@ -87,8 +87,8 @@ LETTERS = {Kind.GATHER: "G", Kind.CLAIM: "C", Kind.FORWARD: "F", Kind.BACKWARD: 
 def test_zero_3_prefetches_and_gathers_ahead_of_the_reduce():
     schedule, _ = scheduled(recompute=4)
     text = " ".join(f"{LETTERS[action.kind]}{action.unit}" for action in schedule.actions[0])
-    forward = "G0 G1 F0 G2 F1 G3 F2 G4 G5 F3 F4 C5 F5 R5"
-    assert text == f"{forward} C4 B4 G2 R4 C3 B3 G1 R3 C2 B2 R2 C1 B1 R1 C0 B0 R0"
+    forward = "G0 G1 F0 G2 G3 F1 G4 G5 F2 F3 F4 C5 F5 R5"
+    assert text == f"{forward} C4 B4 G1 R4 C3 B3 R3 C2 B2 R2 C1 B1 R1 C0 B0 R0"
 
 
 @pytest.mark.parametrize(

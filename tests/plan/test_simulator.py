@@ -45,7 +45,7 @@ def test_only_the_first_gather_and_the_last_reduce_are_exposed_on_a_quick_link()
 
 def test_a_slow_link_bounds_the_step_until_a_wave_shares_its_work():
     narrow, wide = (unit_time(8, 4, gather=3.0, reduce=3.0, breadth=breadth) for breadth in (1, 4))
-    assert narrow.seconds >= 4 * (8 + 6 + 6) * 3
+    assert narrow.seconds >= 4 * (8 + 5 + 5) * 3
     assert wide.seconds == pytest.approx(4 * 8 * 3 + 3 + 3)
 
 

@@ -29,11 +29,12 @@ def config(*overrides):
     return load_config(settings, overrides)
 
 
-def test_a_zero_3_step_sends_two_gathers_and_a_reduce_at_most():
+def test_a_zero_3_step_sends_what_its_gathers_and_reduces_hold():
     weights = 2 * 320 * 64 + 4 * (3 * 64 * 64 + 3 * 64 * 128)
     result = rehearse(config(), ranks=8, rank=5, link_gbs=1.0, steps=1)
     trips = result.link_bytes / (4 * weights * 7 / 8)
-    assert 2.3 < trips < 3.05
+    gathered_again = 3 * 64 * 64 + 3 * 64 * 128  # the first block; the other three are still in their slots
+    assert trips == pytest.approx(2 + gathered_again / weights, rel=0.02)
     assert result.step_seconds > result.link_bytes / 1e9
     assert result.tokens_per_s == pytest.approx(8 * 16 / result.step_seconds)
 

@@ -119,8 +119,8 @@ def watch_several():
 
 def test_a_wave_shares_its_collectives_and_copies_nothing():
     single, wave, recomputed, resident = run_ranks(watch_several, 2)[0]
-    # Eight units go forward. Of the six blocks, two are still in their slots when the backward pass starts.
-    assert single == wave == recomputed == ({"gather": 8 + 4, "reduce": 8}, {"zero_"})
+    # Eight units go forward. Of the six blocks, three are still in their slots when the backward pass starts.
+    assert single == wave == recomputed == ({"gather": 8 + 3, "reduce": 8}, {"zero_"})
     assert resident[0] == {"gather": 8, "reduce": 8}
 
 

@@ -74,6 +74,9 @@ class Engine:
         self._float8.cast()
         self._runner.run(self.schedule(len(batches), training), batches, score)
 
+    def note_update(self, owner: int) -> None:
+        self._runner.sharding.note_update(owner)
+
     def load(self, source: WeightSource, optimizer: AdamW | None = None) -> None:
         """Read this rank's shards, and nothing else."""
         shard = self.world.shards.rank

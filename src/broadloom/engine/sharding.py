@@ -13,6 +13,7 @@ class Sharding:
         self._state, self._world, self._float8 = state, state.world, float8
         self._lane = Lane(state.world.device)
         self._gathered: dict[int, Mark] = {}  # by owner: its weights are in their slot
+        self._updated: dict[int, Mark] = {}  # by owner: its shadow is final, and nothing has read a slot since
         self._drained: dict[int, Mark] = {}  # by gradient slot: the last reduce has read it
         self._tenants: dict[int, int] = {}  # by weight slot: whose frozen weights it has
         self._reduces_left: Counter[int] = Counter()
@@ -24,14 +25,21 @@ class Sharding:
 
     def end(self) -> None:
         self._lane.join()
+        self._updated.clear()
 
     def forget_slots(self) -> None:
         """The frozen shards have changed."""
         self._tenants.clear()
+        self._updated.clear()
+
+    def note_update(self, owner: int) -> None:
+        """The next step's first two gathers need wait only for their own updates, and so hide behind the others."""
+        if len(self._updated) < 2 and owner not in self._float8:
+            self._updated[owner] = self._lane.mark()
 
     def gather(self, owner: int) -> None:
         unit, slot = self._state.units[owner], self._state.holding.weight_slots[owner]
-        with self._lane.after(self._lane.mark()):
+        with self._lane.after(self._updated.get(owner) or self._lane.mark()):
             if owner in self._float8:
                 self._float8.gather(owner)
             else:
@@ -40,6 +48,7 @@ class Sharding:
         self._tenants[slot] = owner
 
     def wait_for_weights(self, owner: int) -> None:
+        self._updated.clear()
         self._lane.wait(self._gathered.pop(owner, None))
 
     def claim(self, owner: int) -> None:

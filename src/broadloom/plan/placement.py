@@ -12,6 +12,10 @@ from broadloom.plan.grid import Grid
 from broadloom.plan.parameters import Unit
 from broadloom.plan.work import first_trained, forward_flops
 
+_SETS = 2
+# A third slot lets the gathers get a block further ahead, which is the time that the head's long gather needs.
+_WEIGHT_SETS_WITHOUT_PIPELINE = 3
+
 
 def place(
     architecture: Architecture,
@@ -89,21 +93,24 @@ def _hold(stages: tuple[range, ...], units: tuple[Unit, ...], zero: int, grid: G
     # A run is what a wave passes through before it moves on.
     runs = stages if grid.pipeline > 1 else tuple(range(index, index + 1) for index in held)
 
-    def slots(members: list[int], shared: bool) -> dict[int, int]:
-        return _share_slots(members, runs, units) if shared else {owner: slot for slot, owner in enumerate(members)}
+    def slots(members: list[int], shared: bool, sets: int) -> dict[int, int]:
+        if shared:
+            return _share_slots(members, runs, units, sets)
+        return {owner: slot for slot, owner in enumerate(members)}
 
     sharded = grid.shards > 1
-    return Holding(held, slots(owners, sharded and zero >= 3), slots(trained, sharded and zero >= 2))
+    weights = slots(owners, sharded and zero >= 3, _SETS if grid.pipeline > 1 else _WEIGHT_SETS_WITHOUT_PIPELINE)
+    return Holding(held, weights, slots(trained, sharded and zero >= 2, _SETS))
 
 
-def _share_slots(owners: list[int], runs: tuple[range, ...], units: tuple[Unit, ...]) -> dict[int, int]:
-    """Runs take turns at two sets of slots, so that one set is on the link while the other computes.
+def _share_slots(owners: list[int], runs: tuple[range, ...], units: tuple[Unit, ...], sets: int) -> dict[int, int]:
+    """Runs take turns at a few sets of slots, so that one set is on the link while the other computes.
 
     The embedding and the head have one more slot between them, because they are far larger than a block.
     """
     blocks = {owner for owner in owners if units[owner].kind == "block"}
     used = [members for run in runs if (members := [index for index in run if index in blocks])]
-    seats = {owner: (turn % 2, seat) for turn, run in enumerate(used) for seat, owner in enumerate(run)}
+    seats = {owner: (turn % sets, seat) for turn, run in enumerate(used) for seat, owner in enumerate(run)}
     numbers: dict[tuple[int, int] | None, int] = {}
     return {owner: numbers.setdefault(seats.get(owner), len(numbers)) for owner in owners}
 

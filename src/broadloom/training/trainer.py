@@ -44,7 +44,7 @@ class Trainer:
         norm = totals[-1].sqrt()
         if before_update:
             before_update()
-        self.optimizer.step(lr, norm)
+        self.optimizer.step(lr, norm, self.engine.note_update)
         means = dict(zip(task.objective.metrics, totals[:-1], strict=True))
         return StepResult({**means, "grad_norm": norm, "lr": lr, "target_tokens": counts.targets}, counts)
 
