@@ -2,8 +2,8 @@
 
     python -m benchmarks.sharding --workloads 8b 70b --profile
 
-Every system is tried at each of its prefetch settings on a workload with a search, and keeps the fastest for the
-workloads after it. Speeds are one rank's, with one row a step.
+Every system is tried at each of its prefetch settings on the first workload, and keeps the fastest for the others.
+Without a search it takes the setting that was fastest on an H100. Speeds are one rank's, with one row a step.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.cases import Case, Figures, print_ratios, run_cases
-from benchmarks.sharding_systems import SETTINGS, Job, Step
+from benchmarks.sharding_systems import SETTINGS, Job, Step, compile_loss
 from benchmarks.workloads import SHAPES
 from broadloom.comm.link import LABEL, emulated_link
 from broadloom.training.rehearsal import median_seconds
@@ -35,7 +35,7 @@ class Workload:
     reduce: str = "bf16"
     link_gbs: float = 350.0
     steps: int = 3
-    search: bool = False
+    main: bool = False  # the one on which settings are searched, and exposed time and copies measured
     recomputed: tuple[int, int] = (0, 0)  # layers, for the eager model and for the leaner compiled one and engine
 
     def job(self, case: str) -> Job:
@@ -45,13 +45,13 @@ class Workload:
 
 
 WORKLOADS = {
-    "8b": Workload("8b", 64, steps=5, search=True),
+    "8b": Workload("8b", 64, steps=8, main=True),
     "8b-fp32-reduce": Workload("8b", 64, reduce="fp32"),
     "8b-50gbs": Workload("8b", 64, link_gbs=50.0, steps=2),
     "8b-8192": Workload("8b", 64, tokens=8192, steps=2, recomputed=(8, 0)),
     "34b": Workload("34b", 256, steps=2),
     "70b": Workload("70b", 256, steps=2, recomputed=(40, 16)),
-    "tiny": Workload("tiny", 4, tokens=64, steps=2, search=True, recomputed=(1, 1)),  # tries the benchmark on a CPU
+    "tiny": Workload("tiny", 4, tokens=64, steps=2, main=True, recomputed=(1, 1)),  # tries the benchmark on a CPU
 }
 
 
@@ -65,17 +65,20 @@ def warm_up(case: str, names: list[str]) -> None:
         job = workload.job(case)
         with emulated_link(job.ranks) as link:
             link.delayed = False
-            layers = {"num_hidden_layers": 2}
-            build(replace(job, architecture=job.architecture | layers, recomputed=min(job.recomputed, 1)))()
+            small = {"num_hidden_layers": 2} | ({"vocab_size": 1024} if job.compiled else {})
+            build(replace(job, architecture=job.architecture | small, recomputed=min(job.recomputed, 1)))()
+        _free_memory()
+        if job.compiled:
+            compile_loss(job)
         _free_memory()
 
 
-def measure(case: str, names: list[str], search_all: bool, profile: bool) -> Figures:
+def measure(case: str, names: list[str], search: str, profile: bool) -> Figures:
     settings, results = SETTINGS[case.removesuffix("-compiled")], {}
     best = next(iter(settings))
     for name in names:
         workload, tried = WORKLOADS[name], {}
-        for setting in settings if workload.search or search_all else [best]:
+        for setting in settings if search == "all" or (workload.main and search == "main") else [best]:
             try:
                 with emulated_link(workload.ranks, 0, workload.link_gbs) as link:
                     job = workload.job(case)
@@ -95,7 +98,7 @@ def _time(step: Step, job: Job, workload: Workload, link, profile: bool) -> Figu
     on_gpu = job.device.type == "cuda"
     _free_memory()
     step()
-    if workload.search:  # the second step is the first with moments and a learnt order
+    if workload.main:  # the second step is the first with moments and a learnt order
         step()
     mallocs = torch.cuda.memory_stats().get("num_device_alloc", 0) if on_gpu else 0
     busy, norms = link.traffic.seconds, []
@@ -109,7 +112,7 @@ def _time(step: Step, job: Job, workload: Workload, link, profile: bool) -> Figu
         figures["reserved_gib"] = torch.cuda.max_memory_reserved() / GIB
         figures["cuda_mallocs"] = torch.cuda.memory_stats()["num_device_alloc"] - mallocs
     link.delayed = False
-    if workload.search:
+    if workload.main:
         figures["exposed_ms"] = (seconds - median_seconds(step, 3, job.device)) * 1e3
         if profile:
             figures["copies"] = _copies(step, job.device)
@@ -152,13 +155,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:-1])
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
-    parser.add_argument("--search-all", action="store_true", help="try every setting on every workload")
+    parser.add_argument("--search", choices=["none", "main", "all"], default="main", help="where to try every setting")
     parser.add_argument("--profile", action="store_true", help="list each system's copies")
     parser.add_argument("--output", type=Path, help="add the figures to this JSON file")
     options = parser.parse_args()
     names = options.workloads
     cases = {
-        case: Case(partial(measure, case, names, options.search_all, options.profile), partial(warm_up, case, names))
+        case: Case(partial(measure, case, names, options.search, options.profile), partial(warm_up, case, names))
         for case in options.cases
     }
     results = run_cases(cases, options.output)

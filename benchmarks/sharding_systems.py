@@ -108,7 +108,7 @@ def fsdp2(job: Job, prefetch: int) -> Step:
 # Each system's settings. The benchmark tries them all, and keeps the fastest.
 SETTINGS: dict[str, dict[str, Callable[[Job], Step]]] = {
     "engine": {"default": engine},
-    "shard": {f"prefetch={depth}": partial(shard, prefetch=depth) for depth in (1, 2)},
+    "shard": {f"prefetch={depth}": partial(shard, prefetch=depth) for depth in (2, 1)},
     "fsdp1": {
         f"forward_prefetch={ahead},limit={limit}": partial(fsdp1, forward_prefetch=ahead, limit_all_gathers=limit)
         for ahead, limit in [(True, True), (False, True), (True, False)]
@@ -150,6 +150,13 @@ def _materialise(module: nn.Module, device: torch.device) -> None:
 
 def _loss(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
+
+
+def compile_loss(job: Job) -> None:
+    logits = torch.zeros(1, job.tokens, job.architecture["vocab_size"], dtype=torch.bfloat16, device=job.device)
+    labels = torch.zeros(2, 1, job.tokens, dtype=torch.int64, device=job.device)[1]
+    with sdpa_kernel(ATTENTION, set_priority=True):
+        torch.compile(_loss, dynamic=False)(logits.requires_grad_().clone(), labels).backward()
 
 
 def _step(job: Job, model: nn.Module, clip: Callable[[float], Tensor]) -> Step:

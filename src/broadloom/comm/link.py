@@ -133,12 +133,16 @@ class _EmulatedGroup(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def _run(self, like: Tensor, size: float, opts: Any, write: Callable[[], object] = lambda: None) -> dist.Work:
+    def _run(self, like: Tensor, size: float, opts: Any, write: Callable[[], object] | None = None) -> dist.Work:
         """Write the result while the link carries `size` bytes. The collective ends when both are done."""
         stream = torch.cuda.current_stream(like.get_device()) if like.is_cuda else None
-        ends = [self.link.carry(size, stream)] if self.size() > 1 else []
+        aside = stream is not None and getattr(opts, "asyncOp", True)
+        writer = None if write is None else self.link.writer if aside else stream
+        ends = [self.link.carry(size, stream, writer)] if self.size() > 1 else []
+        if write is None:
+            return _Transfer(ends)
         with torch.profiler.record_function(LABEL) if torch.autograd._profiler_enabled() else nullcontext():
-            if stream is not None and getattr(opts, "asyncOp", True):
+            if stream is not None and aside:
                 self.link.writer.wait_stream(stream)
                 with torch.cuda.stream(self.link.writer):
                     write()

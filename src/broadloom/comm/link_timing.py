@@ -34,7 +34,9 @@ class Link:
         self.traffic = Traffic()
         self._free_at = 0.0
 
-    def carry(self, size: float, stream: torch.cuda.Stream | None) -> torch.cuda.Event | float:
+    def carry(
+        self, size: float, stream: torch.cuda.Stream | None, writer: torch.cuda.Stream | None
+    ) -> torch.cuda.Event | float:
         """Queue `size` bytes behind a stream's work. They arrive at an event, or with no stream at a time."""
         seconds = self.latency + size / (self.gigabytes_per_second * 1e9)
         self.traffic.transfers += 1
@@ -43,7 +45,7 @@ class Link:
         if not self.delayed:
             seconds = 0.0
         if stream is not None:
-            return self._wire.hold(seconds, behind=stream)
+            return self._wire.hold(seconds, stream, writer)
         self._free_at = max(self._free_at, time.monotonic()) + seconds
         return self._free_at
 

@@ -29,19 +29,24 @@ class Wire:
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream(priority=-1)
         self._handle = self._stream.cuda_stream
-        self._queued = torch.cuda.Event()
+        self._queued, self._began = torch.cuda.Event(), torch.cuda.Event()
         self._start = torch.empty(1, dtype=torch.int64, device="cuda")
         self._spin = _spin.warmup(self._start, 0, 1, grid=(1,), num_warps=1)[1, 1, 1]
         self._usleep = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p)
         self._call_on_host = ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc
         self._call_on_host.argtypes = [ctypes.c_void_p] * 3
 
-    def hold(self, seconds: float, behind: torch.cuda.Stream) -> torch.cuda.Event:
-        """The event comes `seconds` after both the work on `behind` and the earlier waits have ended."""
+    def hold(self, seconds: float, behind: torch.cuda.Stream, writer: torch.cuda.Stream | None) -> torch.cuda.Event:
+        """The event comes `seconds` after both the work on `behind` and the earlier waits have ended.
+
+        The `writer` is held until the clock has been read, or its kernel would fill the device and delay that.
+        """
         self._stream.wait_event(behind.record_event(self._queued))
         start, sleeps = self._start.data_ptr(), seconds > _MARGIN
         if sleeps:
             self._spin(start, 0, 1, stream=self._handle)
+            if writer is not None:
+                writer.wait_event(self._stream.record_event(self._began))
             if status := self._call_on_host(self._handle, self._usleep, round((seconds - _MARGIN) * 1e6)):
                 raise RuntimeError(f"cuLaunchHostFunc failed with CUDA error {status}")
         if seconds:
