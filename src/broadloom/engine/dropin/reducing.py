@@ -25,11 +25,13 @@ class GradientShard:
         self.data = torch.zeros_like(flat.master)
         self.views = [entry.in_shard(self.data) for entry in flat.entries]
         self.fresh = True  # holds leftovers, so the next reduction overwrites it
+        self._written: int | None = None  # the version that this pass's last reduction left
 
     def begin(self) -> None:
         cleared = [
             view for entry, view in zip(self.entries, self.views, strict=True) if entry.parameter.grad is not view
         ]
+        self._written = None
         self.fresh = len(cleared) == len(self.views)
         if cleared and not self.fresh:
             torch._foreach_zero_(cleared)
@@ -39,7 +41,12 @@ class GradientShard:
             torch.mul(summed, scale, out=self.data)
         else:
             self.data.addcmul_(summed, scale)
-        self.fresh = False
+        self.fresh, self._written = False, self.data._version
+
+    def abandon(self) -> None:
+        """A pass that raises leaves reductions under way, which may land after the user has zeroed the gradients."""
+        if self._written not in (None, self.data._version):
+            self.data.zero_()
 
     def publish(self, used: set[int]) -> None:
         for entry, view in zip(self.entries, self.views, strict=True):
@@ -136,6 +143,8 @@ class Reducer:
         """Forget a backward pass that raised."""
         self.lane.join()
         self._census.clear()
+        for shard in self.shards.values():
+            shard.abandon()
         for seat in self.seats.values():
             seat.slot.holder = None
 
