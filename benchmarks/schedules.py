@@ -47,8 +47,9 @@ def draw(speeds: dict[str, list[float]], hardware: Hardware, path: Path) -> None
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "broadloom"})
     figure, axes = plt.subplots(figsize=(7.5, 4.5), layout="constrained")
     tokens = [batch * LENGTH // RANKS for batch in BATCHES]
-    for line, values in speeds.items():
-        axes.plot(tokens, values, LINES[line][2], label=line, markersize=4)
+    for number, (line, values) in enumerate(speeds.items()):
+        width = 1.3 if number else 4  # at small batches, depth-first lies on the first line
+        axes.plot(tokens, values, LINES[line][2], label=line, linewidth=width, markersize=3 + width)
     axes.set(xscale="log", xlabel="tokens in a step, per GPU", ylabel="tokens/s per GPU")
     axes.set_title(f"Llama-3-70B on {RANKS} H100s, {hardware.network_gbs:g} GB/s between nodes (simulated)")
     axes.set_xticks(tokens, [f"{count:,}" for count in tokens])
