@@ -9,9 +9,9 @@ model:
     num_hidden_layers: 4
     num_attention_heads: 4
     num_key_value_heads: 4
-    head_dim: 64
+    head_dim: 128
     max_position_embeddings: 32768
-    rope_theta: 1.0e+10  # half of each head barely turns over 32k tokens, and can match by content alone
+    rope_theta: 1.0e+12  # half of each head barely turns over 32k tokens, and can match by content alone
     initializer_range: 0.04
 data: {train: runs/recall/data/256.jsonl, sequence_length: 256}
 training: {steps: 1000, recompute_layers: 0}
