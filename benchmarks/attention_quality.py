@@ -80,7 +80,7 @@ def print_table(losses: dict[str, list[float]]) -> None:
 
 
 def main() -> None:
-    given = argument_parser(__doc__, list(MASKS), default=list(MASKS), steps=1500).parse_args()
+    given = argument_parser(__doc__, list(MASKS), default=list(MASKS), steps=1200).parse_args()
     cases = {
         f"{mask} seed {seed}": Case(
             partial(train_broadloom, run_config(given.steps, [f"seed={seed}", *MASKS[mask], *given.set]))

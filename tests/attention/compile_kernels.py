@@ -1,6 +1,7 @@
 """Compiles the kernels of a forward and a backward pass for a GPU that isn't here. Run with a compute capability."""
 
 import json
+import re
 import sys
 
 import torch
@@ -27,9 +28,24 @@ class Driver:
         return GPUTarget("cuda", CAPABILITY, 32)
 
 
+def overwrites_operand(sass):
+    """Whether the registers that hold a worker's own rows also take the operand of a later product."""
+    own = set()
+    for line in sass.splitlines():
+        if "LDSM" in line:
+            own.clear()
+        elif product := re.search(r"HGMMA\S* R\d+, (R\d+), \S+?(\.tnspB)?,", line):
+            if not product[2]:
+                own.add(product[1])
+            elif product[1] in own:
+                return True
+    return False
+
+
 def compile_only(self, *arguments, warmup, _run=JITFunction.run, **options):
     kernel = _run(self, *arguments, warmup=True, **options)
-    print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "tma": ".tensor." in kernel.asm["ptx"]}))
+    miscompiled = kernel.name.startswith("hopper") and overwrites_operand(kernel.asm["sass"])
+    print(json.dumps({"shared": kernel.metadata.shared, "tma": ".tensor." in kernel.asm["ptx"], "wrong": miscompiled}))
 
 
 triton.runtime.driver.set_active(Driver())

@@ -19,10 +19,11 @@ SWEEP = [
     (Case(None, 333, heads=8, dim=64, batch=2), torch.bfloat16),
     (Case(replace(STRIPES, local_blocks=1), 2601, heads=4, kv_heads=4, dim=128), torch.bfloat16),
     (Case(replace(STRIPES, local_blocks=5, sink_blocks=1), (2300, 411), heads=8, dim=128), torch.bfloat16),
+    (Case(replace(STRIPES, block=128, local_blocks=3), (1, 2900), heads=2, dim=64), torch.float16),
     (Case(replace(STRIPES, block=16, dense_heads=1), RAGGED, heads=6, dim=80), torch.float16),
     (Case(replace(STRIPES, block=32), 517, kv_heads=1, dim=256, batch=2), torch.bfloat16),
     (Case(random_blocks(64, 21, 2), RAGGED, heads=8, dim=128), torch.bfloat16),
-    (Case(None, 2100, heads=8, dim=128, batch=2), torch.bfloat16),
+    (Case(None, 2100, heads=8, dim=128, window=2099, batch=2), torch.bfloat16),
     (Case(replace(STRIPES, dense_heads=1), (1700, 5), heads=2, dim=96), torch.bfloat16),
     (Case(None, (90, 200), dim=20), torch.bfloat16),
 ]
@@ -81,6 +82,21 @@ def test_thousands_of_documents_with_no_host_wait():
         torch.cuda.set_sync_debug_mode("default")
     for result in found:
         assert_as_exact_as_torch(result, case, inputs)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_a_full_card_agrees_with_cudnn_and_repeats(dim):
+    """Each program works through many tiles, often enough for a rare race to show."""
+    case = Case(None, (8192,), heads=32, kv_heads=8, dim=dim)
+    inputs, function = case.inputs(torch.bfloat16, "cuda"), ours(case)
+    first = with_gradients(function, *inputs)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("broadloom.attention.interface._kernels_beat_cudnn", lambda q: False)
+        peer = with_gradients(attention, *(x[None] for x in inputs))
+    for found, expected in zip(first, peer, strict=True):
+        assert (found - expected).float().norm() <= 2**-7 * expected.float().norm()
+    for _ in range(100):
+        assert all(map(torch.equal, first, with_gradients(function, *inputs)))
 
 
 def test_prefill_continues_a_sequence():

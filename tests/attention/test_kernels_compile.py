@@ -18,3 +18,4 @@ def test_the_kernels_compile_and_fit_shared_memory(capability, shared_bytes):
     kernels = [json.loads(line) for line in job.stdout.splitlines()]
     assert [kernel["tma"] for kernel in kernels] == [capability == 90] * 4 + [False]
     assert max(kernel["shared"] for kernel in kernels) <= shared_bytes
+    assert not any(kernel["wrong"] for kernel in kernels)

@@ -104,9 +104,10 @@ def _cudnn_fits(q: Tensor) -> bool:
 
 
 def _kernels_beat_cudnn(q: Tensor) -> bool:
-    """On shorter rows cuDNN's cheaper launch wins, and on longer ones its single pass backward."""
-    hopper = torch.cuda.get_device_capability(q.device)[0] == 9
-    return hopper and q.shape[-1] in (64, 128) and 2048 <= q.shape[-3] <= 8192
+    """On longer rows cuDNN's single pass backward wins, and under about 2 ms of work its cheaper launch."""
+    tokens, _, dim = q.shape[-3:]
+    suits = dim in (64, 128) and tokens <= 8192 and q.numel() * tokens >= 2**37
+    return suits and torch.cuda.get_device_capability(q.device)[0] == 9
 
 
 def _kernels_fit(q: Tensor) -> bool:

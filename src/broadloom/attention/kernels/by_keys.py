@@ -1,8 +1,9 @@
 """The kernels in which a program owns a tile of keys and walks the queries that read them: the gradients of k and v.
 
 Under `LocalStride` a few keys are read to the end of the document and the others only briefly, so the mask is split.
-One launch takes the local windows, as it would a dense mask. A second takes the remote keys, with their readers cut
-into segments that spread the load evenly and share the L2 cache. A third adds the segments' sums in a fixed order.
+One launch takes every key's local window, as it would a dense mask. A second takes the remote keys again, with all
+their readers, cut into segments that spread the load evenly and share the L2 cache. A third adds up the segments in a
+fixed order, and writes over the first launch's result: adding to that would round twice.
 """
 
 import triton
@@ -81,18 +82,19 @@ def attention_key_gradients(
 
 
 @triton.jit
-def attention_add_remote(GradK: View, GradV: View, partials: tl.tensor, job: Job, S: tl.constexpr) -> None:
+def attention_sum_segments(GradK: View, GradV: View, partials: tl.tensor, job: Job, S: tl.constexpr) -> None:
     """The list has only each tile's first segment. The grid's second axis cuts a tile into steps."""
     job = open_job(job)
     work = work_item(job, tl.program_id(0), S)
     stripes = head_stripes(job, work.head, S)
-    # A step lies in one block, so all its keys have the same first reader.
-    span = readers(job, work, stripes, (tl.program_id(1) + 1) * S.step - 1, S)
+    top = tl.program_id(1) * S.step
+    span = Span(readers(job, work, stripes, top, S).start, readers(job, work, stripes, top + S.step - 1, S).stop)
     if span.start >= span.stop:
         return
-    row = tl.program_id(1) * S.step + tl.arange(0, S.step)
+    row = top + tl.arange(0, S.step)
     rows = document_rows(work, key_position(work, stripes, row, S), work.head)
-    grad_k, grad_v = load_rows(GradK, rows, S).to(tl.float32), load_rows(GradV, rows, S).to(tl.float32)
+    grad_k = tl.full([S.step, S.width], 0.0, tl.float32)
+    grad_v = tl.full([S.step, S.width], 0.0, tl.float32)
     for segment in range(span.start // job.segment, tl.cdiv(span.stop, job.segment)):
         sums = partial_sums(partials, job, work.sums + segment, work.head, S)
         sums += row[:, None] * S.width + tl.arange(0, S.width)

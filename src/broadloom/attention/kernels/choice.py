@@ -1,6 +1,7 @@
 """Chooses the kernel and its tiling for a launch, and passes tensors in the form that it takes."""
 
 import logging
+import math
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -31,8 +32,13 @@ _KERNELS = hashed_in_order(
     forward=by_queries.attention_forward,
     queries=by_queries.attention_query_gradient,
     keys=by_keys.attention_key_gradients,
-    add_remote=by_keys.attention_add_remote,
+    sum_segments=by_keys.attention_sum_segments,
 )
+
+
+class _Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """`fits_descriptor` has made the checks that matter, in a fraction of the time."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,7 @@ class Launch:
     def streamed(self, tensor: Tensor) -> Any:
         """A tensor of which a program reads step after step."""
         if self.shape.descriptors:
-            return TensorDescriptor(*descriptor_fields(tensor), [1, 1, self.shape.step, self.shape.width])
+            return _Descriptor(*descriptor_fields(tensor), [1, 1, self.shape.step, self.shape.width])
         return view(tensor)
 
     def statistics(self, statistics: Statistics) -> Any:
@@ -87,12 +93,12 @@ class Request(NamedTuple):
 def plan_launch(request: Request) -> Launch:
     kernel, width, hopper = request.kernel, max(next_power_of_2(request.dim), 16), is_hopper(request.device)
     stack = 1 if kernel == "keys" else request.group & -request.group  # the largest power of two in the group
-    # A worker's 64 rows must lie in one block, and the two workers must walk the same blocks.
-    suits = request.block >= 64 and request.kind != "table" and request.aligned and not request.brief
-    if hopper and suits and (kernel, width) in SPECIALIZED and _knows_gluon():
+    special = SPECIALIZED.get((kernel, width)) if hopper and request.aligned and not request.brief else None
+    # Its two workers take the same steps, which the blocks of a table would not.
+    if special and special.step <= request.block and request.kind != "table" and _knows_gluon():
         from broadloom.attention.kernels.hopper.launch import HopperLaunch
 
-        return HopperLaunch(kernel, *_fit(request, SPECIALIZED[kernel, width], width, min(stack, 2)))
+        return HopperLaunch(kernel, *_fit(request, special, width, min(stack, 2)))
     key = kernel, max(width, 64)
     tiling = HOPPER[key] if hopper and key in HOPPER else PORTABLE[key]
     return Launch(kernel, *_fit(request, tiling, width, min(stack, tiling.rows // 16)))
@@ -117,8 +123,6 @@ def _fit(request: Request, tiling: Tiling, width: int, stack: int) -> tuple[Shap
         remote=request.remote,
         descriptors=request.aligned and is_hopper(request.device),
         stages=tiling.stages,
-        resident=tiling.resident,
-        ordered=tiling.ordered,
     )
     return shape, tiling
 
@@ -144,7 +148,8 @@ def view(tensor: Tensor) -> View:
 
 
 def fits_descriptor(tensor: Tensor) -> bool:
-    return tensor.data_ptr() % 16 == 0 and all(stride > 0 and stride % 8 == 0 for stride in _strides(tensor))
+    strides = _strides(tensor)
+    return tensor.data_ptr() % 16 == 0 and min(strides) > 0 and math.gcd(*strides) % 8 == 0
 
 
 def descriptor_fields(tensor: Tensor) -> tuple[Tensor, list[int], list[int]]:
@@ -156,4 +161,5 @@ def descriptor_fields(tensor: Tensor) -> tuple[Tensor, list[int], list[int]]:
 
 def _strides(tensor: Tensor) -> list[int]:
     """An axis of one element may have any stride. A fixed one keeps it from costing alignment or a new compilation."""
-    return [stride if size > 1 else 16 for size, stride in zip(tensor.shape[:3], tensor.stride(), strict=False)]
+    (batch, tokens, heads, _), strides = tensor.shape, tensor.stride()
+    return [strides[0] if batch > 1 else 16, strides[1] if tokens > 1 else 16, strides[2] if heads > 1 else 16]

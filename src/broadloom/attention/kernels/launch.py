@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from broadloom.attention.kernels.by_keys import attention_add_remote
+from broadloom.attention.kernels.by_keys import attention_sum_segments
 from broadloom.attention.kernels.choice import Launch, Request, fits_descriptor, plan_launch, view
 from broadloom.attention.kernels.settings import Kernel
 from broadloom.attention.kernels.tiles import FAR, Job, Kind, Statistics, seal_job
@@ -57,7 +57,7 @@ def backward(
             Call(q, k, v, cu_seqlens, mask, scale).key_gradients(grad_out, statistics, *parts)
             grads[:, :, heads[0] :] = parts.unflatten(3, (-1, copies)).sum(dim=4).movedim(0, 2).flatten(2, 3)
         if isinstance(mask.pattern, LocalStride):
-            call.add_remote_gradients(mask.pattern, grad_out, statistics, grad_k, grad_v)
+            call.remote_gradients(mask.pattern, grad_out, statistics, grad_k, grad_v)
     return grads
 
 
@@ -103,7 +103,7 @@ class Call:
         job = self._job(launch, self.documents.key_tiles(launch.tokens))
         launch.run(job, *self._key_inputs(launch, grad_out, statistics), view(grad_k), view(grad_v), statistics.pointer)
 
-    def add_remote_gradients(
+    def remote_gradients(
         self, pattern: LocalStride, grad_out: Tensor, statistics: Statistics, grad_k: Tensor, grad_v: Tensor
     ) -> None:
         launch = self._plan("keys", grad_out, remote=True)
@@ -114,7 +114,7 @@ class Call:
         partials = grad_k.new_empty((len(work), self.kv_heads, 2, shape.rows, shape.width), dtype=torch.float32)
         job = self._job(launch, work, segment)
         launch.run(job, *self._key_inputs(launch, grad_out, statistics), view(grad_k), view(grad_v), partials)
-        attention_add_remote[len(tiles) * self.kv_heads, shape.rows // 16](
+        attention_sum_segments[len(tiles) * self.kv_heads, shape.rows // 16](
             view(grad_k), view(grad_v), partials, seal_job(self._job(launch, tiles, segment)), replace(shape, step=16)
         )
 

@@ -16,14 +16,14 @@ class Tiling:
     step: int  # rows of the other side in each turn of its loop
     warps: int
     stages: int  # steps that are loaded ahead
-    resident: bool = False  # only in `hopper/`: keep the tile's own operands in registers
-    ordered: bool = False  # only in `hopper/`: the workers take turns to start their products
 
 
-# For the kernels in `hopper/`.
+# For the kernels in `hopper/`, which take a launch only if a step fits in a block of the pattern.
 SPECIALIZED: dict[tuple[Kernel, int], Tiling] = {
-    ("forward", 128): Tiling(128, 64, 4, 4, resident=True),
-    ("queries", 128): Tiling(128, 64, 4, 3, resident=True),
+    ("forward", 64): Tiling(128, 128, 4, 4),
+    ("forward", 128): Tiling(128, 64, 4, 4),
+    ("queries", 128): Tiling(128, 64, 4, 3),
+    ("keys", 64): Tiling(128, 128, 4, 3),
     ("keys", 128): Tiling(128, 64, 4, 3),
 }
 

@@ -24,11 +24,9 @@ class Shape:
     stack: int  # query heads in one tile of queries
     rows: int  # of the tile that a program owns
     step: int  # rows of the other side that each turn of its loop reads
-    remote: bool  # a tile's keys are remote ones, and it walks the queries beyond their local window
+    remote: bool  # a tile's keys are sinks and stripes, and it walks one segment of their readers
     descriptors: bool  # the loop reads through the tensor memory accelerator
     stages: int  # steps that are loaded ahead
-    resident: bool  # the tile's own operands stay in registers
-    ordered: bool
 
 
 class View(NamedTuple):
@@ -144,8 +142,13 @@ def document_rows(work: Work, positions: tl.tensor, head: tl.tensor) -> Rows:
 
 
 @triton.jit
-def load_step(source: View, work: Work, position: tl.tensor, head: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """The loop's next [step, width] rows. A descriptor reads on past the document's end, and the mask hides that."""
+def load_step(
+    source: tl.tensor_descriptor, work: Work, position: tl.tensor, head: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    """The loop's next [step, width] rows, from a `View` unless the shape has descriptors.
+
+    A descriptor reads on past the document's end, and the mask hides that.
+    """
     if S.descriptors:
         values = source.load([work.batch, head, work.start + position, 0]).reshape(S.step, S.width)
     else:

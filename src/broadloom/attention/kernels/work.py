@@ -87,7 +87,7 @@ class Documents:
 
         rows, index = self._expand(tiles * segments, most_parts, first_part, segments.clamp(min=1))
         first, part = index // rows[:, 5] * size, index % rows[:, 5]
-        first_reader = (first - sinks * block).clamp(min=0) * stride + reach  # of the earliest stripe
+        first_reader = (first - sinks * block).clamp(min=0) * stride  # of the earliest stripe
         weight = torch.minimum(rows[:, 2], (part + 1) * segment) - torch.maximum(first_reader, part * segment)
         # Among equals, the tiles of one segment stay together: they read the same queries.
         weight = weight * cdiv(self.longest, segment) - part

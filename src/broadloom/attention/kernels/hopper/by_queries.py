@@ -1,55 +1,54 @@
-"""The output, and the gradient of q. The two workers take two query heads, or two runs of one head's tokens."""
+"""The output, and the gradient of q. The two workers take two query heads, or two runs of one head's tokens.
+
+They keep their own operands in registers. That spares shared memory's bandwidth, and frees the slot for the next tile.
+Where a step is as wide as a head, ptxas 12.8 overwrites those registers in the gradient's loop, so no table has that.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor
 
 from broadloom.attention.kernels.by_queries import LOWEST_PEAK, load_log_total, query_rows, store_lse, store_statistics
 from broadloom.attention.kernels.hopper import pipeline as pipe
-from broadloom.attention.kernels.hopper.pipeline import (
-    FIRST,
-    SECOND,
-    WORKER_ROWS,
-    WORKERS,
-    product_layout,
-    store_layout,
-)
-from broadloom.attention.kernels.tiles import LOG2_E, Job, Statistics, View, Work, open_job, work_item
-from broadloom.attention.kernels.walks import KeyWalk, first_key, hide_keys, key_walk
+from broadloom.attention.kernels.hopper import products
+from broadloom.attention.kernels.hopper.pipeline import WORKER_ROWS, WORKERS, Cursor, Pipeline
+from broadloom.attention.kernels.hopper.products import operand_layout, product_layout, store_layout
+from broadloom.attention.kernels.tiles import LOG2_E, Job, Statistics, View, Work
+from broadloom.attention.kernels.walks import first_key, hide_keys, key_walk
 
 
 @gluon.jit
-def _load(arguments: gl.tuple, S: gl.constexpr) -> None:
-    pipeline, job, counter, K, V, owned = arguments
-    item, phase, cursor = gl.program_id(0), 0, pipe.first_cursor()
-    while item < job.tiles * job.heads:
-        work = work_item(job, item, S)
-        if work.length > 0:
-            walk = key_walk(job, work, S)
-            pipe.offer_item(pipeline, item, phase, len(owned) * S.rows * S.width * 2, S)
-            for worker in gl.static_range(WORKERS):
-                rows, position = query_rows(job, work, worker * WORKER_ROWS, S)
-                for operand in gl.static_range(len(owned)):
-                    index = operand * WORKERS + worker
-                    pipe.load_own(pipeline, owned[operand], index, work, rows.heads, position - job.cached, S)
-            for step in range(walk.steps):
-                pipe.load_pair(pipeline, cursor, K, V, work, walk.kv_head, first_key(job, walk, step, S), 0, S)
-                cursor = pipe.advance(cursor, S)
-            phase ^= 1
-        item = pipe.next_item(counter)
-    pipe.offer_item(pipeline, item, phase, 0, S)
+def _has_steps(job: Job, work: Work, S: gl.constexpr) -> gl.tensor:
+    return work.length > 0
 
 
 @gluon.jit
-def _hide(
-    scores: gl.tensor, positions: gl.tensor, job: Job, work: Work, walk: KeyWalk, step: gl.tensor, S: gl.constexpr
-) -> gl.tensor:
-    columns = gl.arange(0, S.step, gl.SliceLayout(0, product_layout(S.step)))
-    return hide_keys(scores, positions, columns, job, work, walk, step, S)
+def _load_tile(pipeline: Pipeline, cursor: Cursor, job: Job, work: Work, inputs: gl.tuple, S: gl.constexpr) -> Cursor:
+    owned, keys_and_values = inputs
+    walk = key_walk(job, work, S)
+    for worker in gl.static_range(WORKERS):
+        rows, position = query_rows(job, work, worker * WORKER_ROWS, S)
+        at = pipe.origin(work, rows.heads, position - job.cached)
+        for operand in gl.static_range(len(owned)):
+            pipe.load_own(pipeline, owned[operand], at, operand * WORKERS + worker, S)
+    for step in range(walk.steps):
+        pipe.load_pair(
+            pipeline, cursor, keys_and_values, pipe.origin(work, walk.kv_head, first_key(job, walk, step, S)), 0, S
+        )
+        cursor = pipe.advance(cursor, S)
+    return cursor
+
+
+@gluon.jit
+def _store(view: View, values: gl.tensor, job: Job, work: Work, worker: gl.constexpr, S: gl.constexpr) -> None:
+    rows = query_rows(job, work, products.row_range(worker, store_layout(S.width)), S)[0]
+    products.store_product(view, rows, values, S)
 
 
 @gluon.jit
 def _softmax(scores: gl.tensor, peak: gl.tensor, total: gl.tensor, scale: gl.tensor) -> tuple[gl.tensor, ...]:
+    """The weights, the new peak and total, and the factor by which earlier steps decay."""
     new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
     weights = gl.exp2(scores * scale - new_peak[:, None])
     decay = gl.exp2(peak - new_peak)
@@ -57,119 +56,90 @@ def _softmax(scores: gl.tensor, peak: gl.tensor, total: gl.tensor, scale: gl.ten
 
 
 @gluon.jit
-def _scale_rows(values: gl.tensor, factors: gl.tensor) -> gl.tensor:
-    return values * gl.convert_layout(factors, gl.SliceLayout(1, values.type.layout))[:, None]
-
-
-@gluon.jit
-def _forward_worker(arguments: gl.tuple, worker: gl.constexpr, S: gl.constexpr) -> None:
-    """Each step's softmax runs while the tensor cores multiply the step before it with its values."""
-    pipeline, job, Out, lse = arguments
-    DTYPE: gl.constexpr = pipeline.own.dtype
-    phase, cursor, scale = 0, pipe.first_cursor(), job.scale * LOG2_E
-    item = pipe.take_item(pipeline, phase, S)
-    while item < job.tiles * job.heads:
-        q = pipe.own_operand(pipeline, worker, S)
-        if S.resident:
-            pipe.release(pipeline, S.stages)
-        pipe.take_turn(pipeline, worker, cursor, S)
-        pending = pipe.start_scores(q, pipe.take_pair(pipeline, cursor)[0], S)
-        pipe.pass_turn(pipeline, worker, S)
-        work = work_item(job, item, S)
-        walk = key_walk(job, work, S)
-        rows, positions = query_rows(job, work, pipe.row_range(worker, product_layout(S.step)), S)
-        scores = _hide(warpgroup_mma_wait(0, deps=[pending]), positions, job, work, walk, 0, S)
-        peak = gl.full([WORKER_ROWS], LOWEST_PEAK, gl.float32, positions.type.layout)
-        weights, peak, total, decay = _softmax(scores, peak, gl.zeros_like(peak), scale)
-        operand = pipe.as_operand(weights, DTYPE, S)
-        out = gl.full([WORKER_ROWS, S.width], 0.0, gl.float32, product_layout(S.width))
-        for step in range(1, walk.steps):
-            previous, cursor = cursor.slot, pipe.advance(cursor, S)
-            k = pipe.take_pair(pipeline, cursor)[0]
-            pipe.take_turn(pipeline, worker, cursor, S)
-            pending = pipe.start_scores(q, k, S)
-            product = warpgroup_mma(
-                operand, pipeline.streamed.index(2 * previous + 1), _scale_rows(out, decay), is_async=True
-            )
-            pipe.pass_turn(pipeline, worker, S)
-            scores = _hide(warpgroup_mma_wait(1, deps=[pending]), positions, job, work, walk, step, S)
-            weights, peak, total, decay = _softmax(scores, peak, total, scale)
-            out, operand, weights = warpgroup_mma_wait(0, deps=[product, operand, weights])
-            pipe.release(pipeline, previous)
-            operand = pipe.as_operand(weights, DTYPE, S)
-        if not S.resident:
-            pipe.release(pipeline, S.stages)
-        product = warpgroup_mma(
-            operand, pipeline.streamed.index(2 * cursor.slot + 1), _scale_rows(out, decay), is_async=True
-        )
-        factors = store_lse(lse, job, rows, peak, total, S)
-        out, operand = warpgroup_mma_wait(0, deps=[product, operand])
-        pipe.release(pipeline, cursor.slot)
-        stored, _positions = query_rows(job, work, pipe.row_range(worker, store_layout(S.width)), S)
-        pipe.store_product(Out, stored, _scale_rows(out, factors), S)
-        phase, cursor = phase ^ 1, pipe.advance(cursor, S)
-        item = pipe.take_item(pipeline, phase, S)
+def _forward_tile(
+    pipeline: Pipeline, cursor: Cursor, job: Job, work: Work, outputs: gl.tuple, worker: gl.constexpr, S: gl.constexpr
+) -> Cursor:
+    """A step's scores start together with the step before's product with its values, so a worker waits once a step."""
+    Out, lse = outputs
+    q = pipeline.own.index(worker).load(operand_layout(S.step))
+    pipe.release_own(pipeline, S)
+    pending = products.start_scores(q, pipe.take_pair(pipeline, cursor)[0], S)
+    walk, scale, columns = key_walk(job, work, S), job.scale * LOG2_E, products.column_range(S.step)
+    rows, positions = query_rows(job, work, products.row_range(worker, product_layout(S.step)), S)
+    scores = hide_keys(warpgroup_mma_wait(0, deps=[pending]), positions, columns, job, work, walk, 0, S)
+    peak = gl.full([WORKER_ROWS], LOWEST_PEAK, gl.float32, positions.type.layout)
+    weights, peak, total, decay = _softmax(scores, peak, gl.zeros_like(peak), scale)
+    operand, out = products.as_operand(weights, q.dtype, S), products.zeros(S.width)
+    for step in range(1, walk.steps):
+        previous, cursor = cursor.slot, pipe.advance(cursor, S)
+        k, v = pipe.take_pair(pipeline, cursor)[0], pipeline.streamed.index(2 * previous + 1)
+        pending = products.start_scores(q, k, S)
+        pending_out = warpgroup_mma(operand, v, products.scale_rows(out, decay), is_async=True)
+        scores = hide_keys(warpgroup_mma_wait(1, deps=[pending]), positions, columns, job, work, walk, step, S)
+        weights, peak, total, decay = _softmax(scores, peak, total, scale)
+        out, operand, weights = warpgroup_mma_wait(0, deps=[pending_out, operand, weights])
+        pipe.release(pipeline, previous)
+        operand = products.as_operand(weights, q.dtype, S)
+    v = pipeline.streamed.index(2 * cursor.slot + 1)
+    pending_out = warpgroup_mma(operand, v, products.scale_rows(out, decay), is_async=True)
+    factors = store_lse(lse, job, rows, peak, total, S)
+    out, operand = warpgroup_mma_wait(0, deps=[pending_out, operand])
+    pipe.release(pipeline, cursor.slot)
+    _store(Out, products.scale_rows(out, factors), job, work, worker, S)
+    return pipe.advance(cursor, S)
 
 
 @gluon.jit
 def hopper_forward(
-    Q: View, K: View, V: View, Out: View, lse: gl.tensor, counter: gl.tensor, job: Job, S: gl.constexpr
+    Q: tensor_descriptor,
+    K: tensor_descriptor,
+    V: tensor_descriptor,
+    Out: View,
+    lse: gl.tensor,
+    counter: gl.tensor,
+    job: Job,
+    S: gl.constexpr,
 ) -> None:
-    job, pipeline = open_job(job), pipe.make_pipeline(Q.dtype, 1, S)
-    shared, loaded = (pipeline, job, Out, lse), (pipeline, job, counter, K, V, (Q,))
-    gl.warp_specialize(
-        [(_forward_worker, (shared, FIRST, S)), (_forward_worker, (shared, SECOND, S)), (_load, (loaded, S))],
-        worker_num_warps=[4, 1],
-        worker_num_regs=[pipe.WORKER_REGISTERS, pipe.LOADER_REGISTERS],
-    )
+    pipeline = pipe.make_pipeline(Q.dtype, 1, S)
+    pipe.run(pipeline, job, counter, _has_steps, _load_tile, ((Q,), (K, V)), _forward_tile, (Out, lse), S)
 
 
 @gluon.jit
-def _gradient_worker(arguments: gl.tuple, worker: gl.constexpr, S: gl.constexpr) -> None:
-    pipeline, job, GradQ, lse, statistics = arguments
-    DTYPE: gl.constexpr = pipeline.own.dtype
-    OPERAND: gl.constexpr = pipe.operand_layout(S.step)
-    phase, cursor = 0, pipe.first_cursor()
-    item = pipe.take_item(pipeline, phase, S)
-    while item < job.tiles * job.heads:
-        work = work_item(job, item, S)
-        walk = key_walk(job, work, S)
-        rows, positions = query_rows(job, work, pipe.row_range(worker, product_layout(S.step)), S)
-        log_total = load_log_total(lse, job, rows, S)
-        out = pipeline.own.index(2 * WORKERS + worker).load(OPERAND)
-        grad_out = pipe.own_operand(pipeline, WORKERS + worker, S)
-        products = out.to(gl.float32) * (grad_out if S.resident else grad_out.load(OPERAND)).to(gl.float32)
-        delta = gl.convert_layout(gl.sum(products, 1), positions.type.layout)
-        q = pipe.own_operand(pipeline, worker, S)
-        if S.resident:
-            pipe.release(pipeline, S.stages)
-        store_statistics(statistics, work, rows, log_total, delta)
-        grad_q = gl.full([WORKER_ROWS, S.width], 0.0, gl.float32, product_layout(S.width))
-        for step in range(walk.steps):
-            k, v = pipe.take_pair(pipeline, cursor)
-            pending, pending_grad = pipe.start_scores(q, k, S), pipe.start_scores(grad_out, v, S)
-            scores = _hide(warpgroup_mma_wait(1, deps=[pending]), positions, job, work, walk, step, S)
-            weights = gl.exp2(scores * (job.scale * LOG2_E) - log_total[:, None])
-            grad_weights, weights = warpgroup_mma_wait(0, deps=[pending_grad, weights])
-            operand = pipe.as_operand(weights * (grad_weights - delta[:, None]), DTYPE, S)
-            grad_q, operand = warpgroup_mma_wait(0, deps=[warpgroup_mma(operand, k, grad_q, is_async=True), operand])
-            pipe.release(pipeline, cursor.slot)
-            cursor = pipe.advance(cursor, S)
-        if not S.resident:
-            pipe.release(pipeline, S.stages)
-        stored, _positions = query_rows(job, work, pipe.row_range(worker, store_layout(S.width)), S)
-        pipe.store_product(GradQ, stored, grad_q * job.scale, S)
-        phase ^= 1
-        item = pipe.take_item(pipeline, phase, S)
+def _gradient_tile(
+    pipeline: Pipeline, cursor: Cursor, job: Job, work: Work, outputs: gl.tuple, worker: gl.constexpr, S: gl.constexpr
+) -> Cursor:
+    GradQ, lse, statistics = outputs
+    walk, columns = key_walk(job, work, S), products.column_range(S.step)
+    rows, positions = query_rows(job, work, products.row_range(worker, product_layout(S.step)), S)
+    log_total = load_log_total(lse, job, rows, S)
+    out = pipeline.own.index(2 * WORKERS + worker).load(operand_layout(S.step))
+    grad_out = pipeline.own.index(WORKERS + worker).load(operand_layout(S.step))
+    delta = gl.convert_layout(gl.sum(out.to(gl.float32) * grad_out.to(gl.float32), 1), positions.type.layout)
+    q = pipeline.own.index(worker).load(operand_layout(S.step))
+    pipe.release_own(pipeline, S)
+    store_statistics(statistics, work, rows, log_total, delta)
+    grad_q = products.zeros(S.width)
+    for step in range(walk.steps):
+        k, v = pipe.take_pair(pipeline, cursor)
+        pending, pending_grad = products.start_scores(q, k, S), products.start_scores(grad_out, v, S)
+        scores = hide_keys(warpgroup_mma_wait(1, deps=[pending]), positions, columns, job, work, walk, step, S)
+        weights = gl.exp2(scores * (job.scale * LOG2_E) - log_total[:, None])
+        grad_weights, weights = warpgroup_mma_wait(0, deps=[pending_grad, weights])
+        operand = products.as_operand(weights * (grad_weights - delta[:, None]), q.dtype, S)
+        grad_q, operand = warpgroup_mma_wait(0, deps=[warpgroup_mma(operand, k, grad_q, is_async=True), operand])
+        pipe.release(pipeline, cursor.slot)
+        cursor = pipe.advance(cursor, S)
+    _store(GradQ, grad_q * job.scale, job, work, worker, S)
+    return cursor
 
 
 @gluon.jit
 def hopper_query_gradient(
-    Q: View,
-    K: View,
-    V: View,
-    Out: View,
-    GradOut: View,
+    Q: tensor_descriptor,
+    K: tensor_descriptor,
+    V: tensor_descriptor,
+    Out: tensor_descriptor,
+    GradOut: tensor_descriptor,
     GradQ: View,
     lse: gl.tensor,
     statistics: Statistics,
@@ -177,10 +147,5 @@ def hopper_query_gradient(
     job: Job,
     S: gl.constexpr,
 ) -> None:
-    job, pipeline = open_job(job), pipe.make_pipeline(Q.dtype, 3, S)
-    shared, loaded = (pipeline, job, GradQ, lse, statistics), (pipeline, job, counter, K, V, (Q, GradOut, Out))
-    gl.warp_specialize(
-        [(_gradient_worker, (shared, FIRST, S)), (_gradient_worker, (shared, SECOND, S)), (_load, (loaded, S))],
-        worker_num_warps=[4, 1],
-        worker_num_regs=[pipe.WORKER_REGISTERS, pipe.LOADER_REGISTERS],
-    )
+    pipeline, inputs = pipe.make_pipeline(Q.dtype, 3, S), ((Q, GradOut, Out), (K, V))
+    pipe.run(pipeline, job, counter, _has_steps, _load_tile, inputs, _gradient_tile, (GradQ, lse, statistics), S)

@@ -19,15 +19,21 @@ _SWIZZLED = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=
 _PLAIN = NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=2)
 
 
+class _Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """Skips the slow checks, as the portable launch does."""
+
+
 class HopperLaunch(Launch):
     def own(self, tensor: Tensor) -> Any:
-        return TensorDescriptor(*descriptor_fields(tensor), [1, 1, WORKER_ROWS.value, self.shape.width], _SWIZZLED)
+        return _Descriptor(*descriptor_fields(tensor), [1, 1, WORKER_ROWS.value, self.shape.width], _SWIZZLED)
 
     def streamed(self, tensor: Tensor) -> Any:
-        return TensorDescriptor(*descriptor_fields(tensor), [1, 1, self.shape.step, self.shape.width], _SWIZZLED)
+        return _Descriptor(*descriptor_fields(tensor), [1, 1, self.shape.step, self.shape.width], _SWIZZLED)
 
     def statistics(self, statistics: Statistics) -> Any:
-        return TensorDescriptor.from_tensor(statistics.pointer, [1, self.shape.step], _PLAIN)
+        tensor = statistics.pointer
+        return _Descriptor(tensor, tensor.shape, tensor.stride(), [1, self.shape.step], _PLAIN)
 
     def run(self, job: Job, *tensors: Any) -> None:
         programs = min(job.tiles * job.heads, _multiprocessors(job.work_list.device))
