@@ -38,6 +38,7 @@ def train(*overrides, output="run"):
         ("model.freeze=['*']", "leaves no weight to train"),
         ("model.lora={targets: [query]}", "no linear layer 'query'. Choose from q_proj"),
         ("model.lora={layers: [2]}", "no layer 2"),
+        ("model.lora={targets: []}", "model.lora.targets: is empty"),
         ("parallel.tensor=2", "parallel"),
     ],
 )
@@ -83,9 +84,10 @@ def test_each_validation_set_scores_as_eval_does():
     assert last["validation_loss"] == pytest.approx(sum(score.loss for score in scores.values()) / 2, rel=1e-5)
 
 
-def test_given_ids_are_held_to_the_models_vocabulary_and_not_the_tokenizers():
+def test_given_ids_are_held_to_the_models_vocabulary_and_not_the_tokenizers(caplog):
     np.arange(300, dtype="<u2").tofile("ids.bin")
     train("data.train=ids.bin", "model.architecture.vocab_size=300", output="wide")
+    assert "token 299, which the tokenizer lacks" in caplog.text
     assert evaluate("wide", "ids.bin").target_tokens == 298
     assert len(train("data.train=ids.bin", "model={pretrained: wide}")) == 2
     Path("ids.jsonl").write_text(json.dumps({"input_ids": [1, 300, 2]}))

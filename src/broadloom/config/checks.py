@@ -14,6 +14,9 @@ def contradictions(config: Config) -> Iterator[ConfigError]:
     model, training, optimizer = config.model, config.training, config.optimizer
     if not model.pretrained and not model.architecture:
         yield ConfigError("model", "give model.pretrained, or model.architecture to start from scratch.")
+    for key in ("targets", "layers"):
+        if model.lora and getattr(model.lora, key) == ():
+            yield ConfigError(f"model.lora.{key}", "is empty, so nothing gets an adapter. Leave it out for all.")
     if training.steps is None and training.epochs is None:
         yield ConfigError("training", "give the length of the run, as training.steps or training.epochs.")
     if training.steps is not None and training.epochs is not None:

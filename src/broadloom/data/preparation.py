@@ -1,5 +1,6 @@
 """From a config to the rows of a run."""
 
+import logging
 import math
 from dataclasses import dataclass
 from fractions import Fraction
@@ -15,6 +16,8 @@ from broadloom.data.rows import RowSet
 from broadloom.data.sources import PreparedSource, prepare_source
 from broadloom.errors import BroadloomError, ConfigError
 from broadloom.text import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 HELD_OUT = "held_out"
 
@@ -62,7 +65,14 @@ def prepare_data(config: Config, tokenizer: Tokenizer, progress: Progress | None
     weighted = any(source.weight for source in data.train)
     weights = [source.weight or 1 for source in data.train] if weighted else [layout.length for layout in layouts]
     train = Shuffled(layouts, data.sequence_length, weights, config.seed, _run_length(config, once.length))
-    return PreparedData(train, once, validation, train_sources, validation_sources)
+    prepared = PreparedData(train, once, validation, train_sources, validation_sources)
+    if tokenizer.vocab_size <= prepared.largest_token < loader.vocab_size:
+        logger.warning(
+            f"The data has token {prepared.largest_token}, which the tokenizer lacks. Its end token, id "
+            f"{tokenizer.end_token}, still ends generation and the documents of a .bin file with no index. "
+            "Set model.tokenizer to the one that made the data."
+        )
+    return prepared
 
 
 def evaluation_rows(
