@@ -84,7 +84,7 @@ class _Adapted(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
         (x,) = ctx.saved_tensors
         x_gradient = gradient @ ctx.weight.data
         for adapter, (inner, scale) in zip(ctx.adapters, ctx.inner, strict=True):

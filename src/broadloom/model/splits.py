@@ -51,7 +51,7 @@ class _Move(torch.autograd.Function):
         return forward(x, group)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         return ctx.move_back(gradient, ctx.group), None, None, None
 
 

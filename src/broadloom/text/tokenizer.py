@@ -39,7 +39,7 @@ class Tokenizer:
         self._listed_stops = self._generation_ids("eos_token_id")
         self.end_token = self._find_end_token()
         self.stop_tokens = tuple(dict.fromkeys([self.end_token, *self._listed_stops]))
-        self._roles = files.roles | {"eos_token": self._backend.id_to_token(self.end_token)}
+        self._roles = files.roles | {"eos_token": str(self._backend.id_to_token(self.end_token))}
         self.start_tokens, self.closing_tokens = self._find_frame()
 
     def __reduce__(self) -> tuple[type["Tokenizer"], tuple[TokenizerFiles]]:
