@@ -131,6 +131,47 @@ class Recomputed(Net):
         return x
 
 
+class RecomputedPastItsUse(Net):
+    """The loss needs only the first block, but recomputation runs them all."""
+
+    def body(self, x, order):
+        def region(x):
+            first = self.blocks[0](x)
+            return first, super(RecomputedPastItsUse, self).body(first, order[1:])
+
+        return checkpoint(region, x, use_reentrant=False)[0]
+
+
+class Calling(Block):
+    def forward(self, x, other):
+        return checkpoint(lambda x: other(self.branch(x)), x, use_reentrant=False)
+
+
+class Nested(Net):
+    def __init__(self):
+        super().__init__()
+        self.blocks[0], self.blocks[3] = Calling(), Calling()
+
+    def body(self, x, order):
+        return self.blocks[3](self.blocks[1](self.blocks[0](x, self.blocks[2])), self.blocks[1])
+
+
+class Lending(Block):
+    def forward(self, x):
+        return {"stream": super().forward(x), "table": self.up.weight[:6]}
+
+
+class KeepsTables(Net):
+    """Each block returns a view of a weight, which is read when its slot has long been another's."""
+
+    def body(self, x, order):
+        tables = []
+        for index in order:
+            x, table = self.blocks[index](x).values()
+            tables.append(table)
+        return x * sum(tables)
+
+
 class WithSpare(Block):
     """Its spare layer is never used, and only rank 1 uses its expert."""
 
@@ -193,6 +234,9 @@ CASES = {loop.__name__: {"backward": loop} for loop in LOOPS} | {
     "checkpoint_each_block": {"build": partial(Recomputed, 1, False)},
     "checkpoint_three_blocks": {"build": partial(Recomputed, 3, False, tied=True)},
     "checkpoint_inside_blocks": {"build": partial(Net, RecomputedInside)},
+    "checkpoint_past_the_use": {"build": RecomputedPastItsUse},
+    "one_block_calls_another": {"build": Nested},
+    "weights_returned": {"build": partial(KeepsTables, Lending)},
     "reenter_each_block": {"build": partial(Recomputed, 1, True)},
     "reenter_three_blocks": {"build": partial(Recomputed, 3, True)},
     "reenter_inside_blocks": {"build": partial(Net, ReenteredInside)},

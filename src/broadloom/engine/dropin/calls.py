@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
+from torch.utils._pytree import tree_map_only
 
 
 def cast_floats(value: Any, dtype: torch.dtype) -> Any:
@@ -21,6 +22,17 @@ def cast_floats(value: Any, dtype: torch.dtype) -> Any:
     if all(new is old for new, old in zip(cast, items, strict=True)):
         return value  # the module may be meant to fill this very container
     return dict(zip(value, cast, strict=True)) if isinstance(value, dict) else type(value)(cast)
+
+
+def copy_out_of(slot: Tensor, output: Any) -> Any:
+    """Copy what a block returns of its own weights, because their slot will soon be another block's."""
+
+    def in_slot(tensor: Tensor) -> bool:
+        return tensor.layout == torch.strided and torch._C._is_alias_of(tensor, slot)
+
+    if not any(map(in_slot, _tensors_in(output))):
+        return output
+    return tree_map_only(Tensor, lambda tensor: tensor.clone() if in_slot(tensor) else tensor, output)
 
 
 def nodes_of(output: Any, newer_than: int) -> Iterator[Node]:

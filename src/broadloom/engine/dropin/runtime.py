@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from broadloom.engine.dropin.calls import calls_on_the_stack, cast_floats, nodes_of
+from broadloom.engine.dropin.calls import calls_on_the_stack, cast_floats, copy_out_of, nodes_of
 from broadloom.engine.dropin.changes import Changes
 from broadloom.engine.dropin.gathering import Gatherer
 from broadloom.engine.dropin.loans import Loan, RestingTable, swap_tables
@@ -57,6 +57,7 @@ class Runtime:
         self._tables = {module: RestingTable(module, unit, self._borrow) for unit in units for module in unit.modules}
         self._calls: list[_Call] = []
         self._for_the_pass: dict[Unit, list[Tensor]] = {}
+        self._nested: set[Unit] = set()  # blocks that another block has called, whose slot may be the caller's
         self._last: Unit = units[0]  # that the forward pass has begun
         self._last_block: Unit | None = None
         self._returning: _Call | None = None  # the block whose backward pass is running
@@ -147,12 +148,17 @@ class Runtime:
         return ((cast_floats(args[0], dtype), *args[1:]), kwargs) if args and unit is not None else None
 
     @torch.compiler.disable
-    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
         call = self._calls[-1]
         if call.loan is not None:
+            output = copy_out_of(self.gatherer.seats[call.loan.unit].slot.memory, output)
             for node in nodes_of(output, newer_than=call.loan.first_node):
                 node.register_prehook(partial(self._return_to, call))
         self._pop()
+        # Recomputing other blocks may have taken the slot, and what checkpointing saves is not checked for changes.
+        if call.loan is not None and self._returning is not None and self._returning.unit is not None:
+            self.gatherer.wait(self._returning.unit)
+        return output
 
     def _push(self, module: nn.Module | None) -> None:
         if module is self.model and not _autograd_is_running():
@@ -192,7 +198,8 @@ class Runtime:
         call, running = self._calls[-1], [call.unit for call in self._calls if call.unit is not None]
         if unit in running:
             return
-        if running:  # one block calls another, and they may share a slot
+        if running or unit in self._nested:
+            self._nested.add(unit)
             self._lend_for_the_pass(unit)
             return
         self._learn_order(unit)
