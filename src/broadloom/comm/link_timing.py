@@ -1,5 +1,6 @@
 """One link that all collectives share. It carries a transfer at a time, and makes the device wait for it."""
 
+import math
 import time
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,8 +27,8 @@ class Link:
     """A transfer takes `latency + bytes / bandwidth`. With `delayed` off it is counted, and takes no time."""
 
     def __init__(self, gigabytes_per_second: float, latency: float) -> None:
-        if not gigabytes_per_second > 0:
-            raise BroadloomError(f"A link can't carry {gigabytes_per_second} GB/s. Give a speed above zero.")
+        if not 0 < gigabytes_per_second < math.inf:
+            raise BroadloomError(f"A link can't carry {gigabytes_per_second} GB/s. Give a finite speed above zero.")
         self.gigabytes_per_second = gigabytes_per_second
         self.latency = latency
         self.delayed = True

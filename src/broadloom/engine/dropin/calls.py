@@ -28,7 +28,7 @@ def copy_out_of(slot: Tensor, output: Any) -> Any:
     """Copy what a block returns of its own weights, because their slot will soon be another block's."""
 
     def in_slot(tensor: Tensor) -> bool:
-        return tensor.layout == torch.strided and torch._C._is_alias_of(tensor, slot)
+        return tensor.layout == torch.strided and torch._C._is_alias_of(tensor, slot)  # type: ignore[attr-defined]
 
     if not any(map(in_slot, _tensors_in(output))):
         return output
