@@ -93,6 +93,16 @@ def test_compiles_as_one_graph(case):
     torch.testing.assert_close(with_gradients(compiled, *case.inputs()), with_gradients(case.masked, *case.inputs()))
 
 
+def test_one_compiled_graph_serves_any_documents():
+    torch.compiler.reset()
+    compiled = torch.compile(attention, fullgraph=True, dynamic=True, backend="aot_eager")
+    for stance, lengths in (("default", (70, 0, 9, 1, 1)), ("fail_on_recompile", (5, 50, 41, 3))):
+        case = Case(STRIPES, lengths)
+        q, k, v, _ = (tensor.contiguous() for tensor in case.inputs())
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(compiled(q, k, v, STRIPES, cu_seqlens=case.bounds()), case.masked(q, k, v))
+
+
 def test_the_cpu_takes_the_torch_backend():
     assert attention_backend(torch.empty(1, 256, 2, 64, dtype=torch.bfloat16)) == "torch"
 

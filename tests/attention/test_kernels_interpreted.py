@@ -65,6 +65,23 @@ def test_queries_after_cached_keys(pattern, queries):
     torch.testing.assert_close(launch.forward(*arguments), blockwise.forward(*arguments))
 
 
+@pytest.mark.parametrize("case", [case for case in seeded_cases(40, seed=4) if isinstance(case.pattern, LocalStride)])
+def test_work_lists_have_room_for_every_tile(case):
+    """Their length is fixed without a look at the documents, so these are as wasteful as documents can be."""
+    pattern = case.pattern
+    lengths = [pattern.local_blocks * pattern.block + 1] * 30 + [129, 0, 1, 257, 641]
+    bounds = torch.tensor([0, *lengths]).cumsum(0)
+    documents = work.documents_of(torch.empty(1, sum(lengths), 1, 16), bounds)
+    assert documents.query_tiles(16, 0)[:, 2].count_nonzero() == sum(-(-length // 16) for length in lengths)
+    listed = {(row[1], row[4], row[5]) for row in documents.remote_tiles(pattern, 64, 128)[0].tolist() if row[2]}
+    for start, length in zip(bounds.tolist(), lengths, strict=False):
+        left_window = torch.arange(max(-(-length // pattern.block) - pattern.local_blocks, 0))
+        remote_keys = int(replace(pattern, dense_heads=0).keeps_forever(0, left_window, 1).sum()) * pattern.block
+        assert {
+            (start, first, part) for first in range(0, remote_keys, 64) for part in range(-(-length // 128))
+        } <= listed
+
+
 def test_work_lists_are_shared_until_the_bounds_change():
     k, bounds = torch.empty(1, 100, 1, 16), torch.tensor([0, 30, 100], dtype=torch.int32)
     tiles = work.documents_of(k, bounds).key_tiles(64)

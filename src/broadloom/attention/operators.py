@@ -15,9 +15,12 @@ from broadloom.attention.mask import Mask
 
 _OPTIONS = "Tensor? cu_seqlens, Tensor? blocks, SymInt[] mask, float scale, bool kernels"
 _library = torch.library.Library("broadloom", "FRAGMENT")
-_library.define(f"attention(Tensor q, Tensor k, Tensor v, {_OPTIONS}) -> (Tensor, Tensor)")
+# The cached work lists outlive a call, which the compiler's pool of CUDA graph memory doesn't allow.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+_library.define(f"attention(Tensor q, Tensor k, Tensor v, {_OPTIONS}) -> (Tensor, Tensor)", tags=_TAGS)
 _library.define(
-    f"attention_backward(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, {_OPTIONS}) -> Tensor"
+    f"attention_backward(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, {_OPTIONS}) -> Tensor",
+    tags=_TAGS,
 )
 
 

@@ -5,6 +5,7 @@ documents, and is padded with rows of length 0. All layers of a step share the l
 """
 
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from functools import lru_cache, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -40,6 +41,19 @@ def _kept(
     return cached
 
 
+@dataclass(frozen=True)
+class Repeats:
+    """Each document's row, repeated so many times, and then the padding."""
+
+    rows: Tensor
+    lengths: Tensor  # a column of the rows
+    document: Tensor
+    index: Tensor  # among the document's repeats
+
+    def heaviest_first(self, columns: list[Tensor], weight: Tensor) -> Tensor:
+        return torch.column_stack([self.rows, *columns]).int()[weight.argsort(descending=True, stable=True)]
+
+
 class Documents:
     """The documents of a call. A row of a work list starts with the first four fields of `Work`."""
 
@@ -55,43 +69,42 @@ class Documents:
     def query_tiles(self, size: int, cached: int) -> Tensor:
         """Rows that end in a tile's first position. Tiles wholly within the first `cached` tokens are left out."""
         skipped = cached // size
-        rows, index = self._expand(cdiv(self.lengths, size) - skipped, self._most_tiles(size, skipped))
-        first = (index + skipped) * size
-        return _heaviest_first(rows, [first], weight=first)
+        tiles = self._repeat(cdiv(self.lengths, size) - skipped, self._most_tiles(size, skipped))
+        first = (tiles.index + skipped) * size
+        return tiles.heaviest_first([first], weight=first)
 
     @_kept
     def key_tiles(self, size: int) -> Tensor:
-        rows, index = self._expand(cdiv(self.lengths, size), self._most_tiles(size, 0))
-        return _heaviest_first(rows, [index * size], weight=rows[:, 2] - index * size)
+        tiles = self._repeat(cdiv(self.lengths, size), self._most_tiles(size, 0))
+        return tiles.heaviest_first([tiles.index * size], weight=tiles.lengths - tiles.index * size)
 
     @_kept
     def remote_tiles(self, pattern: LocalStride, size: int, segment: int) -> tuple[Tensor, Tensor]:
         """A list with a row for each tile of remote keys and each segment of queries, and one with a row a tile."""
         block, sinks, stride = pattern.block, min(pattern.sink_blocks, FAR.value), min(pattern.stride, FAR.value)
-        reach = min(pattern.local_blocks * block, FAR.value)
+        reach, most_segments = min(pattern.local_blocks * block, FAR.value), cdiv(self.longest, segment)
         past = cdiv(self.lengths - reach, block).clamp(min=0)  # blocks that leave the local window
-        tiles = cdiv((past.clamp(max=sinks) + cdiv((past - sinks).clamp(min=0), stride)) * block, size)
-        segments = cdiv(self.lengths, segment)
+        counts = cdiv((past.clamp(max=sinks) + cdiv((past - sinks).clamp(min=0), stride)) * block, size)
+        segments = cdiv(self.lengths, segment).clamp(min=1)
+        first_sums = (counts * segments).cumsum(0) - counts * segments
 
         def most_tiles(longer_than: int) -> int:
             documents = min(len(self.rows), self.total // (longer_than + 1))
             keys = min(self.total // stride + documents * (sinks + 1) * block, self.total)
             return keys // size + documents if documents else 0
 
-        most = most_tiles(reach)
-        most_parts = most + most_tiles(max(reach, segment)) * (cdiv(self.longest, segment) - 1)
-        first_part = (tiles * segments).cumsum(0) - tiles * segments
+        tiles = self._repeat(counts, most_tiles(reach))
+        sums = first_sums[tiles.document] + tiles.index * segments[tiles.document]
+        by_tile = torch.column_stack([tiles.rows, tiles.index * size, torch.zeros_like(sums), sums]).int()
 
-        rows, index = self._expand(tiles, most, first_part, segments)
-        by_tile = torch.column_stack([rows[:, :4], index * size, index * 0, rows[:, 4] + index * rows[:, 5]])
-
-        rows, index = self._expand(tiles * segments, most_parts, first_part, segments.clamp(min=1))
-        first, part = index // rows[:, 5] * size, index % rows[:, 5]
+        most_parts = most_tiles(reach) + most_tiles(max(reach, segment)) * (most_segments - 1)
+        parts = self._repeat(counts * segments, most_parts)
+        first, part = parts.index // segments[parts.document] * size, parts.index % segments[parts.document]
         first_reader = (first - sinks * block).clamp(min=0) * stride  # of the earliest stripe
-        weight = torch.minimum(rows[:, 2], (part + 1) * segment) - torch.maximum(first_reader, part * segment)
+        queries = torch.minimum(parts.lengths, (part + 1) * segment) - torch.maximum(first_reader, part * segment)
         # Among equals, the tiles of one segment stay together: they read the same queries.
-        weight = weight * cdiv(self.longest, segment) - part
-        return _heaviest_first(rows[:, :4], [first, part, rows[:, 4] + index], weight), by_tile.int()
+        weight = queries * most_segments - part
+        return parts.heaviest_first([first, part, first_sums[parts.document] + parts.index], weight), by_tile
 
     @_kept
     def stripes(self, pattern: LocalStride, first_head: int, kv_heads: int, total_heads: int) -> Tensor:
@@ -100,9 +113,8 @@ class Documents:
         sinks, stride = min(pattern.sink_blocks, far), pattern.stride
         heads = torch.arange(first_head, first_head + kv_heads, device=self.rows.device)
         local_blocks = torch.where(heads >= total_heads - pattern.dense_heads, far, min(pattern.local_blocks, far))
-        first_stripe = (
-            sinks + -(heads * (pattern.step(total_heads) % stride) + (sinks + pattern.offset) % stride) % stride
-        )
+        phase = heads * (pattern.step(total_heads) % stride) + (sinks + pattern.offset) % stride
+        first_stripe = sinks + -phase % stride
         columns = [local_blocks, torch.full_like(heads, sinks), first_stripe, torch.full_like(heads, stride)]
         return torch.stack(columns, dim=1).clamp(max=far).int()
 
@@ -114,18 +126,12 @@ class Documents:
         documents = len(self.rows)
         return min(documents * (cdiv(self.longest, size) - skipped), self.total // size + documents)
 
-    def _expand(self, counts: Tensor, most: int, *columns: Tensor) -> tuple[Tensor, Tensor]:
-        """Repeats each document's row, with further columns, `counts` times. Also numbers the repeats."""
+    def _repeat(self, counts: Tensor, most: int) -> Repeats:
         ends, item = counts.cumsum(0), torch.arange(most, device=counts.device)
         document = torch.searchsorted(ends, item, right=True).clamp_(max=len(ends) - 1)
-        rows = torch.column_stack([self.rows, *columns, ends - counts])[document]
-        used = item < ends[-1]
-        rows[:, 2] *= used
-        return rows[:, :-1], (item - rows[:, -1]) * used
-
-
-def _heaviest_first(rows: Tensor, columns: list[Tensor], weight: Tensor) -> Tensor:
-    return torch.column_stack([rows, *columns]).int()[weight.argsort(descending=True, stable=True)]
+        rows, used = self.rows[document], item < ends[-1]
+        lengths = rows[:, 2].mul_(used)
+        return Repeats(rows, lengths, document, (item - (ends - counts)[document]) * used)
 
 
 def documents_of(k: Tensor, cu_seqlens: Tensor | None) -> Documents:
