@@ -139,7 +139,7 @@ class Formulas:
         load = cut.busiest if wave >= 2 * ranks else (cut.busiest + cut.lockstep) / 2
         stage = load * max(forward + backward, self._host) / loops
         # Deferred weight gradients fill over half of the bubble. A wave too small to fill the loop adds to it.
-        idle = (ranks - 1) + (loops - 1) * max(0, ranks - wave)
+        idle: float = (ranks - 1) + (loops - 1) * max(0, ranks - wave)
         idle *= waves if variant.schedule in ("breadth_first", "gpipe") else 1
         if self._job.parallel.defer_weight_gradients:
             idle *= 0.4 if min(self._count, variant.breadth or ranks) >= ranks else 0.67
