@@ -15,5 +15,5 @@ model:
     initializer_range: 0.04
 data: {train: runs/recall/data/256.jsonl, sequence_length: 256}
 training: {steps: 1000, recompute_layers: 0}
-optimizer: {weight_decay: 0.01, schedule: wsd, warmup_steps: 20}
+optimizer: {betas: [0.9, 0.99], weight_decay: 0.01, schedule: linear, warmup_steps: 10}
 checkpoint: {every: 100000, keep: 1}

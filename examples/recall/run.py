@@ -37,11 +37,11 @@ class Stage(NamedTuple):
 
 
 STAGES = [
-    Stage(256, 1000, 192, 2.5e-3, 50_000),
-    Stage(1024, 350, 96, 2e-3, 20_000),
-    Stage(4096, 300, 24, 1.5e-3, 8000),
-    Stage(16384, 150, 8, 1e-3, 1500),
-    Stage(32768, 150, 8, 6e-4, 1500),
+    Stage(256, 1400, 192, 2e-3, 80_000),
+    Stage(1024, 400, 96, 7e-4, 30_000),
+    Stage(4096, 200, 24, 3e-4, 6500),
+    Stage(16384, 50, 8, 1.2e-4, 600),
+    Stage(32768, 40, 8, 8e-5, 450),
 ]
 
 
@@ -57,15 +57,13 @@ def train_and_test(folder: Path, name: str, stages: list[Stage], settings: list[
     with (home / "log.txt").open("a", buffering=1) as log, contextlib.redirect_stderr(log):
         for stage in stages:
             run = home / str(stage.length)
-            schedule = [f"training.steps={stage.steps}", f"optimizer.decay_steps={max(1, stage.steps // 3)}"]
+            schedule = [f"training.steps={stage.steps}", f"optimizer.lr={stage.lr}"]
             rows = [
                 f"training.batch_size={stage.rows}",
                 f"training.micro_batch_size={min(stage.rows, 2**17 // stage.length)}",
             ]
             data = [f"data.train={stage.data(folder)}", f"data.sequence_length={stage.length}"]
-            broadloom.train(
-                CONFIG, [f"output={run}", f"optimizer.lr={stage.lr}", *schedule, *rows, *data, *start, *settings]
-            )
+            broadloom.train(CONFIG, [f"output={run}", *schedule, *rows, *data, *start, *settings])
             start = [f"model.pretrained={run}"]
         with (home / "recall.txt").open("w") as table, contextlib.redirect_stdout(table):
             lengths = ",".join(str(stage.length) for stage in stages[::-2])
