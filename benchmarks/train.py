@@ -24,10 +24,8 @@ def measure_floor(workload: Workload) -> Figures:
 def make_case(workload: Workload, kind: str, steps: int, overrides: list[str], profile: bool) -> Case:
     if kind == "floor":
         return Case(partial(measure_floor, workload))
-    if kind == "packed":
-        data, overrides = corpus.training_text(), [f"model.tokenizer={corpus.tokenizer()}", *overrides]
-    else:
-        data = corpus.full_rows(workload.sequence_length)
+    data = corpus.training_text() if kind == "packed" else corpus.full_rows(workload.sequence_length)
+    overrides = [f"model.tokenizer={corpus.tokenizer()}", *overrides]
     if kind == "transformers":
         return speed_case(train_transformers, workload_config(workload, data, steps, overrides))
     if kind == "fp8":

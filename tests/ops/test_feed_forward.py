@@ -4,12 +4,10 @@ import torch.nn.functional as F
 from broadloom.ops import Weight, gated_feed_forward
 
 
-@pytest.mark.parametrize(("hidden", "frozen"), [(24, True), (576, False), (2048, False)])
+@pytest.mark.parametrize(("hidden", "frozen"), [(24, True), (576, False)])
 def test_the_feed_forward_part_matches_torch(bench, hidden, frozen):
-    """The wide cases take the fused products, with a ragged last tile and a last group of tiles that is short."""
+    """The wide case takes the fused products, with a ragged last tile and a last group of tiles that is short."""
     tokens, width = (7, 40) if hidden == 24 else (11_403, 1536) if bench.device == "cuda" else (515, 512)
-    if hidden == 2048 and bench.device == "cpu":
-        pytest.skip("only a GPU has another kernel at this width")
     up, down = bench.weight(2 * width, hidden, std=hidden**-0.5), bench.weight(hidden, width)
     if frozen:
         down = Weight(down.data)

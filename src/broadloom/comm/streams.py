@@ -14,8 +14,8 @@ class Lane:
     # Called on a stream before each piece of work. Tests put delays here, to expose a missing wait.
     disturb: ClassVar[Callable[[], None] | None] = None
 
-    def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+    def __init__(self, device: torch.device, urgent: bool = True) -> None:
+        self._stream = torch.cuda.Stream(device, priority=-1 if urgent else 0) if device.type == "cuda" else None
 
     def mark(self) -> Mark:
         """The point that the current stream has been given work up to."""

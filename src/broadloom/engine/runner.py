@@ -8,6 +8,7 @@ from torch import Tensor
 
 from broadloom.engine.passes import Backward, forward_keeping_activations, forward_keeping_input, head_gradient
 from broadloom.engine.sharding import Sharding
+from broadloom.engine.side_products import SideProducts
 from broadloom.engine.state import State
 from broadloom.engine.transfers import Transfer, Transfers
 from broadloom.model.batch import Batch
@@ -34,6 +35,7 @@ class Runner:
     ) -> None:
         self._units, self._modules, self._state, self._width = units, modules, state, width
         self.sharding, self._transfers = sharding, Transfers(state.world.pipeline)
+        self._side_products = SideProducts(state)
         self._saving = recomputing_activations() if recompute_activations else nullcontext()
         self._inputs: dict[Key, Residual | Transfer] = {}
         self._input_gradients: dict[Key, Tensor | Transfer] = {}
@@ -101,7 +103,8 @@ class Runner:
             module.backward(gradient, batch)
         else:
             self.sharding.wait_for_weights(unit)
-            self._pass_back(key, self._backwards.pop(key)(gradient), schedule)
+            with self._side_products.during(gradient):
+                self._pass_back(key, self._backwards.pop(key)(gradient), schedule)
         self._state.backlog.products = None
 
     def _pass_back(self, key: Key, gradient: Tensor, schedule: Schedule) -> None:

@@ -14,12 +14,15 @@ class Backlog:
     """While `products` is a list, weight-gradient products wait in it instead of running."""
 
     products: list[Callable[[], None]] | None = None
+    start: Callable[[Callable[[], None]], None] | None = None  # if set, starts the others on a side stream
 
     def submit(self, product: Callable[[], None]) -> None:
-        if self.products is None:
-            product()
-        else:
+        if self.products is not None:
             self.products.append(product)
+        elif self.start is not None:
+            self.start(product)
+        else:
+            product()
 
 
 @dataclass(eq=False)

@@ -11,14 +11,12 @@ from broadloom.ops.kernels.launch import is_hopper_bf16, multiprocessors
 
 ROWS, COLUMNS, STEP = tl.constexpr(128), tl.constexpr(256), tl.constexpr(64)
 HALF = tl.constexpr(COLUMNS // 2)
-DEEPEST_FORWARD = 2048  # on an H100, cuBLAS and a pass of SwiGLU are as fast at 4096
-SHALLOWEST_OVERLAPPED = 2048  # on an H100 it is 7% faster there and 8% at 4096, but 20% slower at 576
-HAS_KNOWN_GLUON = triton.__version__.startswith(("3.6.", "3.7."))  # its interface is still changing
+DEEPEST = 4096  # the gain shrinks as the sum gets longer, and on an H100 it is 1% of a step here
 
 
 def product_then_swiglu(x: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
     (tokens, depth), width = x.shape, len(up) // 2
-    if not _pays(x, width) or depth > DEEPEST_FORWARD:
+    if not _pays(x, width):
         gate_up = x @ up.T
         return gate_up, swiglu_forward(gate_up)
     gate_up, result = x.new_empty((tokens, 2 * width)), x.new_empty((tokens, width))
@@ -32,10 +30,6 @@ def product_then_swiglu(x: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
 def product_then_swiglu_backward(gradient: Tensor, down: Tensor, gate_up: Tensor) -> None:
     if not _pays(gradient, down.shape[1]):
         return swiglu_backward(gate_up, gradient @ down)
-    if len(down) >= SHALLOWEST_OVERLAPPED and down.is_cuda and HAS_KNOWN_GLUON:
-        from broadloom.ops.kernels import overlapped
-
-        return overlapped.product_then_swiglu_backward(gradient, down, gate_up)
     _product_then_swiglu_backward[(multiprocessors(down.device),)](
         _tiled(gradient.contiguous(), ROWS, STEP), _tiled(down, STEP, COLUMNS), gate_up,
         len(gradient), down.shape[1], len(down), num_warps=8, num_stages=4,
@@ -47,7 +41,7 @@ def _pays(x: Tensor, width: int) -> bool:
     """Whole tiles along the width, and enough of them to fill the device."""
     whole = width % COLUMNS.value == 0 and x.shape[1] % STEP.value == 0
     enough = len(x) * width >= 4 * multiprocessors(x.device) * ROWS.value * COLUMNS.value
-    return whole and enough and is_hopper_bf16(x.device, x.dtype)
+    return whole and enough and x.shape[1] <= DEEPEST and is_hopper_bf16(x.device, x.dtype)
 
 
 def _tiled(tensor: Tensor, *block: int) -> TensorDescriptor:
@@ -55,7 +49,7 @@ def _tiled(tensor: Tensor, *block: int) -> TensorDescriptor:
 
 
 @triton.jit
-def tile_place(tile, down, across, GROUP: tl.constexpr):
+def _tile_place(tile, down, across, GROUP: tl.constexpr):
     """Tiles go down a group of rows before they go across, so that those in flight share their operands in L2."""
     first = tile // (GROUP * across) * GROUP
     within = tile - first * across
@@ -75,13 +69,13 @@ def _product_then_swiglu(x, up, gate_up, result, tokens, WIDTH: tl.constexpr, DE
     # The epilogue counts tiles for itself, which lets the next tile's loads start during it.
     finished = tl.program_id(0) - tl.num_programs(0)
     for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
-        row, column = tile_place(tile, down, across, 16)
+        row, column = _tile_place(tile, down, across, 16)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for step in range(tl.cdiv(DEPTH, STEP)):
             weights = up.load([0, column * HALF, step * STEP]).reshape(COLUMNS, STEP)
             total = tl.dot(x.load([row * ROWS, step * STEP]), weights.T, total)
         finished += tl.num_programs(0)
-        row, column = tile_place(finished, down, across, 16)
+        row, column = _tile_place(finished, down, across, 16)
         gate, linear = _halves(total.to(x.dtype))
         gate_up.store([row * ROWS, column * HALF], gate)
         gate_up.store([row * ROWS, WIDTH + column * HALF], linear)
@@ -102,13 +96,13 @@ def _product_then_swiglu_backward(gradient, weights, gate_up, tokens, WIDTH: tl.
     down, across = tl.cdiv(tokens, ROWS), tl.cdiv(WIDTH, COLUMNS)
     finished = tl.program_id(0) - tl.num_programs(0)
     for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
-        row, column = tile_place(tile, down, across, 8)
+        row, column = _tile_place(tile, down, across, 8)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for step in range(tl.cdiv(DEPTH, STEP)):
             left = gradient.load([row * ROWS, step * STEP])
             total = tl.dot(left, weights.load([step * STEP, column * COLUMNS]), total)
         finished += tl.num_programs(0)
-        row, column = tile_place(finished, down, across, 8)
+        row, column = _tile_place(finished, down, across, 8)
         corner, token = gate_up + row.to(tl.int64) * ROWS * 2 * WIDTH + column * COLUMNS, tl.arange(0, ROWS)[:, None]
         last = tokens - 1 - row * ROWS  # rows past it read it again, as masked loads would spill registers
         gates, inside = corner + (tl.minimum(token, last) * 2 * WIDTH + tl.arange(0, HALF)[None, :]), token <= last

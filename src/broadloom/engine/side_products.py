@@ -1,0 +1,36 @@
+"""Runs a block's weight-gradient products on a side stream, where they fill the ends of the other kernels."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from broadloom.comm.streams import Lane
+from broadloom.engine.state import State
+
+# Of a block's input. From here an H100's step is 1% shorter; with much less, the host is what a step waits for.
+LEAST_ELEMENTS = 2**25
+
+
+class SideProducts:
+    def __init__(self, state: State) -> None:
+        self._backlog, self._lane = state.backlog, Lane(state.world.device, urgent=False)
+        # Holding a product holds its operands, so that the main stream can't reuse their memory while it runs.
+        self._running: list[Callable[[], None]] = []
+
+    @contextmanager
+    def during(self, gradient: Tensor) -> Iterator[None]:
+        """Around a backward pass that starts from `gradient`. The main stream waits for its products at the end."""
+        self._backlog.start = self._start if gradient.is_cuda and gradient.numel() >= LEAST_ELEMENTS else None
+        try:
+            yield
+        finally:
+            self._backlog.start = None
+            if self._running:
+                self._lane.join()
+                self._running.clear()
+
+    def _start(self, product: Callable[[], None]) -> None:
+        self._running.append(product)
+        with self._lane.after(self._lane.mark()):
+            product()
