@@ -12,8 +12,8 @@ def test_llama_1b_has_its_known_flops():
     assert step_flops(LLAMA_1B, declare_units(LLAMA_1B), [4096] * 3) / (3 * 4096) == pytest.approx(8.22e9, rel=1e-3)
 
 
-@pytest.mark.parametrize("lora", [None, LoraConfig(rank=4)])
-def test_products_are_counted_as_torch_counts_them_in_transformers(lora):
+@pytest.mark.parametrize(("lora", "headless"), [(None, 0), (None, 5), (LoraConfig(rank=4), 0)])
+def test_products_are_counted_as_torch_counts_them_in_transformers(lora, headless):
     import peft
     import transformers
 
@@ -24,10 +24,10 @@ def test_products_are_counted_as_torch_counts_them_in_transformers(lora):
         model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear"))
         model.enable_input_require_grads()
     with FlopCounterMode(display=False) as counter:
-        model(torch.zeros(1, 16, dtype=torch.long)).logits.sum().backward()
+        model(torch.zeros(1, 16, dtype=torch.long), logits_to_keep=16 - headless).logits.sum().backward()
     products = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
     attention = 12 * TINY.head_dim * TINY.heads * TINY.layers * 16**2 / 2
-    assert step_flops(TINY, declare_units(TINY, lora), [16]) == products + attention
+    assert step_flops(TINY, declare_units(TINY, lora), [16], headless) == products + attention
 
 
 @pytest.mark.parametrize(

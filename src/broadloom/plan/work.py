@@ -11,11 +11,15 @@ from broadloom.plan.attention_work import attended_pairs
 from broadloom.plan.parameters import Unit, block_products
 
 
-def step_flops(architecture: Architecture, units: tuple[Unit, ...], lengths: ArrayLike) -> float:
-    """The FLOPs that training on documents of these lengths needs. Recomputation and frozen gradients don't count."""
-    first = first_trained(units)
-    per_token = sum(
-        2 * parameter.size * (1 + (unit.index >= first) + (not parameter.frozen))
+def step_flops(architecture: Architecture, units: tuple[Unit, ...], lengths: ArrayLike, headless: int = 0) -> float:
+    """The FLOPs that training on documents of these lengths needs, if `headless` of their tokens skip the head.
+
+    Recomputation and frozen gradients don't count.
+    """
+    first, tokens = first_trained(units), int(np.sum(lengths))
+    passing = {"block": tokens, "head": tokens - headless}
+    products = sum(
+        2 * parameter.size * passing[unit.kind] * (1 + (unit.index >= first) + (not parameter.frozen))
         for unit in units[1:]
         for parameter in units[unit.owner].parameters
         if len(parameter.shape) > 1
@@ -23,7 +27,7 @@ def step_flops(architecture: Architecture, units: tuple[Unit, ...], lengths: Arr
     pairs = 3 * attended_pairs(architecture, lengths)
     if first > 1:
         pairs -= 2 * attended_pairs(replace(architecture, layers=first - 1), lengths)
-    return float(per_token * int(np.sum(lengths)) + 4 * architecture.head_dim * pairs)
+    return float(products + 4 * architecture.head_dim * pairs)
 
 
 def forward_flops(architecture: Architecture, sequence_length: int) -> tuple[float, ...]:

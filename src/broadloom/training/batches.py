@@ -100,8 +100,10 @@ class Feeder:
             is_target, starts = rows.labels.ravel() != IGNORED, np.flatnonzero(rows.positions.ravel() == 0)
             lengths = np.diff(starts, append=len(is_target))[np.logical_or.reduceat(is_target, starts)]
             pairs = 0 if rows.sequences is None else int(_opens_pair(rows.sequences, rows.positions).sum())
-            flops = step_flops(self._engine.architecture, self._engine.units, lengths)
-            counts = counts.new_tensor([int(is_target.sum()), pairs, int(lengths.sum()), flops])
+            targets, tokens = int(is_target.sum()), int(lengths.sum())
+            headless = tokens - targets if targets < _SPARSE_TARGETS * len(is_target) else 0
+            flops = step_flops(self._engine.architecture, self._engine.units, lengths, headless)
+            counts = counts.new_tensor([targets, pairs, tokens, flops])
         targets, pairs, tokens, flops = world.host.sum(counts).tolist()
         return Counts(int(targets), int(pairs), int(tokens), flops)
 
