@@ -2,14 +2,16 @@
 
 broadloom   `LocalStride`, or packed dense rows
 table       the same mask as a `BlockPattern`
-flex        FlexAttention, autotuned, on the same mask; it takes most of a minute to compile
+flex        FlexAttention, autotuned, on the same mask
 flash       dense FlashAttention-2, through SDPA or `varlen_attn`
 cudnn       dense cuDNN; it takes packed rows as a batch
 """
 
 import argparse
+import importlib
 import inspect
 import statistics
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -105,6 +107,10 @@ def _causal(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
 
 @cache
 def _compiled_flex() -> Callable[..., Tensor]:
+    """Left alone, it would tune on a mask of every block, which is slow and unlike these."""
+    lowering = importlib.import_module("torch._inductor.kernel.flex.flex_attention")
+    every_block = lowering.create_num_blocks_fake_generator
+    lowering.create_num_blocks_fake_generator = lambda indices: lambda x: every_block(indices)(x).clamp(max=32)
     return torch.compile(flex_attention, mode="max-autotune-no-cudagraphs", dynamic=False)
 
 
@@ -146,9 +152,15 @@ def milliseconds(system: str, shape: Shape, budget: float) -> float:
     return timed(int(budget / once) + 1) if once < budget else once
 
 
-def shapes_for(system: str, shapes: list[Shape]) -> list[Shape]:
-    """FlexAttention compiles anew for each shape, which takes minutes at 128k tokens."""
-    return [shape for shape in shapes if shape.tokens == 32_768 or system not in ("flex", "table")]
+def processes(system: str, shapes: list[Shape]) -> dict[str, list[Shape]]:
+    """FlexAttention compiles for each length, so it gets one. Ours compile for each group size, all at once."""
+    parts = defaultdict(list)
+    for shape in shapes:
+        if system == "broadloom":
+            parts[f"{system}, groups of {shape.heads // shape.kv_heads}"].append(shape)
+        elif shape.tokens == 32_768 or system not in ("flex", "table"):
+            parts[system].append(shape)
+    return parts
 
 
 def warm_up(system: str, shapes: list[Shape]) -> None:
@@ -184,13 +196,13 @@ def main() -> None:
     parser.add_argument("--output", type=Path, help="add the figures to this JSON file")
     given = parser.parse_args()
     shapes = [shape for name in given.shapes for shape in SHAPES[name]]
-    cases = {
-        system: Case(partial(measure, system, chosen), partial(warm_up, system, chosen))
-        for system in given.cases
-        if (chosen := shapes_for(system, shapes))
-    }
+    parts = {name: (system, part) for system in given.cases for name, part in processes(system, shapes).items()}
+    cases = {name: Case(partial(measure, *part), partial(warm_up, *part)) for name, part in parts.items()}
     results = run_cases(cases, given.output)
-    print_table(shapes, results)
+    by_system = defaultdict(dict)
+    for name, figures in results.items():
+        by_system[parts[name][0]] |= figures
+    print_table(shapes, by_system)
     raise SystemExit(len(results) < len(cases))
 
 

@@ -19,8 +19,8 @@ from broadloom.data import IGNORED
 LENGTH, WINDOW, SEEDS = 2048, 128, (0, 1)
 ARCHITECTURE = {
     "model_type": "qwen3",
-    "hidden_size": 384,
-    "intermediate_size": 1024,
+    "hidden_size": 256,
+    "intermediate_size": 768,
     "num_hidden_layers": 4,
     "num_attention_heads": 8,
     "num_key_value_heads": 8,
@@ -36,20 +36,28 @@ MASKS = {
 }
 
 
-def long_documents(text: str, unscored: int) -> str:
-    """The files' stretches of a whole row's length, whose first `unscored` tokens are no targets."""
+def long_documents() -> str:
+    """A folder of the files' stretches of a whole row's length.
 
-    def write(path: Path) -> None:
+    A held-out file gives only its first stretch, so that no long file rules the score, and only tokens past the window
+    are targets in it.
+    """
+
+    def write(folder: Path) -> None:
         bpe = Tokenizer.from_file(f"{corpus.tokenizer()}/tokenizer.json")
-        files = [json.loads(line)["text"] for line in Path(text).read_text().splitlines()]
-        with path.open("w") as lines:
-            for tokens in (encoded.ids for encoded in bpe.encode_batch_fast(files)):
-                for stop in range(LENGTH, len(tokens) + 1, LENGTH):
-                    ids = tokens[stop - LENGTH : stop]
-                    labels = {"labels": [IGNORED] * unscored + ids[unscored:]} if unscored else {}
-                    print(json.dumps({"input_ids": ids, **labels}), file=lines)
+        texts = [json.loads(line)["text"] for line in Path(corpus.training_text()).read_text().splitlines()]
+        files = [encoded.ids for encoded in bpe.encode_batch_fast(texts) if len(encoded) >= LENGTH]
+        folder.mkdir(exist_ok=True)
+        with (folder / "train.jsonl").open("w") as train, (folder / "validation.jsonl").open("w") as validation:
+            for index, ids in enumerate(files):
+                if index % 10 == 0:
+                    labels = [IGNORED] * (WINDOW + 1) + ids[WINDOW + 1 : LENGTH]
+                    print(json.dumps({"input_ids": ids[:LENGTH], "labels": labels}), file=validation)
+                else:
+                    for stop in range(LENGTH, len(ids) + 1, LENGTH):
+                        print(json.dumps({"input_ids": ids[stop - LENGTH : stop]}), file=train)
 
-    return corpus.made_once(f"long-{LENGTH}-{unscored}-{Path(text).name}", write)
+    return corpus.made_once(f"long-documents-{LENGTH}-{WINDOW}", write)
 
 
 def run_config(steps: int, overrides: list[str]) -> Config:
@@ -57,12 +65,12 @@ def run_config(steps: int, overrides: list[str]) -> Config:
         "output": "unused",
         "model": {"architecture": ARCHITECTURE, "tokenizer": corpus.tokenizer()},
         "data": {
-            "train": long_documents(corpus.training_text(), unscored=0),
-            "validation": long_documents(corpus.validation_text(), unscored=WINDOW + 1),
+            "train": f"{long_documents()}/train.jsonl",
+            "validation": f"{long_documents()}/validation.jsonl",
             "sequence_length": LENGTH,
         },
-        "training": {"steps": steps, "batch_size": 8, "micro_batch_size": 8, "recompute_layers": 0},
-        "optimizer": {"lr": 2e-3, "warmup_steps": steps // 15},
+        "training": {"steps": steps, "batch_size": 6, "micro_batch_size": 6, "recompute_layers": 0},
+        "optimizer": {"lr": 2.5e-3, "warmup_steps": steps // 24, "schedule": "wsd", "decay_steps": -(-steps // 2)},
         "checkpoint": {"enabled": False},
     }
     config = load_config(settings, overrides)
@@ -80,7 +88,7 @@ def print_table(losses: dict[str, list[float]]) -> None:
 
 
 def main() -> None:
-    given = argument_parser(__doc__, list(MASKS), default=list(MASKS), steps=1200).parse_args()
+    given = argument_parser(__doc__, list(MASKS), default=list(MASKS), steps=2400).parse_args()
     cases = {
         f"{mask} seed {seed}": Case(
             partial(train_broadloom, run_config(given.steps, [f"seed={seed}", *MASKS[mask], *given.set]))

@@ -44,8 +44,8 @@ def overwrites_operand(sass):
 
 def compile_only(self, *arguments, warmup, _run=JITFunction.run, **options):
     kernel = _run(self, *arguments, warmup=True, **options)
-    miscompiled = kernel.name.startswith("hopper") and overwrites_operand(kernel.asm["sass"])
-    print(json.dumps({"shared": kernel.metadata.shared, "tma": ".tensor." in kernel.asm["ptx"], "wrong": miscompiled}))
+    sass = kernel.asm["sass"]
+    print(json.dumps({"shared": kernel.metadata.shared, "tma": "UTMALDG" in sass, "wrong": overwrites_operand(sass)}))
 
 
 triton.runtime.driver.set_active(Driver())

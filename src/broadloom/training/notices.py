@@ -49,7 +49,7 @@ def _path(setup: Setup, device: torch.device) -> str:
     a = setup.architecture
     kinds = {(pattern_of(a, layer), a.window_of(layer)) for layer in range(a.layers)}
     q = torch.empty((), dtype=DTYPES[setup.precision], device=device)
-    q = q.expand(1, setup.config.data.sequence_length, a.heads, a.head_dim)
+    q = q.expand(setup.micro_batch_size, setup.config.data.sequence_length, a.heads, a.head_dim)
 
     def backends(q: torch.Tensor, bounds: torch.Tensor | None) -> str:
         names = {attention_backend(q, pattern, cu_seqlens=bounds, window=window) for pattern, window in kinds}
