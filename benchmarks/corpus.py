@@ -1,5 +1,6 @@
 """Data for the benchmarks, made without a network. Its real text is the source of Python's library and torch."""
 
+import fcntl
 import functools
 import importlib.util
 import itertools
@@ -22,11 +23,13 @@ LONGEST_FILE = 200_000  # characters; longer files are mostly generated tables
 def made_once(name: str, write: Callable[[Path], object]) -> str:
     """The path of a file or folder in the token cache, which `write` makes if it isn't there."""
     path = Cache(None).folder / "benchmarks" / name
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f"partial-{name}")
-        write(partial)
-        partial.rename(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.with_name(f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # several benchmarks may start at once
+        if not path.exists():
+            partial = path.with_name(f"partial-{name}")
+            write(partial)
+            partial.rename(path)
     return str(path)
 
 
