@@ -34,6 +34,7 @@ def measure(configs: list[Config]) -> Figures:
         figures[f"allocated_gib at {length}"] = run["allocated_gib"]
         gc.collect()
         torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
     return figures
 
 
