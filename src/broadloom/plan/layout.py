@@ -1,4 +1,4 @@
-"""Where each parameter lies: its share on a tensor rank, that share's place in a flat buffer, and the buffer's shards."""
+"""Where each parameter lies: its share on a tensor rank, its place in a flat buffer, and the buffer's shards."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
