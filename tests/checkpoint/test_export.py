@@ -127,6 +127,18 @@ def test_the_three_configs_agree_on_when_to_stop(tmp_path):
     assert model.config.eos_token_id == model.generation_config.eos_token_id == tokenizer.eos_token_id == 256
 
 
+def test_a_model_distilled_on_a_users_template_stops_at_its_end_of_turn(tmp_path, unbroken):
+    template = tmp_path / "template.jinja"
+    template.write_text(
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    settings = (f"distill.teacher={unbroken}", f"model.chat_template={template}", "training.steps=1")
+    folder = train(tmp_path / "run", *settings, objective="distill") / "model"
+    end = transformers.AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids("<|im_end|>")
+    assert end in load(folder).generation_config.eos_token_id
+
+
 def test_a_sparse_export_never_loads_as_dense(tmp_path):
     run = train(tmp_path / "run", "training.steps=1", "model.sparse_attention={block: 16, local_blocks: 1, stride: 2}")
     with pytest.raises(ValueError, match="broadloom_sparse"):

@@ -81,6 +81,8 @@ def test_each_validation_set_scores_as_eval_does():
     for name, score in scores.items():
         assert last[f"validation_loss/{name}"] == pytest.approx(score.loss, rel=1e-5)
         assert score.target_tokens == len(texts[name])
+    rounded = evaluate("run", "b.txt", sequence_length=32, precision="bf16")
+    assert 0 < abs(rounded.loss / scores["b.txt"].loss - 1) < 2**-7
     assert last["validation_loss"] == pytest.approx(sum(score.loss for score in scores.values()) / 2, rel=1e-5)
 
 

@@ -207,7 +207,10 @@ class Run:
         return Group.of(dist.new_group(dist.get_process_group_ranks(self._host.handle), timeout, "gloo"))
 
     def _describe_model(self, folder: Path) -> None:
-        architecture, chat = self._architecture, self._config.objective in ("sft", "dpo")
+        architecture = self._architecture
+        # Distillation takes text or chats, and a template of the user's own says that it was chats.
+        distils_chats = bool(self._config.distill and self._config.model.chat_template)
+        chat = self._config.objective in ("sft", "dpo") or distils_chats
         # Servers refuse a context beyond max_position_embeddings, so it must allow for the rows that were trained.
         longest = max(architecture.max_positions, self._config.data.sequence_length)
         config = config_json(replace(architecture, max_positions=longest)) | self._tokenizer.config_ids(chat)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from broadloom.cli.arguments import AsJson, ModelName, print_json
+from broadloom.cli.arguments import AsJson, ModelName, Precision, print_json
 
 
 class Scored(StrEnum):
@@ -19,12 +19,13 @@ def evaluate(
     data: Annotated[str, typer.Argument(metavar="DATA", help="A path, or a source such as {path: a, format: chat}.")],
     objective: Annotated[Scored, typer.Option(help="Score every token, or only the answers.")] = Scored.pretrain,
     sequence_length: Annotated[int | None, typer.Option(min=2, help="Tokens in a packed row.")] = None,
+    precision: Precision = None,
     as_json: AsJson = False,
 ) -> None:
     """Print a model's mean loss per target token."""
     from broadloom.training import evaluation
 
-    score = evaluation.evaluate(model, data, objective.value, sequence_length)
+    score = evaluation.evaluate(model, data, objective.value, sequence_length, precision.value if precision else None)
     # Past a loss of about 709 the perplexity doesn't fit a float, and JSON has no infinity or NaN.
     loss = score.loss if math.isfinite(score.loss) else None
     perplexity = math.exp(score.loss) if score.loss < 700 else None

@@ -48,7 +48,13 @@ def score_rows(engine: Engine, feeder: Feeder, task: Task, batch_size: int, limi
     return Score(dict(zip(objective.metrics, means, strict=True)), targets)
 
 
-def evaluate(model: str, data: str, objective: Objective = "pretrain", sequence_length: int | None = None) -> Score:
+def evaluate(
+    model: str,
+    data: str,
+    objective: Objective = "pretrain",
+    sequence_length: int | None = None,
+    precision: str | None = None,
+) -> Score:
     """The mean loss per target token of a hub name, a Hugging Face folder or a run folder."""
     tokenizer = load_tokenizer(ModelConfig(pretrained=model))
     architecture = resolve_architecture(ModelConfig(pretrained=model), None)
@@ -58,7 +64,8 @@ def evaluate(model: str, data: str, objective: Objective = "pretrain", sequence_
     with connect(None, parallel.timeout_minutes) as connection:
         world = World(connection.device, Grid())
         placement = place(architecture, units, parallel, world.grid, length, recompute_layers=0)
-        engine = Engine(architecture, units, placement, parallel, world, DTYPES[default_precision(world.device)])
+        dtype = DTYPES[precision or default_precision(world.device)]
+        engine = Engine(architecture, units, placement, parallel, world, dtype)
         engine.load(open_weights(model, architecture))
         rows_at_once = max(1, _TOKENS_AT_ONCE // length)
         return score_rows(engine, Feeder(engine, rows_at_once), Task(rows, NextToken()), rows_at_once)
