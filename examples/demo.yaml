@@ -15,6 +15,6 @@ data:
   train: "src/**/*.py"
   validation_share: 0.03
   sequence_length: 256
-training: {steps: 600, batch_size: 8, evaluate_every: 200, evaluate_rows: 64}
-optimizer: {lr: 4e-3, schedule: wsd, warmup_steps: 30, decay_steps: 200}
-checkpoint: {every: 200}
+training: {steps: 450, batch_size: 8, evaluate_every: 150, evaluate_rows: 64}
+optimizer: {lr: 4e-3, schedule: wsd, warmup_steps: 30, decay_steps: 150}
+checkpoint: {every: 150}
