@@ -7,7 +7,7 @@ STDLIB = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('s
 
 demo: .venv/installed
 	$(BIN)/broadloom train examples/demo.yaml "data.train=$(STDLIB)/*.py"
-	$(BIN)/broadloom generate runs/demo --prompt "    def __init__(self" --max-new-tokens 300 --temperature 0.6
+	$(BIN)/broadloom generate runs/demo --prompt "# Return the " --max-new-tokens 300 --temperature 0.8 --seed 1
 
 test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
