@@ -51,10 +51,14 @@ def write_safetensors(path: Path, planned: Sequence[Planned], values: Iterable[T
 
 
 def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     """Replace a small file in one step."""
     partial = path.with_name(f".{path.name}.partial")
     try:
-        _write(partial, [text.encode()])
+        _write(partial, [content])
         sync(partial)
         partial.replace(path)
     finally:

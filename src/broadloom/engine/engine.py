@@ -15,6 +15,7 @@ from broadloom.engine.runner import Runner, Score
 from broadloom.engine.sharding import Sharding
 from broadloom.engine.state import State
 from broadloom.model.batch import Batch
+from broadloom.model.precision import DTYPES
 from broadloom.model.rope import Rotary
 from broadloom.model.source import WeightSource
 from broadloom.model.splits import Splits
@@ -25,8 +26,6 @@ from broadloom.plan.actions import Placement, Schedule
 from broadloom.plan.layout import FlatLayout
 from broadloom.plan.parameters import Unit
 from broadloom.plan.schedule import build_schedule
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
 
 
 class Engine:

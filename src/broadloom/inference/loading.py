@@ -12,17 +12,16 @@ from broadloom.config.schema import ModelConfig
 from broadloom.errors import BroadloomError
 from broadloom.generation.generator import Generation, Generator
 from broadloom.generation.sampling import Sampling
+from broadloom.model.precision import DTYPES, default_precision
 from broadloom.model.standalone import Transformer
 from broadloom.text import Conversation, load_tokenizer
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 def load_generator(model: str | Path, device: str | None = None, precision: str | None = None) -> Generator:
     """Load a hub name, a Hugging Face folder or a run folder: by default in bf16 on a GPU, else in fp32 on the CPU."""
     place = _device(device)
-    precision = precision or ("bf16" if place.type == "cuda" else "fp32")
-    if precision not in DTYPES:
+    precision = precision or default_precision(place)
+    if precision not in ("fp32", "bf16"):
         raise BroadloomError(f"precision must be fp32 or bf16, not {precision!r}.")
     config = ModelConfig(pretrained=str(model))
     architecture, tokenizer = resolve_architecture(config, None), load_tokenizer(config)

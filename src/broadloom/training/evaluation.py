@@ -11,14 +11,14 @@ from broadloom.config.huggingface import resolve_architecture
 from broadloom.config.loading import load_source
 from broadloom.config.schema import ModelConfig, Objective, ParallelConfig
 from broadloom.data import evaluation_rows
-from broadloom.engine.engine import DTYPES, Engine
+from broadloom.engine.engine import Engine
+from broadloom.model.precision import DTYPES, default_precision
 from broadloom.plan.grid import Grid
 from broadloom.plan.parameters import declare_units
 from broadloom.plan.placement import place
 from broadloom.text import load_tokenizer
 from broadloom.training.batches import Feeder
 from broadloom.training.objectives import NextToken
-from broadloom.training.setup import default_precision
 from broadloom.training.task import Task, run_objective
 
 _TOKENS_AT_ONCE = 8192

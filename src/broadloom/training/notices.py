@@ -7,7 +7,7 @@ import torch
 from broadloom import ops
 from broadloom.attention import attention_backend
 from broadloom.config.schema import Config
-from broadloom.engine.engine import DTYPES
+from broadloom.model.precision import DTYPES
 from broadloom.model.transformer import pattern_of
 from broadloom.plan.parameters import parameters_of
 from broadloom.text import Tokenizer

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from broadloom.checkpoint.files import write_bytes
 from broadloom.data.rows import RowSet
 from broadloom.training.objectives import ReferencePass
 from broadloom.training.task import Task
@@ -57,12 +57,7 @@ def _read(path: Path) -> Tensor | None:
 
 def _write(path: Path, table: Tensor) -> None:
     path.parent.mkdir(exist_ok=True)
-    partial = path.with_suffix(".partial")
-    with partial.open("wb") as file:
-        file.write(save({"log_probabilities": table}, _metadata(table)))
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    write_bytes(path, save({"log_probabilities": table}, _metadata(table)))
 
 
 def _metadata(table: Tensor) -> dict[str, str]:

@@ -12,8 +12,9 @@ from broadloom.comm.connect import Connection
 from broadloom.comm.world import World, form_world
 from broadloom.config.architecture import Architecture
 from broadloom.config.schema import Config, Precision
-from broadloom.engine.engine import DTYPES, Engine
+from broadloom.engine.engine import Engine
 from broadloom.errors import BroadloomError, ConfigError
+from broadloom.model.precision import DTYPES, default_precision
 from broadloom.ops.float8 import MULTIPLE
 from broadloom.plan.choice import Choice, choose, out_of_memory_advice
 from broadloom.plan.feasibility import make_grid
@@ -84,10 +85,6 @@ def naming_what_fits(setup: Setup, device: torch.device) -> Iterator[None]:
         machine = device_name(device), memory_bytes(device)
         advice = out_of_memory_advice(setup.config, setup.architecture, setup.grid, *machine, setup.choice)
         raise BroadloomError(f"{str(error).partition(' Including')[0]}\n{advice}") from None
-
-
-def default_precision(device: torch.device) -> Precision:
-    return "bf16" if device.type == "cuda" else "fp32"
 
 
 def has_float8(device: torch.device) -> bool:
