@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from broadloom.checkpoint.adapter import write_adapter
-from broadloom.checkpoint.files import Planned, publish, sync, write_safetensors, write_text
+from broadloom.checkpoint.files import Planned, publish, write_safetensors, write_text
 from broadloom.checkpoint.reading import Checkpoint, require_checkpoint
 from broadloom.checkpoint.weights import MergedWeights
 from broadloom.config.hub import WEIGHTS, WEIGHTS_INDEX, is_inside
 from broadloom.config.huggingface import architecture_from, read_config
 from broadloom.config.jsonfile import json_text, read_json
+from broadloom.disk import sync
 from broadloom.errors import BroadloomError
 from broadloom.model.pretrained import PretrainedWeights
 from broadloom.model.source import WeightSource

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import struct
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,6 +11,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from broadloom.disk import sync
 
 _CHUNK = 1 << 24
 _DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
@@ -63,18 +64,6 @@ def write_bytes(path: Path, content: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def sync(path: Path) -> None:
-    """Wait until a file's content, or a folder's list of names, is on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if not path.is_dir():  # some network file systems can't sync a folder, and need not
-            raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        os.close(descriptor)
 
 
 def publish(partial: Path, folder: Path) -> None:

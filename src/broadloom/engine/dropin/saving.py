@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from broadloom.disk import sync
 from broadloom.engine.dropin.files import open_tensors
 from broadloom.engine.dropin.flat import Entry, elements_of
 from broadloom.engine.dropin.manifest import FILE_NAME, Manifest, Place, pack, read_manifest, unpack
@@ -55,7 +56,7 @@ def save_sharded(
         if ranks.replicas.rank == 0:
             folder.mkdir(parents=True, exist_ok=True)
             save_file(tensors, manifest.file(folder, ranks.shards.rank))
-            _flush(manifest.file(folder, ranks.shards.rank))
+            sync(manifest.file(folder, ranks.shards.rank))
     with _together(ranks, f"save to {folder}"):
         if ranks.everyone.rank == 0:
             _publish(manifest, folder)
@@ -136,19 +137,11 @@ def _publish(manifest: Manifest, folder: Path) -> None:
         raise BroadloomError(f"Rank 0 can't see the files of ranks {missing}. Use a folder that all ranks share.")
     draft = folder / f"{FILE_NAME}.partial"
     draft.write_text(manifest.model_dump_json())
-    _flush(draft)
+    sync(draft)
     draft.replace(folder / FILE_NAME)
-    _flush(folder)
+    sync(folder)
     for path in manifest.stale_files(folder):
         path.unlink()
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _check_shapes(runtime: Runtime, manifest: Manifest, folder: Path, weights: bool) -> None:
