@@ -10,7 +10,6 @@ from functools import partial
 from benchmarks import corpus
 from benchmarks.cases import Case, argument_parser, print_ratios, run_cases
 from benchmarks.runs import (
-    real_tokens,
     speed_case,
     train_broadloom,
     train_transformers,
@@ -37,7 +36,7 @@ def make_case(workload: str, kind: str, steps: int, overrides: list[str]) -> Cas
     config = workload_config(WORKLOADS[workload], data, steps, settings)
     if kind in ("sft", "dpo"):
         rows = training_rows(config).read(0, steps * config.training.batch_size)
-        print(f"The rows of {kind} are {real_tokens(rows) / rows.tokens.size:.2%} full.")
+        print(f"The rows of {kind} are {rows.document_lengths().sum() / rows.tokens.size:.2%} full.")
     return speed_case(train, config)
 
 

@@ -17,7 +17,7 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 from benchmarks.cases import Figures
-from benchmarks.runs import real_tokens, summary
+from benchmarks.runs import summary
 from broadloom.config import Config
 from broadloom.data import IGNORED, Rows, RowSet, prepare_data
 from broadloom.text import load_tokenizer
@@ -127,7 +127,7 @@ def train(config: Config, attention: str) -> Figures:
     steps, size, log = config.training.steps, config.training.batch_size, []
     rows = data.train.read(0, size)
     for step in range(1, steps + 1):
-        start, tokens = time.perf_counter(), real_tokens(rows)
+        start, tokens = time.perf_counter(), int(rows.document_lengths().sum())
         loss = peer.step(rows, learning_rate(config.optimizer, step, steps))
         rows = data.train.read(step * size, (step + 1) * size)  # while the device works
         log.append({"loss": loss.item(), "tokens_per_s": tokens / (time.perf_counter() - start)})

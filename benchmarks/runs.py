@@ -10,14 +10,12 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 import broadloom
 from benchmarks.cases import Case, Figures
 from benchmarks.corpus import VOCABULARY
 from benchmarks.workloads import Workload
 from broadloom.config import Config, load_config
-from broadloom.data import IGNORED, Rows, RowSet, prepare_data
+from broadloom.data import RowSet, prepare_data
 from broadloom.text import load_tokenizer
 
 GIB = 2**30
@@ -46,13 +44,6 @@ def workload_config(workload: Workload, data: str, steps: int, overrides: Iterab
 
 def training_rows(config: Config) -> RowSet:
     return prepare_data(config, load_tokenizer(config.model)).train
-
-
-def real_tokens(rows: Rows) -> int:
-    """Padding is a document with no targets."""
-    starts = np.flatnonzero(rows.positions == 0)
-    trained = np.logical_or.reduceat(rows.labels.ravel() != IGNORED, starts)
-    return int(np.diff(starts, append=rows.positions.size)[trained].sum())
 
 
 def speed_case(train: Callable[[Config], Figures], config: Config) -> Case:

@@ -29,7 +29,7 @@ def describe(data: "PreparedData", config: Config) -> tuple[dict[str, Any], str]
     """The sizes of the data and the run, for programs and for people."""
     from broadloom.data.inspection import summarise
 
-    steps = -(-data.train.length // config.training.batch_size)
+    steps = data.steps(config.training.batch_size)
     epochs = data.train.length / data.rows_per_epoch
     facts: dict[str, Any] = {"steps": steps, "epochs": epochs, "rows_per_epoch": data.rows_per_epoch}
     lines = []

@@ -30,6 +30,9 @@ class PreparedData:
     train_sources: list[PreparedSource]
     validation_sources: list[PreparedSource]
 
+    def steps(self, batch_size: int) -> int:
+        return -(-self.train.length // batch_size)
+
     @property
     def rows_per_epoch(self) -> int:
         return self.train_once.length

@@ -20,6 +20,12 @@ class Rows:
     # number is fixed, below `RowSet.pairs`, and both its sequences lie in one row.
     sequences: NDArray[np.int64] | None = None
 
+    def document_lengths(self) -> NDArray[np.int64]:
+        """Of the documents that have a target, which leaves out the padding."""
+        starts = np.flatnonzero(self.positions == 0)
+        trained = np.logical_or.reduceat(self.labels.ravel() != IGNORED, starts)
+        return np.diff(starts, append=self.positions.size)[trained]
+
 
 class RowSet(Protocol):
     """A numbered sequence of rows. Any stretch of it is found without reading what comes before."""
