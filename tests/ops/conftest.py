@@ -13,6 +13,7 @@ from broadloom.ops import Weight, dispatch
 class Bench:
     """Makes inputs for one way of running an op, and compares results with float64 ones."""
 
+    way: str
     device: str
     dtype: torch.dtype
 
@@ -54,4 +55,6 @@ def bench(request, monkeypatch):
         pytest.importorskip("triton", minversion="3.7")
         monkeypatch.setattr(dispatch, "uses_kernels", lambda device: True)
     device = "cuda" if "gpu" in request.param else "cpu"
-    return Bench(device, torch.bfloat16 if "bf16" in request.param else torch.float32)
+    return Bench(
+        request.param.removesuffix("-bf16"), device, torch.bfloat16 if "bf16" in request.param else torch.float32
+    )

@@ -2,8 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from broadloom.ops import float8, gated_feed_forward, linear
+from broadloom.ops import add_norm, float8, gated_feed_forward, linear
 from broadloom.ops.float8 import GRADIENTS, VALUES, Float8Weight, Guess
+from broadloom.ops.float8_norm import narrowing_of
 
 
 def check_narrowed(narrowed, exact, form):
@@ -69,6 +70,30 @@ def test_swiglu_casts_its_own_results(bench):
     check_narrowed(gated, expected.detach(), VALUES)
     check_narrowed(gated_again, expected.detach(), VALUES)
     check_narrowed(gate_up_gradient, exact.grad, GRADIENTS)
+
+
+@pytest.mark.parametrize(("width", "updated"), [(144, True), (256, False)])
+def test_a_norm_casts_its_own_result(bench, width, updated):
+    tokens, guess = 9001 if bench.device == "cuda" else 150, Guess()
+    stream, update = bench.random(tokens, width), bench.random(tokens, width) if updated else None
+    for size in (1.0, 1.0, 1e-4, 300.0):  # no guess, a right one, and two far off
+        weight = bench.weight(width, mean=size, std=0.1 * size)
+        summed, stand_in = add_norm(stream, update, weight, None, 1e-5, guess)
+        assert torch.equal(summed, stream + update if updated else stream)
+        rows, columns = narrowing_of(stand_in)
+        for narrowed in (rows, columns()):
+            check_narrowed(narrowed, F.rms_norm(summed.double(), (width,), weight.data.double(), 1e-5), VALUES)
+
+
+def test_a_product_gets_the_same_from_a_norm_in_fp8_as_from_a_cast(bench):
+    stream, gradient = bench.random(131, 144).requires_grad_(), 1e-5 * bench.random(131, 48)
+    gain, weight, results = bench.weight(144, mean=1, std=0.1), float8_weight(bench, 48, 144), []
+    for guess in (None, weight.float8.inputs):
+        gain.fresh = weight.fresh = True
+        y = linear(add_norm(stream, None, gain, None, 1e-5, guess)[1], weight)
+        results.append([y, *torch.autograd.grad(y, stream, gradient), gain.grad.clone(), weight.grad.clone()])
+    for fused, apart in zip(results[1], results[0], strict=True):
+        bench.check(fused, apart.double())
 
 
 def float8_weight(bench, *shape):

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from broadloom.comm.group import Group
-from broadloom.ops import Vocabulary, Weight, cross_entropy, distillation, head, token_losses
+from broadloom.ops import Vocabulary, Weight, cross_entropy, distillation, head, head_product, token_losses
 from tests.ranks import run_ranks
 
 WIDTH = 32
@@ -56,6 +56,30 @@ def test_cross_entropy_matches_torch(bench, tokens, size, rows, z_loss):
     bench.check(gradient, exact_hidden.grad)
     bench.check(weight.running_sum(), exact_weight.grad)
     bench.check(token_losses(hidden, Vocabulary(weight, 0, size), labels), plain_cross_entropy(logits, labels, 0))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, where a first launch overflows
+@pytest.mark.parametrize(("size", "spread"), [(1024, 0.25), (900, 0.25), (900, 4.0)])
+def test_the_loss_inside_the_product_matches_torch(bench, monkeypatch, size, spread):
+    """The widest spread gives losses far beyond what the labels' own logits can be the shift for."""
+    if bench.way == "reference" or (bench.device == "cuda" and bench.dtype != torch.bfloat16):
+        pytest.skip("only the kernel has this path")
+    monkeypatch.setattr(head, "CPU_CHUNK_LOGITS", 2**19)
+    monkeypatch.setattr(head, "GPU_CHUNK_LOGITS", 2**29)
+    monkeypatch.setattr(head_product, "plain_logit_gradient", None)
+    tokens, size, rows = (1300, 17 * size, 17 * 1024) if bench.device == "cuda" else (512 + 270, size, 1024)
+    hidden, weight = bench.random(tokens, 128), bench.weight(rows, 128, std=spread)
+    labels, scale = draw_targets(tokens, size, bench.device)
+    labels[4::8] = (hidden[4::8] @ weight.data[:size].T).argmax(1)
+    losses, gradient = cross_entropy(hidden, Vocabulary(weight, 0, size), labels, 1e-6 * scale)
+
+    exact_hidden, exact_weight = bench.exact(hidden), bench.exact(weight.data)
+    expected = plain_cross_entropy(exact_hidden @ exact_weight[:size].T, labels, 0)
+    expected.backward(1e-6 * scale.double())
+    assert (expected.max() > 100) == (spread > 1)
+    torch.testing.assert_close(losses.double(), expected, rtol=1e-4, atol=1e-4)
+    bench.check(gradient, exact_hidden.grad)
+    bench.check(weight.grad, exact_weight.grad)
 
 
 def test_huge_logits_stay_finite(bench):

@@ -12,6 +12,7 @@ from broadloom.model.batch import Noise
 from broadloom.model.hashing import random_bits
 from broadloom.model.weights import UnitWeights
 from broadloom.ops import linear
+from broadloom.ops.float8 import Guess
 from broadloom.ops.weight import Weight
 
 
@@ -46,6 +47,12 @@ class Projection:
         """Its matrix, if it is one product with no bias and no adapter."""
         (weight, bias), *others = self._products
         return None if bias or others or self._adapters else weight
+
+    @property
+    def float8_input(self) -> Guess | None:
+        """If it reads its input in FP8, what it knows of that input's size."""
+        float8 = self._products[0][0].float8
+        return float8.inputs if float8 else None
 
     def __call__(self, x: Tensor, noise: Noise | None) -> Tensor:
         if self._adapters:

@@ -50,9 +50,10 @@ class Norm:
         self.weight, self.bias = weights[f"{name}.weight"], weights.get(f"{name}.bias")
         self.eps, self.splits = blueprint.architecture.norm_eps, blueprint.splits
 
-    def __call__(self, hidden: Residual) -> tuple[Tensor, Tensor]:
+    def __call__(self, hidden: Residual, reader: Projection | None = None) -> tuple[Tensor, Tensor]:
         """The updated stream, and its normalised form on all of the tensor group's tokens."""
-        stream, normed = ops.add_norm(hidden.stream, hidden.update, self.weight, self.bias, self.eps)
+        float8 = reader.float8_input if reader and self.splits.tensor.size == 1 else None
+        stream, normed = ops.add_norm(hidden.stream, hidden.update, self.weight, self.bias, self.eps, float8)
         return stream, self.splits.gather_tokens(normed)
 
 
@@ -100,8 +101,8 @@ class Block:
         self.feed_forward = FeedForward(blueprint, weights, layer)
 
     def __call__(self, hidden: Residual, batch: Batch) -> Residual:
-        stream, normed = self.mixer_norm(hidden)
-        stream, normed = self.feed_forward_norm(Residual(stream, self.mixer(normed, batch)))
+        stream, normed = self.mixer_norm(hidden, self.mixer.qkv)
+        stream, normed = self.feed_forward_norm(Residual(stream, self.mixer(normed, batch)), self.feed_forward.up)
         return Residual(stream, self.feed_forward(normed, batch))
 
 

@@ -43,6 +43,11 @@ class Guess:
 
     largest: Tensor | None = None
 
+    def renew(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The guess, and a zero for a kernel to raise to the next one."""
+        guessed, self.largest = self.largest, torch.zeros((), device=device)
+        return torch.zeros_like(self.largest) if guessed is None else guessed, self.largest
+
 
 @dataclass(eq=False)
 class Float8Weight:
@@ -64,7 +69,7 @@ def narrow(x: Tensor, form: Format, guess: Guess, rows: bool, columns: bool) -> 
     """Cast [tokens, width] to FP8, in the layouts asked for."""
     scale = scale_for(x.abs().max(), form)
     scaled = x.float() / scale
-    return Narrowed(scaled.to(form.dtype) if rows else None, _columns(scaled, form) if columns else None, scale)
+    return Narrowed(scaled.to(form.dtype) if rows else None, in_columns(scaled, form) if columns else None, scale)
 
 
 @has_kernel
@@ -79,7 +84,7 @@ def narrow_swiglu_backward(
 ) -> tuple[Narrowed, Narrowed]:
     """The gradient of `gate_up` in both layouts, and SwiGLU's result again, now in columns."""
     gate_up = gate_up.clone()
-    result = Narrowed(None, _columns(swiglu_forward(gate_up).float() / result_scale, VALUES), result_scale)
+    result = Narrowed(None, in_columns(swiglu_forward(gate_up).float() / result_scale, VALUES), result_scale)
     swiglu_backward(gate_up, gradient)
     return narrow(gate_up, GRADIENTS, guess, rows=True, columns=True), result
 
@@ -95,5 +100,5 @@ def transposed(matrix: Tensor) -> Tensor:
     return matrix.T.contiguous()
 
 
-def _columns(scaled: Tensor, form: Format) -> Tensor:
+def in_columns(scaled: Tensor, form: Format) -> Tensor:
     return F.pad(scaled.T, (0, -len(scaled) % MULTIPLE)).contiguous().to(form.dtype)

@@ -1,5 +1,6 @@
 """The three products of a linear layer in FP8. Sums are in fp32, and so is the weight's gradient."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,22 +17,22 @@ from broadloom.ops.float8 import (
     narrow_swiglu_backward,
     transposed,
 )
+from broadloom.ops.float8_norm import narrowing_of
 from broadloom.ops.weight import Weight
 
 
 class Float8Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Weight, bias: Weight | None) -> Tensor:
-        narrowed = _narrow_input(x, weight, ctx.needs_input_grad[0])
+        narrowed, ctx.x_columns = _narrow_input(x, weight, ctx.needs_input_grad[0])
         ctx.weight, ctx.bias = weight, bias
-        ctx.save_for_backward(narrowed.columns, narrowed.scale)
         return _output(narrowed, weight, x.dtype, None if bias is None else bias.data)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         narrowed = _narrow_gradient(gradient, ctx.weight)
         x_gradient = _input_gradient(narrowed, ctx.weight, gradient.dtype)
-        _add_weight_gradient(narrowed, Narrowed(None, *ctx.saved_tensors), ctx.weight)
+        _add_weight_gradient(narrowed, _taken_columns(ctx), ctx.weight)
         if ctx.bias is not None:
             ctx.bias.add_column_sums(gradient)
         return x_gradient, None, None
@@ -43,28 +44,40 @@ class Float8FeedForward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, up: Weight, down: Weight) -> Tensor:
         assert down.float8 is not None
-        narrowed = _narrow_input(x, up, ctx.needs_input_grad[0])
+        narrowed, ctx.x_columns = _narrow_input(x, up, ctx.needs_input_grad[0])
         gate_up = _output(narrowed, up, x.dtype)
         gated = narrow_swiglu(gate_up, down.float8.inputs)
         ctx.up, ctx.down = up, down
-        ctx.save_for_backward(gate_up, gated.scale, narrowed.columns, narrowed.scale)
+        ctx.save_for_backward(gate_up, gated.scale)
         return _output(gated, down, x.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        (gate_up, gated_scale, *x), up, down = ctx.saved_tensors, ctx.up, ctx.down
+        (gate_up, gated_scale), up, down = ctx.saved_tensors, ctx.up, ctx.down
         narrowed = _narrow_gradient(gradient, down)
         gate_up_gradient, gated = narrow_swiglu_backward(
             gate_up, _input_gradient(narrowed, down, gradient.dtype), gated_scale, up.float8.gradients
         )
         _add_weight_gradient(narrowed, gated, down)
-        _add_weight_gradient(gate_up_gradient, Narrowed(None, *x), up)
+        _add_weight_gradient(gate_up_gradient, _taken_columns(ctx), up)
         return _input_gradient(gate_up_gradient, up, gradient.dtype), None, None
 
 
-def _narrow_input(x: Tensor, weight: Weight, training: bool) -> Narrowed:
+def _narrow_input(x: Tensor, weight: Weight, training: bool) -> tuple[Narrowed, Callable[[], Narrowed] | None]:
+    """The input in rows and, if the weight's gradient will need it, a way to get it in columns."""
     assert weight.float8 is not None
-    return narrow(x, VALUES, weight.float8.inputs, rows=True, columns=training and weight.grad is not None)
+    needed = training and weight.grad is not None
+    if made := narrowing_of(x):
+        return made.rows, made.columns if needed else None
+    narrowed = narrow(x, VALUES, weight.float8.inputs, rows=True, columns=needed)
+    columns = narrowed._replace(rows=None)
+    return narrowed, (lambda: columns) if needed else None
+
+
+def _taken_columns(ctx: Any) -> Narrowed | None:
+    """The graph lets go of them here, as it would of a saved tensor."""
+    make, ctx.x_columns = ctx.x_columns, None
+    return make and make()
 
 
 def _narrow_gradient(gradient: Tensor, weight: Weight) -> Narrowed:
@@ -82,7 +95,9 @@ def _input_gradient(gradient: Narrowed, weight: Weight, dtype: torch.dtype) -> T
     return _multiply(gradient.rows, gradient.scale, transposed(weight.float8.data), weight.float8.scale, dtype)
 
 
-def _add_weight_gradient(gradient: Narrowed, x: Narrowed, weight: Weight) -> None:
+def _add_weight_gradient(gradient: Narrowed, x: Narrowed | None, weight: Weight) -> None:
+    if x is None or weight.grad is None:
+        return
     left, left_scale, right, right_scale = gradient.columns, gradient.scale, x.columns, x.scale
 
     def add() -> None:
@@ -93,8 +108,7 @@ def _add_weight_gradient(gradient: Narrowed, x: Narrowed, weight: Weight) -> Non
         else:
             weight.add_gradient(_multiply(left, left_scale, right, right_scale, torch.float32))
 
-    if weight.grad is not None:
-        weight.backlog.submit(add)
+    weight.backlog.submit(add)
 
 
 def _multiply(

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from broadloom.comm.group import ALONE, Group
+from broadloom.ops.head_product import logit_gradient, scale_rows
 from broadloom.ops.softmax import cross_entropy_in_place, distillation_in_place, softmax_statistics
 from broadloom.ops.weight import Weight
 
@@ -52,16 +53,19 @@ def cross_entropy(
     """
     columns, ignored = labels - vocabulary.first_id, labels == IGNORED
     scale = scale.masked_fill(ignored, 0).contiguous()
-    statistics = hidden.new_empty((2, len(hidden)), dtype=torch.float32)
-    gradient = hidden.new_empty(hidden.shape)
-    for chunk, logits in _chunks(hidden, vocabulary):
-        known = None if vocabulary.group.size == 1 else _statistics(logits, vocabulary, columns[chunk])
-        statistics[:, chunk] = cross_entropy_in_place(
-            logits, vocabulary.size, columns[chunk], scale[chunk], z_loss, known
-        )
-        _multiply_out(logits, hidden[chunk], vocabulary.weight, gradient[chunk])
-    log_sum, picked = statistics
-    losses = (log_sum - picked).addcmul_(log_sum, log_sum, value=z_loss)
+    losses, gradient = hidden.new_empty(len(hidden), dtype=torch.float32), hidden.new_empty(hidden.shape)
+    weight, size, alone = vocabulary.weight, vocabulary.size, vocabulary.group.size == 1
+    for chunk, logits in _buffers(hidden, vocabulary):
+        if alone and not z_loss:
+            losses[chunk], factors = logit_gradient(
+                hidden[chunk], weight.data, size, columns[chunk], scale[chunk], logits
+            )
+        else:
+            torch.mm(hidden[chunk], weight.data.T, out=logits)
+            known = None if alone else _statistics(logits, vocabulary, columns[chunk])
+            log_sum, picked = cross_entropy_in_place(logits, size, columns[chunk], scale[chunk], z_loss, known)
+            losses[chunk], factors = (log_sum - picked).addcmul_(log_sum, log_sum, value=z_loss), None
+        _multiply_out(logits, hidden[chunk], weight, gradient[chunk], factors)
     return losses.masked_fill_(ignored, 0), gradient
 
 
@@ -100,14 +104,20 @@ def distillation(
 
 
 def _chunks(hidden: Tensor, vocabulary: Vocabulary) -> Iterator[tuple[slice, Tensor]]:
-    """Each chunk's tokens and their logits, in one buffer that the next chunk overwrites."""
+    """Each chunk's tokens and their logits."""
+    for chunk, buffer in _buffers(hidden, vocabulary):
+        yield chunk, torch.mm(hidden[chunk], vocabulary.weight.data.T, out=buffer)
+
+
+def _buffers(hidden: Tensor, vocabulary: Vocabulary) -> Iterator[tuple[slice, Tensor]]:
+    """Each chunk's tokens and room for their logits, which the next chunk takes over."""
     tokens, weight = len(hidden), vocabulary.weight.data
     most = max(1, (GPU_CHUNK_LOGITS if hidden.is_cuda else CPU_CHUNK_LOGITS) // len(weight))
     length = 1 << (most.bit_length() - 1)  # a power of two, so that the products are made of whole tiles
     buffer = hidden.new_empty((min(length, tokens), len(weight)))
     for start in range(0, tokens, length):
         chunk = slice(start, min(start + length, tokens))
-        yield chunk, torch.mm(hidden[chunk], weight.T, out=buffer[: chunk.stop - start])
+        yield chunk, buffer[: chunk.stop - start]
 
 
 def _statistics(logits: Tensor, vocabulary: Vocabulary, columns: Tensor, temperature: float = 1.0) -> Tensor:
@@ -119,6 +129,12 @@ def _statistics(logits: Tensor, vocabulary: Vocabulary, columns: Tensor, tempera
     return torch.stack([every[:, 0].logsumexp(0), every[:, 1].sum(0)])
 
 
-def _multiply_out(logit_gradient: Tensor, hidden: Tensor, weight: Weight, hidden_gradient: Tensor) -> None:
-    torch.mm(logit_gradient, weight.data, out=hidden_gradient)
-    weight.add_product_now(logit_gradient, hidden)
+def _multiply_out(gradient: Tensor, hidden: Tensor, weight: Weight, out: Tensor, factors: Tensor | None = None) -> None:
+    """From the logits' gradient, whose rows may still lack their `factors`, to those of the features and the weight."""
+    if factors is None:
+        torch.mm(gradient, weight.data, out=out)
+    else:
+        unscaled = torch.mm(gradient, weight.data, torch.float32) if gradient.is_cuda else gradient @ weight.data
+        scale_rows(unscaled, factors, out)
+        hidden = scale_rows(hidden, factors, torch.empty_like(out))
+    weight.add_product_now(gradient, hidden)

@@ -5,19 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from broadloom.ops.dispatch import has_kernel, widened
+from broadloom.ops.dispatch import has_kernel
+from broadloom.ops.float8 import Guess
+from broadloom.ops.float8_norm import add_norm_in_float8
 from broadloom.ops.recomputation import cheap
+from broadloom.ops.standardising import norm_gradients, standardised
 from broadloom.ops.weight import Weight
 
 
 def add_norm(
-    stream: Tensor, update: Tensor | None, weight: Weight, bias: Weight | None, eps: float
+    stream: Tensor, update: Tensor | None, weight: Weight, bias: Weight | None, eps: float, float8: Guess | None = None
 ) -> tuple[Tensor, Tensor]:
     """Return `stream + update` and its norm: RMSNorm without a bias, LayerNorm with one. All are [tokens, width].
 
     Go on with the returned stream even if there is no update, so that its gradient is added inside the kernel.
+    If only FP8 products will read the norm, give their `float8` guess, and an RMSNorm is made in FP8 alone.
     """
-    stream, normed = _AddNorm.apply(stream, update, weight, bias, eps)
+    stream, normed = _AddNorm.apply(stream, update, weight, bias, eps, float8)
 
     def remake() -> Tensor:
         return add_norm_forward(stream.detach(), None, weight.data, None if bias is None else bias.data, eps)[1]
@@ -28,9 +32,18 @@ def add_norm(
 class _AddNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, stream: Tensor, update: Tensor | None, weight: Weight, bias: Weight | None, eps: float
+        ctx: Any,
+        stream: Tensor,
+        update: Tensor | None,
+        weight: Weight,
+        bias: Weight | None,
+        eps: float,
+        float8: Guess | None,
     ) -> tuple[Tensor, Tensor]:
-        stream, normed = add_norm_forward(stream, update, weight.data, None if bias is None else bias.data, eps)
+        if float8 and bias is None:
+            stream, normed = add_norm_in_float8(stream, update, weight, eps, float8)
+        else:
+            stream, normed = add_norm_forward(stream, update, weight.data, None if bias is None else bias.data, eps)
         ctx.weight, ctx.bias, ctx.eps, ctx.has_update = weight, bias, eps, update is not None
         ctx.save_for_backward(stream)
         ctx.set_materialize_grads(False)
@@ -54,30 +67,7 @@ class _AddNorm(torch.autograd.Function):
                 weight.add_gradient(weight_gradient)
             if bias is not None:
                 bias.add_column_sums(normed_gradient)
-        return stream_gradient, stream_gradient if ctx.has_update else None, None, None, None
-
-
-def standardised(x: Tensor, eps: float, centred: bool = False) -> tuple[Tensor, Tensor]:
-    """`x` scaled to a mean square of one over its last dimension, and the factor that did it."""
-    x = widened(x)
-    if centred:
-        x = x - x.mean(-1, keepdim=True)
-    factor = torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
-    return x * factor, factor
-
-
-def norm_gradients(
-    x: Tensor, gradient: Tensor, weight: Tensor, eps: float, centred: bool = False
-) -> tuple[Tensor, Tensor]:
-    """The gradients of `standardised(x) * weight` with respect to `x` and to `weight`."""
-    unit, factor = standardised(x, eps, centred)
-    gradient, weight = widened(gradient), widened(weight)
-    product = gradient * unit
-    along = (product @ weight).unsqueeze(-1) / len(weight)
-    x_gradient = (gradient * weight).addcmul_(unit, along, value=-1)
-    if centred:
-        x_gradient -= x_gradient.mean(-1, keepdim=True)
-    return x_gradient.mul_(factor), product.flatten(0, -2).sum(0)
+        return stream_gradient, stream_gradient if ctx.has_update else None, None, None, None, None
 
 
 @has_kernel

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from broadloom.ops.dispatch import has_kernel, widened
-from broadloom.ops.norm import norm_gradients, standardised
+from broadloom.ops.standardising import norm_gradients, standardised
 from broadloom.ops.weight import Weight
 
 

@@ -152,7 +152,9 @@ def block_bytes(job: Job, unit: int) -> BlockBytes:
 
     # In bytes: what the products keep of their inputs.
     if job.precision == "fp8":
-        inputs = sum(product.inputs for product in learning if not (product is down and job.fuses_swiglu(unit)))
+        # SwiGLU and RMSNorm cast their outputs again in the backward pass.
+        recast = [down] * job.fuses_swiglu(unit) + [qkv, up] * (a.norm == "rms" and grid.tensor == 1)
+        inputs = sum(product.inputs for product in learning if not any(product is other for other in recast))
         deferred, passing = sum(p.inputs + p.outputs for p in learning), passing + up.outputs + down.inputs // 2
     else:
         remade = sum(product.inputs for product in job.remade_inputs(unit))

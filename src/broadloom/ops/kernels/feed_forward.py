@@ -3,15 +3,11 @@
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from broadloom.ops.activation import swiglu_backward, swiglu_forward
 from broadloom.ops.kernels.activation import gated, gated_gradients
-from broadloom.ops.kernels.launch import is_hopper_bf16, multiprocessors
-
-ROWS, COLUMNS, STEP = tl.constexpr(128), tl.constexpr(256), tl.constexpr(64)
-HALF = tl.constexpr(COLUMNS // 2)
-DEEPEST = 4096  # the gain shrinks as the sum gets longer, and on an H100 it is 1% of a step here
+from broadloom.ops.kernels.launch import multiprocessors
+from broadloom.ops.kernels.tiling import COLUMNS, HALF, ROWS, STEP, halves, pays, tile_place, tiled
 
 
 def product_then_swiglu(x: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
@@ -21,8 +17,8 @@ def product_then_swiglu(x: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
         return gate_up, swiglu_forward(gate_up)
     gate_up, result = x.new_empty((tokens, 2 * width)), x.new_empty((tokens, width))
     _product_then_swiglu[(multiprocessors(x.device),)](
-        _tiled(x.contiguous(), ROWS, STEP), _tiled(up.view(2, width, depth), 2, HALF, STEP),
-        _tiled(gate_up, ROWS, HALF), _tiled(result, ROWS, HALF), tokens, width, depth, num_warps=8, num_stages=4,
+        tiled(x.contiguous(), ROWS, STEP), tiled(up.view(2, width, depth), 2, HALF, STEP),
+        tiled(gate_up, ROWS, HALF), tiled(result, ROWS, HALF), tokens, width, depth, num_warps=8, num_stages=4,
     )  # fmt: skip
     return gate_up, result
 
@@ -31,35 +27,14 @@ def product_then_swiglu_backward(gradient: Tensor, down: Tensor, gate_up: Tensor
     if not _pays(gradient, down.shape[1]):
         return swiglu_backward(gate_up, gradient @ down)
     _product_then_swiglu_backward[(multiprocessors(down.device),)](
-        _tiled(gradient.contiguous(), ROWS, STEP), _tiled(down, STEP, COLUMNS), gate_up,
+        tiled(gradient.contiguous(), ROWS, STEP), tiled(down, STEP, COLUMNS), gate_up,
         len(gradient), down.shape[1], len(down), num_warps=8, num_stages=4,
     )  # fmt: skip
     return None
 
 
 def _pays(x: Tensor, width: int) -> bool:
-    """Whole tiles along the width, and enough of them to fill the device."""
-    whole = width % COLUMNS.value == 0 and x.shape[1] % STEP.value == 0
-    enough = len(x) * width >= 4 * multiprocessors(x.device) * ROWS.value * COLUMNS.value
-    return whole and enough and x.shape[1] <= DEEPEST and is_hopper_bf16(x.device, x.dtype)
-
-
-def _tiled(tensor: Tensor, *block: int) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(tensor, [int(side) for side in block])
-
-
-@triton.jit
-def _tile_place(tile, down, across, GROUP: tl.constexpr):
-    """Tiles go down a group of rows before they go across, so that those in flight share their operands in L2."""
-    first = tile // (GROUP * across) * GROUP
-    within = tile - first * across
-    height = tl.minimum(down - first, GROUP)
-    return first + within % height, within // height
-
-
-@triton.jit
-def _halves(x):
-    return x.reshape(ROWS, 2, HALF).permute(0, 2, 1).split()
+    return width % COLUMNS.value == 0 and pays(x, width)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -69,14 +44,14 @@ def _product_then_swiglu(x, up, gate_up, result, tokens, WIDTH: tl.constexpr, DE
     # The epilogue counts tiles for itself, which lets the next tile's loads start during it.
     finished = tl.program_id(0) - tl.num_programs(0)
     for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
-        row, column = _tile_place(tile, down, across, 16)
+        row, column = tile_place(tile, down, across, 16)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for step in range(tl.cdiv(DEPTH, STEP)):
             weights = up.load([0, column * HALF, step * STEP]).reshape(COLUMNS, STEP)
             total = tl.dot(x.load([row * ROWS, step * STEP]), weights.T, total)
         finished += tl.num_programs(0)
-        row, column = _tile_place(finished, down, across, 16)
-        gate, linear = _halves(total.to(x.dtype))
+        row, column = tile_place(finished, down, across, 16)
+        gate, linear = halves(total.to(x.dtype))
         gate_up.store([row * ROWS, column * HALF], gate)
         gate_up.store([row * ROWS, WIDTH + column * HALF], linear)
         result.store([row * ROWS, column * HALF], gated(gate.to(tl.float32), linear.to(tl.float32)).to(x.dtype))
@@ -96,16 +71,16 @@ def _product_then_swiglu_backward(gradient, weights, gate_up, tokens, WIDTH: tl.
     down, across = tl.cdiv(tokens, ROWS), tl.cdiv(WIDTH, COLUMNS)
     finished = tl.program_id(0) - tl.num_programs(0)
     for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
-        row, column = _tile_place(tile, down, across, 8)
+        row, column = tile_place(tile, down, across, 8)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for step in range(tl.cdiv(DEPTH, STEP)):
             left = gradient.load([row * ROWS, step * STEP])
             total = tl.dot(left, weights.load([step * STEP, column * COLUMNS]), total)
         finished += tl.num_programs(0)
-        row, column = _tile_place(finished, down, across, 8)
+        row, column = tile_place(finished, down, across, 8)
         corner, token = gate_up + row.to(tl.int64) * ROWS * 2 * WIDTH + column * COLUMNS, tl.arange(0, ROWS)[:, None]
         last = tokens - 1 - row * ROWS  # rows past it read it again, as masked loads would spill registers
         gates, inside = corner + (tl.minimum(token, last) * 2 * WIDTH + tl.arange(0, HALF)[None, :]), token <= last
-        first, second = _halves(total.to(gradient.dtype))
+        first, second = halves(total.to(gradient.dtype))
         _replace_with_gradients(gates, inside, first, WIDTH)
         _replace_with_gradients(gates + HALF, inside, second, WIDTH)

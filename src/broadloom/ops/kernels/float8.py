@@ -20,14 +20,14 @@ FLAT_TILE = 4096
 
 
 def narrow(x: Tensor, form: Format, guess: Guess, rows: bool, columns: bool) -> Narrowed:
-    narrowed = _empty(x, x.shape[1], form, rows, columns)
+    narrowed = empty_narrowed(x, x.shape[1], form, rows, columns)
     _launch(COPY, x.contiguous(), x.shape[1], narrowed, form, guess)
     return narrowed
 
 
 def narrow_swiglu(gate_up: Tensor, guess: Guess) -> Narrowed:
     width = gate_up.shape[1] // 2
-    narrowed = _empty(gate_up, width, VALUES, rows=True, columns=False)
+    narrowed = empty_narrowed(gate_up, width, VALUES, rows=True, columns=False)
     _launch(SWIGLU, gate_up, width, narrowed, VALUES, guess)
     return narrowed
 
@@ -36,8 +36,8 @@ def narrow_swiglu_backward(
     gate_up: Tensor, gradient: Tensor, result_scale: Tensor, guess: Guess
 ) -> tuple[Narrowed, Narrowed]:
     width = gradient.shape[1]
-    narrowed = _empty(gate_up, 2 * width, GRADIENTS, rows=True, columns=True)
-    result = _empty(gate_up, width, VALUES, rows=False, columns=True)._replace(scale=result_scale)
+    narrowed = empty_narrowed(gate_up, 2 * width, GRADIENTS, rows=True, columns=True)
+    result = empty_narrowed(gate_up, width, VALUES, rows=False, columns=True)._replace(scale=result_scale)
     _launch(SWIGLU_BACKWARD, gate_up, width, narrowed, GRADIENTS, guess, (gradient, result.columns, result_scale))
     return narrowed, result
 
@@ -54,14 +54,14 @@ def transposed(matrix: Tensor) -> Tensor:
     return result
 
 
-def _padded(tokens: int) -> int:
+def padded_tokens(tokens: int) -> int:
     return cdiv(tokens, MULTIPLE) * MULTIPLE
 
 
-def _empty(like: Tensor, width: int, form: Format, rows: bool, columns: bool) -> Narrowed:
+def empty_narrowed(like: Tensor, width: int, form: Format, rows: bool, columns: bool) -> Narrowed:
     return Narrowed(
         like.new_empty((len(like), width), dtype=form.dtype) if rows else None,
-        like.new_empty((width, _padded(len(like))), dtype=form.dtype) if columns else None,
+        like.new_empty((width, padded_tokens(len(like))), dtype=form.dtype) if columns else None,
         like.new_empty((), dtype=torch.float32),
     )
 
@@ -78,14 +78,12 @@ def _launch(
     """The second launch ends at once if the first one's scale was right."""
     tokens, (rows, columns, warps, resident) = len(source), TILES[kind]
     programs = min(cdiv(tokens, rows) * cdiv(width, columns), resident * multiprocessors(source.device))
-    largest = source.new_zeros((), dtype=torch.float32)
-    guessed = torch.zeros_like(largest) if guess.largest is None else guess.largest
+    guessed, largest = guess.renew(source.device)
     for again in (0, 1):
         _narrow[(programs,)](
-            source, *narrowed, *backward, guessed, largest, tokens, _padded(tokens), again,
+            source, *narrowed, *backward, guessed, largest, tokens, padded_tokens(tokens), again,
             kind, form.top, form.rung, width, rows, columns, num_warps=warps,
         )  # fmt: skip
-    guess.largest = largest
 
 
 @triton.jit
@@ -101,7 +99,17 @@ def _power_of_two(exponent):
 
 
 @triton.jit
-def _store(values, factor, rows, columns, tile, offset, STRIDE: tl.constexpr, WIDTH: tl.constexpr):
+def scale_factor(guessed, largest, scale, again, TOP: tl.constexpr, RUNG: tl.constexpr):
+    """What to multiply values by, and whether this launch has any work. The second launch stores the scale."""
+    guess, found = _exponent(tl.load(guessed), TOP, RUNG), tl.load(largest)
+    right = _exponent(found, TOP, RUNG)
+    finite = tl.where(found < float("inf"), _power_of_two(right), float("nan"))
+    tl.store(scale, finite, (again == 1) & (tl.program_id(0) == 0))
+    return _power_of_two(-tl.where(again == 1, right, guess)), (again == 0) | (right != guess)
+
+
+@triton.jit
+def store_narrowed(values, factor, rows, columns, tile, offset, STRIDE: tl.constexpr, WIDTH: tl.constexpr):
     """Write a tile in either layout or both, `offset` channels further on.
 
     Each layout has a cast of its own. Where one cast's bytes are both packed and transposed, ptxas 12.8 miscompiles it.
@@ -124,16 +132,10 @@ def _narrow(
     KIND: tl.constexpr, TOP: tl.constexpr, RUNG: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    exponent = _exponent(tl.load(guessed), TOP, RUNG)
-    if again == 1:
-        found = tl.load(largest)
-        right = _exponent(found, TOP, RUNG)
-        if tl.program_id(0) == 0:
-            tl.store(scale, tl.where(found < float("inf"), _power_of_two(right), float("nan")))
-        if right == exponent:
-            return
-        exponent = right
-    factor, seen = _power_of_two(-exponent), tl.zeros((ROWS, COLUMNS // 16), tl.float32)
+    factor, needed = scale_factor(guessed, largest, scale, again, TOP, RUNG)
+    if not needed:
+        return
+    seen = tl.zeros((ROWS, COLUMNS // 16), tl.float32)
     dtype: tl.constexpr = source.dtype.element_ty
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     for index in range(tl.program_id(0), tl.cdiv(tokens, ROWS) * across, tl.num_programs(0)):
@@ -148,14 +150,14 @@ def _narrow(
             values = gated(gate, up).to(dtype)
         if KIND == SWIGLU_BACKWARD:
             incoming = tl.load(gradient + start + channel[None, :], inside, 0.0).to(tl.float32)
-            _store(values, 1 / tl.load(result_scale), None, result_columns, tile, 0, WIDTH, WIDTH)
+            store_narrowed(values, 1 / tl.load(result_scale), None, result_columns, tile, 0, WIDTH, WIDTH)
             first, second = gated_gradients(gate, up, incoming)
             first, second = first.to(dtype), second.to(dtype)
-            _store(first, factor, rows, columns, tile, 0, 2 * WIDTH, WIDTH)
-            _store(second, factor, rows, columns, tile, WIDTH, 2 * WIDTH, WIDTH)
+            store_narrowed(first, factor, rows, columns, tile, 0, 2 * WIDTH, WIDTH)
+            store_narrowed(second, factor, rows, columns, tile, WIDTH, 2 * WIDTH, WIDTH)
             sizes = tl.maximum(tl.abs(first.to(tl.float32)), tl.abs(second.to(tl.float32)))
         else:
-            _store(values, factor, rows, columns, tile, 0, WIDTH, WIDTH)
+            store_narrowed(values, factor, rows, columns, tile, 0, WIDTH, WIDTH)
             sizes = tl.abs(values.to(tl.float32))
         seen = tl.maximum(seen, tl.max(sizes.reshape(ROWS, COLUMNS // 16, 16), 2))
     if again == 0:

@@ -16,7 +16,7 @@ def add_norm_forward(
     stream: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor]:
     tokens, width = stream.shape
-    rows, columns = _tile(width)
+    rows, columns = row_tile(width)
     summed = stream if update is None else stream.new_empty(stream.shape)
     normed = stream.new_empty(stream.shape)
     _add_norm[(cdiv(tokens, rows),)](
@@ -36,7 +36,7 @@ def add_norm_backward(
     trained: bool,
 ) -> tuple[Tensor, Tensor | None]:
     tokens, width = stream.shape
-    rows, columns = _tile(width)
+    rows, columns = row_tile(width)
     warps = warps_for(rows * columns)
     resident = max(1, WARPS_PER_MULTIPROCESSOR // warps) * multiprocessors(stream.device)
     programs = min(cdiv(tokens, rows), resident)
@@ -47,10 +47,17 @@ def add_norm_backward(
         stream.contiguous(), normed_gradient.contiguous(), _contiguous(stream_gradient), weight, gradient, weight_sums,
         tokens, eps, centred, width, rows, columns, stages, num_warps=warps,
     )  # fmt: skip
-    return gradient, None if weight_sums is None else weight_sums.sum(0)
+    return gradient, None if weight_sums is None else _column_sums(weight_sums)
 
 
-def _tile(width: int) -> tuple[int, int]:
+def _column_sums(parts: Tensor) -> Tensor:
+    """torch's sum takes several times as long for so few rows."""
+    sums = parts.new_empty(parts.shape[1])
+    _sum_parts[(cdiv(len(sums), 16),)](parts, sums, len(parts), len(sums))
+    return sums
+
+
+def row_tile(width: int) -> tuple[int, int]:
     columns = next_power_of_2(width)
     return max(1, (4096 if columns == width else 1024) // columns), columns  # masks take registers
 
@@ -64,6 +71,16 @@ def _less_mean(x, inside, WIDTH: tl.constexpr):
     return tl.where(inside, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)
 
 
+@triton.jit
+def summed_rows(stream, update, summed, place, inside):
+    """Store the sum, if there is an update, and return it as it was stored."""
+    x = tl.load(stream + place, inside, 0.0)
+    if update is not None:
+        x = (x.to(tl.float32) + tl.load(update + place, inside, 0.0).to(tl.float32)).to(x.dtype)
+        tl.store(summed + place, x, inside)
+    return x.to(tl.float32)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _add_norm(
     stream, update, weight, bias, summed, normed, tokens, eps,
@@ -72,11 +89,7 @@ def _add_norm(
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     place, inside = row * WIDTH + column, (row < tokens) & (column < WIDTH)
-    x = tl.load(stream + place, inside, 0.0)
-    if update is not None:
-        x = (x.to(tl.float32) + tl.load(update + place, inside, 0.0).to(tl.float32)).to(x.dtype)
-        tl.store(summed + place, x, inside)
-    x = x.to(tl.float32)
+    x = summed_rows(stream, update, summed, place, inside)
     if bias is not None:
         x = _less_mean(x, inside, WIDTH)
     x *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + eps)
@@ -114,3 +127,12 @@ def _add_norm_backward(
         tl.store(gradient + place, dx, inside)
     if weight_sums is not None:
         tl.store(weight_sums + tl.program_id(0) * WIDTH + column, tl.sum(weight_sum, 0)[None, :], column < WIDTH)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _sum_parts(parts, sums, count, WIDTH: tl.constexpr):
+    row, column = tl.arange(0, 256)[:, None], tl.program_id(0) * 16 + tl.arange(0, 16)
+    total = tl.zeros((256, 16), tl.float32)
+    for first in range(0, count, 256):
+        total += tl.load(parts + (first + row) * WIDTH + column, (first + row < count) & (column < WIDTH), 0.0)
+    tl.store(sums + column, tl.sum(total, 0), column < WIDTH)
