@@ -51,7 +51,7 @@ def config_of(group: str, number: int) -> Config:
         "data": {"train": "unused", "sequence_length": length},
         "training": {"steps": 1, "batch_size": 3 * rows, "micro_batch_size": rows, "recompute_layers": 0},
     }
-    return load_config(config, [*overrides, "training.recompute_activations=false"])
+    return load_config(config, [*overrides, "training.recompute_activations=false", "training.cuda_graph=false"])
 
 
 def time_units(config: Config, seconds: float) -> dict[str, list[float]]:
@@ -75,7 +75,11 @@ def time_units(config: Config, seconds: float) -> dict[str, list[float]]:
     def act(action: Any, *arguments: Any, original: Any = runner._act) -> None:
         return timed(f"{trainer.setup.units[action.unit].kind} {action.kind}", original, action, *arguments)
 
-    runner._act, trainer.optimizer.step = act, partial(timed, "update", trainer.optimizer.step)
+    def update(*arguments: Any, start: Any = trainer.optimizer.step) -> None:
+        start(*arguments)
+        trainer.optimizer.finish()
+
+    runner._act, trainer.optimizer.step = act, partial(timed, "update", update)
     trainer.gradients.squared_norm = partial(timed, "norm", trainer.gradients.squared_norm)
     for _ in range(2):
         began = time.perf_counter()

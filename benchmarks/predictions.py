@@ -32,7 +32,14 @@ class Run:
             "output": "unused",
             "model": {"architecture": SHAPES[self.shape]},
             "data": {"train": "unused", "sequence_length": self.sequence_length},
-            "training": {"steps": 1, "device": device, "recompute_layers": 0, "recompute_activations": False, **sizes},
+            "training": {
+                "steps": 1,
+                "device": device,
+                "recompute_layers": 0,
+                "recompute_activations": False,
+                "cuda_graph": False,
+                **sizes,
+            },
         }
         return load_config(config, self.overrides)
 

@@ -137,3 +137,17 @@ def test_fp32_runs_in_torch(pattern):
     case = Case(pattern, (300, 0, 45))
     inputs = case.inputs(torch.float32, "cuda")
     torch.testing.assert_close(with_gradients(ours(case), *inputs), with_gradients(case.masked, *inputs))
+
+
+def test_each_graph_follows_the_documents_that_it_is_replayed_on():
+    case = Case(STRIPES, RAGGED, heads=8, dim=64)
+    q, k, v = (x.detach() for x in case.inputs(torch.bfloat16, "cuda")[:3])
+    bounds = torch.tensor([0, *RAGGED], device="cuda").cumsum(0).int()
+    attention(q, k, v, STRIPES, cu_seqlens=bounds)
+    graphs = [torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()]
+    for graph in graphs:
+        with torch.cuda.graph(graph):
+            outputs = [attention(q, k, v, STRIPES, cu_seqlens=bounds) for _ in range(2)]
+    bounds[1:-1] += 30
+    graphs[-1].replay()
+    assert all(torch.equal(output, attention(q, k, v, STRIPES, cu_seqlens=bounds)) for output in outputs)

@@ -39,7 +39,7 @@ def make_config(*overrides, **architecture):
         # With a large epsilon, Adam doesn't blow up the rounding of gradients that are nearly zero.
         "optimizer": {"lr": 1e-2, "eps": 1e-3, "clip": 0.5},
     }
-    return load_config(config, overrides)
+    return load_config(config, ["training.cuda_graph=false", *overrides])
 
 
 @dataclass(frozen=True)
@@ -157,14 +157,19 @@ def take_steps(config, steps=2):
     with connect(config.training.device, 2) as connection:
         trainer = make_trainer(config, connection)
         task, engine = make_task(trainer, steps * config.training.batch_size - 1), trainer.engine
-        for step in range(1, steps + 1):
-            values = trainer.step(task, step, config.optimizer.lr).values
-            record.metrics.append({name: float(value) for name, value in values.items()})
-            units = engine.state.units.values()
-            pieces = [p for u in units for p in engine.cut(u.layout.trained, {"weight": u.gradient}, u.primary)]
-            record.gradients.append(_copies(pieces))
-        record.weights = _copies(engine.pieces(trainer.optimizer))
+        gradients = []
+
+        def keep_gradients():
+            """Nothing here waits for the device, so each update runs beside the next step, as in a real run."""
+            shards = [(unit, unit.gradient.clone()) for unit in engine.state.units.values()]
+            gradients.append([p for u, g in shards for p in engine.cut(u.layout.trained, {"weight": g}, u.primary)])
+
+        results = [trainer.step(task, step, config.optimizer.lr, keep_gradients) for step in range(1, steps + 1)]
         record.score = trainer.evaluate(task)
+        trainer.optimizer.finish()
+        record.metrics = [{name: float(value) for name, value in result.values.items()} for result in results]
+        record.gradients = list(map(_copies, gradients))
+        record.weights = _copies(engine.pieces(trainer.optimizer))
     return record
 
 

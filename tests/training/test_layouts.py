@@ -1,7 +1,7 @@
 """Every layout takes the steps of one rank: the same loss, gradient norm, gradients and weights."""
 
 import random
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from unittest.mock import patch
@@ -119,9 +119,7 @@ def hostile_slots(device):
     def poisoned_gather(self, owner):
         unit, slot = self._state.units[owner], self._state.holding.weight_slots[owner]
         stays = self._tenants.get(slot) == owner
-        # A step's first gathers run ahead of the compute stream, so their slots are spoilt on their own.
-        with self._lane.after(None) if owner in self._updated else nullcontext():
-            (unit.weight_slot[: unit.layout.trained.size] if stays else unit.weight_slot._base).fill_(torch.nan)
+        (unit.weight_slot[: unit.layout.trained.size] if stays else unit.weight_slot._base).fill_(torch.nan)
         gather(self, owner)
 
     def poisoned_claim(self, owner):

@@ -1,5 +1,6 @@
 """What a step promises beyond its arithmetic."""
 
+import random
 from collections import Counter
 from unittest.mock import patch
 
@@ -9,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from broadloom.comm.connect import connect
 from broadloom.comm.group import Group
+from broadloom.comm.streams import Lane
 from broadloom.engine.offload import Offload
 from broadloom.engine.sharding import Sharding
 from broadloom.errors import BroadloomError
@@ -27,6 +29,7 @@ def started(*overrides, **architecture):
 
 
 def state_of(trainer):
+    trainer.optimizer.finish()
     return [tensor.clone() for piece in trainer.engine.pieces(trainer.optimizer) for tensor in piece.tensors.values()]
 
 
@@ -73,7 +76,7 @@ def test_bytes_for_each_parameter():
 
 def test_offload_checks_host_memory_first():
     with pytest.raises(BroadloomError, match="GiB of host memory"):
-        Offload(10**14, torch.device("cpu"))
+        Offload(10**14, torch.device("cpu"), None, {})
 
 
 class Operators(TorchDispatchMode):
@@ -145,3 +148,20 @@ def test_fp32_on_a_gpu_takes_the_steps_of_the_cpu(overrides, monkeypatch):
     expected = run_alone(make_config(*(setting for setting in overrides if "offload" not in setting)))
     assert_same_tensors(actual.gradients[1], expected.gradients[1])
     assert_same_tensors(actual.weights, expected.weights)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_offload_takes_the_same_steps(device, precision, monkeypatch):
+    """Part of each block's master weights travels early. On a GPU, the side streams lag behind at random."""
+    chance = random.Random(0)
+    if device == "cuda":
+        monkeypatch.setattr(Lane, "disturb", lambda: torch.cuda._sleep(chance.choice([0, 0, 0, 2_000_000])))
+    monkeypatch.setattr("broadloom.engine.offload.CHUNK", 2**15)
+    monkeypatch.setattr("broadloom.training.trainer.early_masters", lambda *_: {1: 40_000, 2: 64, 3: 2**16})
+    settings = (f"training.device={device}", f"training.precision={precision}")
+    expected = run_alone(make_config(*settings, **ON_GPU), steps=4)
+    actual = run_alone(make_config(*settings, "optimizer.offload=true", **ON_GPU), steps=4)
+    assert actual.metrics == expected.metrics
+    assert_same_tensors(actual.gradients[-1], expected.gradients[-1], tolerance=0)
+    assert_same_tensors(actual.weights, expected.weights, tolerance=0)

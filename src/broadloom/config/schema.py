@@ -117,6 +117,8 @@ class TrainingConfig(Section):
     """Blocks whose activations are worked out again in the backward pass instead of kept: a count, or `all`."""
     recompute_activations: bool | None = None
     """Work the outputs of norms and SwiGLU out again in the backward pass. It costs far less than whole blocks do."""
+    cuda_graph: bool | None = None
+    """Replay each step's passes as one CUDA graph. By default, where launches would bound a step on one GPU."""
     z_loss: NonNegativeFloat = 0.0
     """Weight of the penalty on the squared log of the softmax's normaliser."""
     evaluate_every: PositiveInt | None = None

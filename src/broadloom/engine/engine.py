@@ -70,11 +70,11 @@ class Engine:
 
     def run(self, batches: Sequence[Batch], score: Score, training: bool) -> None:
         """In training, this leaves the sum of the micro-batches' gradients in the shards."""
-        self._float8.cast()
         self._runner.run(self.schedule(len(batches), training), batches, score)
 
     def note_update(self, owner: int) -> None:
-        self._runner.sharding.note_update(owner)
+        if owner in self._float8:
+            self._float8.cast(owner)
 
     def load(self, source: WeightSource, optimizer: AdamW | None = None) -> None:
         """Read this rank's shards, and nothing else."""
@@ -86,9 +86,11 @@ class Engine:
         self.refresh(optimizer)
 
     def refresh(self, optimizer: AdamW | None) -> None:
-        """Bring the shadows and slots up to date, after the pieces were written to."""
+        """Bring the shadows and slots up to date, after the pieces were written to. Every rank calls this."""
         for owner, moments in optimizer.moments.items() if optimizer else ():
             self.state.units[owner].shadow.copy_(moments.weight)
+        for owner in self.state.units:
+            self.note_update(owner)
         self._runner.sharding.forget_slots()
 
     def pieces(self, optimizer: AdamW) -> list[Piece]:

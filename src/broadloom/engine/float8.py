@@ -1,4 +1,4 @@
-"""The blocks' matrices in FP8: cast from the shadows once a step, and gathered at one byte a weight."""
+"""The blocks' matrices in FP8: cast from the shadows after each update, and gathered at one byte a weight."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -22,6 +22,11 @@ class _Part(NamedTuple):
     narrow_slot: Tensor
 
 
+class _Matrices(NamedTuple):
+    scales: Tensor
+    stretches: list[tuple[Tensor, Tensor]]  # of each matrix, what this rank owns: in bf16 and in FP8
+
+
 class Float8Blocks:
     def __init__(self, state: State, blocks: Iterable[int]) -> None:
         """Call this once the layers are built, as they decide which matrices are joined into one product."""
@@ -30,26 +35,17 @@ class Float8Blocks:
         slot_of = {block: state.holding.weight_slots[block] for block in units}
         slots = state.slots(slot_of, {block: unit.layout.size for block, unit in units.items()}, VALUES.dtype)
         self._parts = {block: self._split(unit, slots[block]) for block, unit in units.items()}
-        matrices = [(block, weight) for block, unit in units.items() for weight in unit.weights.matrices()]
-        self._scales = torch.ones(len(matrices), 4, device=state.world.device)[:, 0]  # cuBLAS wants each on 16 bytes
-        self._stretches: list[tuple[Tensor, Tensor]] = []  # of each matrix, what this rank owns: in bf16 and in FP8
-        for (block, weight), scale in zip(matrices, self._scales, strict=True):
-            start = weight.data.storage_offset() - units[block].weight_slot.storage_offset()
-            span = range(start, start + weight.data.numel())
-            weight.float8 = Float8Weight(slots[block][span.start : span.stop].view(weight.data.shape), scale)
-            trained, frozen = self._parts[block]
-            self._stretches.append(self._owned(frozen if weight.grad is None else trained, span))
+        self._matrices = {block: self._narrow(unit, slots[block], self._parts[block]) for block, unit in units.items()}
 
     def __contains__(self, owner: int) -> bool:
         return owner in self._parts
 
-    def cast(self) -> None:
+    def cast(self, block: int) -> None:
         """Every rank of the shard group calls this together, and they agree on each matrix's scale."""
-        if not self._stretches:
-            return
-        largest = [torch.linalg.vector_norm(x, torch.inf) if len(x) else x.new_zeros(()) for x, _ in self._stretches]
-        self._scales.copy_(scale_for(self._shards.max(torch.stack(largest).float()), VALUES))
-        for (source, target), scale in zip(self._stretches, self._scales, strict=True):
+        scales, stretches = self._matrices[block]
+        largest = [torch.linalg.vector_norm(x, torch.inf) if len(x) else x.new_zeros(()) for x, _ in stretches]
+        scales.copy_(scale_for(self._shards.max(torch.stack(largest).float()), VALUES))
+        for (source, target), scale in zip(stretches, scales, strict=True):
             narrow_into(source, scale, target)
 
     def gather(self, block: int) -> None:
@@ -63,6 +59,17 @@ class Float8Blocks:
                 gathered = part.slot[part.layout.decayed :].zero_()
                 part.slot[stop - len(own) : stop].copy_(own)
                 self._shards.sum(gathered)
+
+    def _narrow(self, unit: UnitState, narrow_slot: Tensor, parts: list[_Part]) -> _Matrices:
+        """Give each of a block's matrices its FP8 twin."""
+        weights, (trained, frozen), stretches = unit.weights.matrices(), parts, []
+        scales = torch.ones(len(weights), 4, device=narrow_slot.device)[:, 0]  # cuBLAS wants each on 16 bytes
+        for weight, scale in zip(weights, scales, strict=True):
+            start = weight.data.storage_offset() - unit.weight_slot.storage_offset()
+            span = range(start, start + weight.data.numel())
+            weight.float8 = Float8Weight(narrow_slot[span.start : span.stop].view(weight.data.shape), scale)
+            stretches.append(self._owned(frozen if weight.grad is None else trained, span))
+        return _Matrices(scales, stretches)
 
     def _split(self, unit: UnitState, narrow_slot: Tensor) -> list[_Part]:
         parts, start = [], 0

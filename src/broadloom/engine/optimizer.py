@@ -1,12 +1,14 @@
-"""AdamW over a rank's shards. The clip factor and the decision to skip a step stay on the device."""
+"""AdamW over a rank's shards, beside the next forward pass. The clipping and the choice to skip stay on the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from broadloom import ops
+from broadloom.comm.streams import Lane
 from broadloom.config.schema import OptimizerConfig
 from broadloom.engine.offload import Offload, Update
 from broadloom.engine.state import State, UnitState
@@ -21,28 +23,47 @@ class Moments(NamedTuple):
 
 
 class AdamW:
-    def __init__(self, state: State, config: OptimizerConfig) -> None:
-        self._state, self._config = state, config
-        self.updates = torch.zeros((), device=state.world.device)  # steps so far, less the skipped ones
+    def __init__(self, state: State, config: OptimizerConfig, early_masters: Mapping[int, int]) -> None:
+        device = state.world.device
+        self._state, self._config, self._lane = state, config, Lane(device)
+        self.updates = torch.zeros((), device=device)  # steps so far, less the skipped ones
         elements = sum(len(unit.gradient) for unit in state.units.values())
-        self._offload = Offload(elements, state.world.device) if config.offload else None
-        self.moments = {owner: self._allocate(unit) for owner, unit in state.units.items()}
+        self._offload = offload = Offload(elements, device, state.handover, early_masters) if config.offload else None
+        self.moments = moments = {owner: self._allocate(unit) for owner, unit in state.units.items()}
+        if offload:
+            state.handover.after_last_gradient = lambda owner: offload.fetch_early(owner, moments[owner].weight)
 
-    def step(self, lr: float, norm: Tensor, updated: Callable[[int], None] = lambda owner: None) -> None:
-        """Clip by the global `norm`, update, and write the shadows. A norm that isn't finite changes nothing."""
+    def step(self, lr: float, norm: Tensor, updated: Callable[[int], None]) -> None:
+        """Start to clip by the global `norm`, update, and write the shadows. A norm that isn't finite changes nothing.
+
+        `updated` is called on the update's stream, after each owner. The engine waits for each as it needs it.
+        """
+        self._norm = norm  # held, so that the compute stream doesn't reuse its memory
+        with self._lane.after(self._lane.mark()):
+            apply = partial(_apply, step=self._begin(lr, norm))
+            for owner, unit in self._state.units.items():
+                if not len(unit.gradient):
+                    continue
+                if self._offload:
+                    self._offload.update(owner, self._update(owner, unit), apply)
+                else:
+                    apply(self._update(owner, unit))
+                updated(owner)
+                self._state.handover.weights_ready[owner] = self._lane.mark()
+            if self._offload:
+                self._offload.end_step()
+
+    def finish(self) -> None:
+        """Make the current stream wait for the whole update. Anything but the engine needs this to read the state."""
+        self._lane.join()
+        self._state.handover.clear()
+
+    def _begin(self, lr: float, norm: Tensor) -> ops.AdamWStep:
         config, finite = self._config, norm.isfinite()
         factor = (config.clip / (norm + 1e-6)).clamp(max=1.0) if config.clip else torch.ones_like(norm)
         self.updates += finite
         scale = torch.where(finite, factor, torch.nan)
-        step = ops.AdamWStep(lr, config.betas, config.eps, config.weight_decay, self.updates, scale)
-        updates = {owner: self._update(owner, unit) for owner, unit in self._state.units.items() if len(unit.gradient)}
-        if self._offload:
-            for chunk in self._offload.stream(list(updates.values())):
-                _apply(chunk, step)
-            return
-        for owner, update in updates.items():
-            _apply(update, step)
-            updated(owner)
+        return ops.AdamWStep(lr, config.betas, config.eps, config.weight_decay, self.updates, scale)
 
     def _update(self, owner: int, unit: UnitState) -> Update:
         layout = unit.layout.trained

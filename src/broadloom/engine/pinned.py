@@ -29,4 +29,4 @@ def host_memory_per_rank() -> int:
     for path in map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")):
         if path.exists() and (text := path.read_text().strip()).isdigit():
             limits.append(int(text))
-    return min(limits) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return min(limits) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)

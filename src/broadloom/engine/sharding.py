@@ -11,9 +11,9 @@ from broadloom.plan.actions import Action, Kind
 class Sharding:
     def __init__(self, state: State, float8: Float8Blocks) -> None:
         self._state, self._world, self._float8 = state, state.world, float8
+        self._communicates = state.world.shards.size * state.world.replicas.size > 1
         self._lane = Lane(state.world.device)
         self._gathered: dict[int, Mark] = {}  # by owner: its weights are in their slot
-        self._updated: dict[int, Mark] = {}  # by owner: its shadow is final, and nothing has read a slot since
         self._drained: dict[int, Mark] = {}  # by gradient slot: the last reduce has read it
         self._tenants: dict[int, int] = {}  # by weight slot: whose frozen weights it has
         self._reduces_left: Counter[int] = Counter()
@@ -24,22 +24,18 @@ class Sharding:
         self._reduced.clear()
 
     def end(self) -> None:
-        self._lane.join()
-        self._updated.clear()
+        if self._communicates:  # a CUDA graph can't wait for a stream that took no part in it
+            self._lane.join()
 
     def forget_slots(self) -> None:
         """The frozen shards have changed."""
         self._tenants.clear()
-        self._updated.clear()
-
-    def note_update(self, owner: int) -> None:
-        """The next step's first two gathers need wait only for their own updates, and so hide behind the others."""
-        if len(self._updated) < 2 and owner not in self._float8:
-            self._updated[owner] = self._lane.mark()
 
     def gather(self, owner: int) -> None:
         unit, slot = self._state.units[owner], self._state.holding.weight_slots[owner]
-        with self._lane.after(self._updated.get(owner) or self._lane.mark()):
+        with self._lane.after(self._lane.mark()):
+            if updated := self._state.handover.weights_ready.get(owner):
+                self._lane.wait(updated)
             if owner in self._float8:
                 self._float8.gather(owner)
             else:
@@ -48,10 +44,11 @@ class Sharding:
         self._tenants[slot] = owner
 
     def wait_for_weights(self, owner: int) -> None:
-        self._updated.clear()
+        self._state.handover.wait_for_weights(owner)
         self._lane.wait(self._gathered.pop(owner, None))
 
     def claim(self, owner: int) -> None:
+        self._state.handover.wait_for_gradient(owner)
         self._lane.wait(self._drained.pop(self._state.holding.gradient_slots[owner], None))
         self._state.units[owner].weights.claim_gradients()
 
@@ -59,7 +56,9 @@ class Sharding:
         unit = self._state.units[owner]
         unit.weights.complete_gradients()
         self._reduces_left[owner] -= 1
-        if self._world.shards.size == self._world.replicas.size == 1:
+        if not self._reduces_left[owner]:
+            self._state.handover.after_last_gradient(owner)
+        if not self._communicates:
             return
         with self._lane.after(self._lane.mark()):
             if self._world.shards.size > 1:

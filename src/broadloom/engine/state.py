@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from broadloom.comm.streams import Lane
 from broadloom.comm.world import World
+from broadloom.engine.handover import Handover
 from broadloom.model.weights import UnitWeights
 from broadloom.ops.weight import Backlog
 from broadloom.plan.actions import Holding
@@ -33,6 +35,7 @@ class State:
         self, units: tuple[Unit, ...], holding: Holding, world: World, dtype: torch.dtype, reduce_dtype: torch.dtype
     ) -> None:
         self.world, self.holding, self.backlog = world, holding, Backlog()
+        self.handover = Handover(Lane(world.device))
         self.tied = units[-1].owner == 0
         shards, tensor = world.shards.size, world.tensor
         layouts = {owner: lay_out(units[owner], shards, tensor.size, tensor.rank) for owner in holding.weight_slots}

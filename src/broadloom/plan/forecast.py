@@ -1,6 +1,6 @@
 """What a job will take: memory, time, money and energy. `broadloom plan` prints this record."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from broadloom.config.architecture import Architecture
@@ -8,6 +8,7 @@ from broadloom.config.schema import Config
 from broadloom.errors import BroadloomError, ConfigError
 from broadloom.plan.choice import fastest_fit, fits, remedies
 from broadloom.plan.feasibility import make_grid
+from broadloom.plan.graph import uses_graph
 from broadloom.plan.grid import Grid
 from broadloom.plan.hardware import Hardware
 from broadloom.plan.job import Job
@@ -79,6 +80,8 @@ def best_jobs(config: Config, architecture: Architecture, ranks: int, hardware: 
 def forecast(job: Job, hardware: Hardware, site: Site) -> Forecast:
     length, ranks, steps = job.config.data.sequence_length, job.grid.ranks, job.config.training.steps
     step, memory, fitting = time_step(job, hardware), memory_by_rank(job), fits(job, hardware)
+    if graph := uses_graph(job, hardware):
+        step = replace(step, seconds=step.seconds - step.host_bound, host_bound=0.0)
     tokens_per_s = job.batch_size * length / step.seconds
     flops = job.batch_size * step_flops(job.architecture, job.model.units, [length])
 
@@ -89,7 +92,7 @@ def forecast(job: Job, hardware: Hardware, site: Site) -> Forecast:
 
     return Forecast(
         grid=job.grid,
-        settings=_settings(job),
+        settings=_settings(job) | ({"training.cuda_graph": True} if graph else {}),
         fits=fitting,
         advice=None if fitting else remedies(job, hardware),
         peak_memory=max(rank.total for rank in memory),

@@ -36,6 +36,12 @@ class MicroBatch:
     labels: Tensor  # of those tokens
     pairs: Pairs | None
 
+    def tensors(self) -> list[Tensor]:
+        """All that a pass reads of a micro-batch of fixed shapes."""
+        inputs, documents = self.inputs, self.inputs.attend
+        assert isinstance(documents, Documents) and documents.bounds is not None
+        return [inputs.tokens, inputs.rotation.cos, inputs.rotation.sin, documents.bounds, self.labels]
+
 
 class Counts(NamedTuple):
     """Of a step, over all ranks. Padding counts for nothing."""
@@ -47,8 +53,10 @@ class Counts(NamedTuple):
 
 
 class Feeder:
-    def __init__(self, engine: Engine, micro_batch_size: int) -> None:
+    def __init__(self, engine: Engine, micro_batch_size: int, fixed_shapes: bool = False) -> None:
+        """With `fixed_shapes`, all tokens go through the head, and empty documents pad the list of documents."""
         self._engine, self._world, self._size = engine, engine.world, micro_batch_size
+        self._fixed_shapes, self._most_documents = fixed_shapes, 0
 
     def feed(
         self, source: RowSet, span: range, noise_key: tuple[int, int] | None = None
@@ -74,16 +82,15 @@ class Feeder:
             return np.concatenate([array[band].ravel(), np.broadcast_to(filler, padding.shape)])
 
         all_positions, labels = flat(rows.positions, padding), flat(rows.labels, IGNORED)[own]
-        starts = np.flatnonzero(all_positions == 0)
-        bounds = None if len(starts) == count else self._move(np.append(starts, total).astype(np.int32))
+        documents = self._documents(np.flatnonzero(all_positions == 0), count, total)
         positions, noise = self._move(all_positions[own]), None
         if noise_key:
             noise = Noise(noise_key, self._move((np.arange(total)[own] + first_row * length).astype(np.int32)))
         tokens = self._move(flat(rows.tokens, 0)[own])
-        inputs = Batch(tokens, self._engine.rotary.at(positions), Documents(len(starts), bounds), noise)
+        inputs = Batch(tokens, self._engine.rotary.at(positions), documents, noise)
 
         targets = np.flatnonzero(labels != IGNORED)
-        scored = targets if len(targets) < _SPARSE_TARGETS * len(labels) else slice(None)
+        scored = targets if len(targets) < _SPARSE_TARGETS * len(labels) and not self._fixed_shapes else slice(None)
         pairs = None
         if rows.sequences is not None:
             sequences = flat(rows.sequences, -1)
@@ -94,11 +101,21 @@ class Feeder:
         picked = None if isinstance(scored, slice) else self._move(scored)
         return MicroBatch(inputs, positions, picked, self._move(labels[scored]), pairs)
 
+    def _documents(self, starts: Array, rows: int, total: int) -> Documents:
+        count = len(starts)
+        if self._fixed_shapes:
+            if count > self._most_documents:
+                self._most_documents = 2 * count  # so that it seldom grows again
+            count = self._most_documents
+        elif count == rows:
+            return Documents(count, None)
+        bounds = np.pad(starts, (0, count + 1 - len(starts)), constant_values=total)
+        return Documents(count, self._move(bounds.astype(np.int32)))
+
     def _count(self, rows: Rows) -> Counts:
         world, counts = self._world, torch.zeros(len(Counts._fields), dtype=torch.float64)
         if world.pipeline.rank == world.context.rank == world.tensor.rank == 0:
-            is_target, starts = rows.labels.ravel() != IGNORED, np.flatnonzero(rows.positions.ravel() == 0)
-            lengths = np.diff(starts, append=len(is_target))[np.logical_or.reduceat(is_target, starts)]
+            is_target, lengths = rows.labels.ravel() != IGNORED, rows.document_lengths()
             pairs = 0 if rows.sequences is None else int(_opens_pair(rows.sequences, rows.positions).sum())
             targets, tokens = int(is_target.sum()), int(lengths.sum())
             headless = tokens - targets if targets < _SPARSE_TARGETS * len(is_target) else 0

@@ -40,6 +40,7 @@ def _take_steps(config: Config, connection: Connection, run: Run, job: Job, stop
             stop = None if last else stopper.requested(connection.host)
             if stop or last or (run.is_due(step) and metrics.healthy()):
                 metrics.flush()
+                job.trainer.optimizer.finish()
                 run.save(step, job.extra(), validation.get("validation_loss"))
             if stop:
                 return stop

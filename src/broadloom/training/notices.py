@@ -40,8 +40,9 @@ def _layout(setup: Setup, device: torch.device) -> str:
         parts.append(f"ZeRO-{setup.config.parallel.zero} over {grid.shards}")
     for key in ("micro_batch_size", "recompute_layers"):
         parts.append(f"{key} {getattr(setup, key)}" + " (picked)" * (getattr(training, key) is None))
-    if setup.recompute_activations:
-        parts.append("recompute_activations" + " (picked)" * (training.recompute_activations is None))
+    for key in ("recompute_activations", "cuda_graph"):
+        if getattr(setup, key):
+            parts.append(key + " (picked)" * (getattr(training, key) is None))
     return ", ".join(parts)
 
 
@@ -56,7 +57,7 @@ def _path(setup: Setup, device: torch.device) -> str:
         return " and ".join(sorted(_BACKENDS[name] for name in names))
 
     whole, packed = backends(q, None), backends(q[0], q.new_zeros(2, dtype=torch.int32))
-    attention = whole if whole == packed else f"{whole} for whole rows, {packed} for packed ones"
+    attention = packed if whole == packed or setup.cuda_graph else f"{whole} for whole rows, {packed} for packed ones"
     return f"{'Triton kernels' if ops.uses_kernels(device) else 'plain torch ops'}; attention by {attention}"
 
 

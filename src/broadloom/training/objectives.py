@@ -31,7 +31,7 @@ class Objective(ABC):
         """Called on every rank, before the model runs."""
 
     @abstractmethod
-    def score(self, features: Tensor, vocabulary: ops.Vocabulary, batch: MicroBatch, scale: float | None) -> Outcome:
+    def score(self, features: Tensor, vocabulary: ops.Vocabulary, batch: MicroBatch, scale: Tensor | None) -> Outcome:
         """Given a `scale`, also make the gradients of that multiple of the loss, for the features and for the head."""
 
 
@@ -41,7 +41,7 @@ class NextToken(Objective):
     def __init__(self, z_loss: float = 0.0) -> None:
         self._z_loss = z_loss
 
-    def score(self, features: Tensor, vocabulary: ops.Vocabulary, batch: MicroBatch, scale: float | None) -> Outcome:
+    def score(self, features: Tensor, vocabulary: ops.Vocabulary, batch: MicroBatch, scale: Tensor | None) -> Outcome:
         if scale is None:
             return Outcome(ops.token_losses(features, vocabulary, batch.labels).sum()[None], None)
         losses, gradient = ops.cross_entropy(features, vocabulary, batch.labels, _each(batch, scale), self._z_loss)
@@ -63,7 +63,7 @@ class Distillation(Objective):
         inputs = [replace(b.inputs, rotation=self._teacher.rotary.at(b.positions), noise=None) for b in micro_batches]
         self._teacher.run(inputs, keep, training=False)
 
-    def score(self, features: Tensor, vocabulary: ops.Vocabulary, batch: MicroBatch, scale: float | None) -> Outcome:
+    def score(self, features: Tensor, vocabulary: ops.Vocabulary, batch: MicroBatch, scale: Tensor | None) -> Outcome:
         losses, gradient = ops.distillation(
             features,
             vocabulary,
@@ -88,7 +88,7 @@ class Preference(Objective):
     def divisor(self, counts: Counts) -> int:
         return counts.pairs
 
-    def score(self, features: Tensor, vocabulary: ops.Vocabulary, batch: MicroBatch, scale: float | None) -> Outcome:
+    def score(self, features: Tensor, vocabulary: ops.Vocabulary, batch: MicroBatch, scale: Tensor | None) -> Outcome:
         assert batch.pairs is not None
         gains = _log_probabilities(features, vocabulary, batch, self._context) - self._reference[batch.pairs.numbers]
         margins = (self._beta * (gains[:, 0] - gains[:, 1])).float()
@@ -108,7 +108,7 @@ class ReferencePass(Objective):
     def __init__(self, table: Tensor, context: Group) -> None:
         self._table, self._context = table, context
 
-    def score(self, features: Tensor, vocabulary: ops.Vocabulary, batch: MicroBatch, scale: float | None) -> Outcome:
+    def score(self, features: Tensor, vocabulary: ops.Vocabulary, batch: MicroBatch, scale: Tensor | None) -> Outcome:
         assert batch.pairs is not None
         self._table[batch.pairs.numbers] = _log_probabilities(features, vocabulary, batch, self._context)
         return Outcome(features.new_zeros(1, dtype=torch.float32), None)
@@ -122,5 +122,5 @@ def _log_probabilities(features: Tensor, vocabulary: ops.Vocabulary, batch: Micr
     return -context.sum(sums)[:-1].view(-1, 2)
 
 
-def _each(batch: MicroBatch, scale: float) -> Tensor:
-    return torch.full_like(batch.labels, scale, dtype=torch.float32)
+def _each(batch: MicroBatch, scale: Tensor) -> Tensor:
+    return scale.expand(len(batch.labels))

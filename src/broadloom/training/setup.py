@@ -1,24 +1,28 @@
 """A config with every choice made: the grid, the precision, the micro-batch and the recomputation."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 import torch
 
+from broadloom.attention import attention_backend
 from broadloom.comm.connect import Connection
 from broadloom.comm.world import World, form_world
 from broadloom.config.architecture import Architecture
 from broadloom.config.schema import Config, Precision
 from broadloom.engine.engine import Engine
+from broadloom.engine.pinned import host_memory_per_rank
 from broadloom.errors import BroadloomError, ConfigError
 from broadloom.model.precision import DTYPES, default_precision
 from broadloom.ops.float8 import MULTIPLE
 from broadloom.plan.choice import Choice, choose, out_of_memory_advice
 from broadloom.plan.feasibility import make_grid
+from broadloom.plan.graph import uses_graph
 from broadloom.plan.grid import Grid
+from broadloom.plan.hardware import Hardware, hardware_of
+from broadloom.plan.job import Job
 from broadloom.plan.layout import lay_out
 from broadloom.plan.parameters import Unit, declare_units
 from broadloom.plan.placement import place
@@ -30,14 +34,21 @@ class Setup:
     architecture: Architecture
     units: tuple[Unit, ...]
     grid: Grid
+    hardware: Hardware
     precision: Precision
     micro_batch_size: int
     recompute_layers: int
     recompute_activations: bool
+    cuda_graph: bool = False
 
     @property
     def choice(self) -> Choice:
         return Choice(self.micro_batch_size, self.recompute_layers, self.recompute_activations)
+
+    @property
+    def job(self) -> Job:
+        """The run as the planner sees it."""
+        return replace(Job.of(self.config, self.architecture, self.grid, self.precision), **self.choice._asdict())
 
     def world(self, connection: Connection) -> World:
         """Every rank calls this together."""
@@ -73,7 +84,10 @@ def make_setup(config: Config, architecture: Architecture, connection: Connectio
         _check_float8(config, units, grid, device)
     least_memory = -int(connection.host.max(torch.tensor([-memory_bytes(device)])))
     choice = choose(config, architecture, grid, device_name(device), least_memory)
-    return Setup(config, architecture, units, grid, precision, *choice)
+    setup = Setup(config, architecture, units, grid, hardware_of(device_name(device), least_memory), precision, *choice)
+    head = torch.empty(1, 1, architecture.head_dim, dtype=torch.bfloat16, device=device)
+    has_kernels = attention_backend(head, cu_seqlens=head.new_zeros(2, dtype=torch.int32)) == "triton"
+    return replace(setup, cuda_graph=uses_graph(setup.job, setup.hardware, has_kernels))
 
 
 @contextmanager
@@ -112,4 +126,4 @@ def device_name(device: torch.device) -> str:
 def memory_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    return host_memory_per_rank()

@@ -58,13 +58,18 @@ def open_run(config: Config, connection: Connection) -> Iterator[tuple[Run, Job 
         if data.largest_token >= architecture.vocab_size:
             problem = f"has token {data.largest_token}, but the model has only {architecture.vocab_size} tokens"
             raise ConfigError("data", f"{problem}. Tokenise it for this model, or raise model.architecture.vocab_size.")
-        steps = -(-data.train.length // config.training.batch_size)
+        steps = data.steps(config.training.batch_size)
         run.begin(data=data.train.fingerprint, steps=steps, precision=setup.precision)
         warn_of_skipped_rows(config, run.step, run.extra.get("rows", data.train.length), data.train.length)
         if run.extra.get("chosen_for") == _chosen_for(setup):
             setup = replace(setup, **run.extra["choices"])
         with naming_what_fits(setup, connection.device):
-            yield run, None if run.finished else _start(setup, connection, run, data, teacher, steps)
+            job = None if run.finished else _start(setup, connection, run, data, teacher, steps)
+            try:
+                yield run, job
+            finally:
+                if job:
+                    job.trainer.optimizer.finish()  # before its memory is given to something else
 
 
 def _start(

@@ -17,7 +17,9 @@ class Task:
     objective: Objective
 
 
-def run_objective(engine: Engine, objective: Objective, micro_batches: list[MicroBatch], scale: float | None) -> Tensor:
+def run_objective(
+    engine: Engine, objective: Objective, micro_batches: list[MicroBatch], scale: Tensor | None
+) -> Tensor:
     """This rank's term of the metrics' sums. Given a `scale`, the gradients are left in the engine's shards."""
     sums = torch.zeros(len(objective.metrics), device=engine.world.device)
 

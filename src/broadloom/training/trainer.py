@@ -10,8 +10,10 @@ from broadloom.comm.world import World
 from broadloom.engine.gradients import Gradients
 from broadloom.engine.optimizer import AdamW
 from broadloom.model.source import WeightSource
+from broadloom.plan.offload import early_masters
 from broadloom.training.batches import Counts, Feeder
 from broadloom.training.evaluation import Score, score_rows
+from broadloom.training.graph import Replayer
 from broadloom.training.setup import Setup
 from broadloom.training.task import Task, run_objective
 
@@ -25,20 +27,24 @@ class Trainer:
     def __init__(self, setup: Setup, world: World) -> None:
         self.setup, self.config, self.world = setup, setup.config, world
         self.engine = setup.engine(world)
-        self.optimizer = AdamW(self.engine.state, self.config.optimizer)
+        early = early_masters(setup.job, setup.hardware) if self.config.optimizer.offload else {}
+        self.optimizer = AdamW(self.engine.state, self.config.optimizer, early)
         self.gradients = Gradients(self.engine.state)
-        self.feeder = Feeder(self.engine, setup.micro_batch_size)
+        self.feeder = Feeder(self.engine, setup.micro_batch_size, fixed_shapes=setup.cuda_graph)
+        self._replayer = Replayer() if setup.cuda_graph else None
 
     def load(self, source: WeightSource) -> None:
         self.engine.load(source, self.optimizer)
 
     def step(self, task: Task, step: int, lr: float, before_update: Callable[[], None] | None = None) -> StepResult:
-        """Steps count from 1. The host never waits for the device here."""
+        """Steps count from 1. The update is left running beside what comes next: see `AdamW.finish`."""
         size = self.config.training.batch_size
         noise_key = (self.config.seed, step) if self.config.model.lora else None
         micro_batches, counts = self.feeder.feed(task.rows, range((step - 1) * size, step * size), noise_key)
-        scale = 1 / max(1, task.objective.divisor(counts))
-        sums = run_objective(self.engine, task.objective, micro_batches, scale)
+        scale = torch.full((), 1 / max(1, task.objective.divisor(counts)), device=self.world.device)
+        if self._replayer:
+            self.optimizer.finish()  # a graph can't wait for each unit's update
+        sums = (self._replayer or run_objective)(self.engine, task.objective, micro_batches, scale)
         self.gradients.sum_copies()
         totals = self.world.everyone.sum(torch.cat([sums * scale, self.gradients.squared_norm()[None]]))
         norm = totals[-1].sqrt()

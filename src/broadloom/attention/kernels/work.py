@@ -4,6 +4,7 @@ The host never learns the documents' lengths. So each list is built on the devic
 documents, and is padded with rows of length 0. All layers of a step share the lists through a cache.
 """
 
+import ctypes
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import lru_cache, wraps
@@ -141,12 +142,21 @@ def documents_of(k: Tensor, cu_seqlens: Tensor | None) -> Documents:
     capturing = k.is_cuda and torch.cuda.is_current_stream_capturing()
     if cu_seqlens is None:
         return (_batched.__wrapped__ if capturing else _batched)(batch, tokens, k.device, stream)
-    if capturing or cu_seqlens.is_inference():
+    if cu_seqlens.is_inference() or (capturing and torch.version.cuda is None):
         return _packed(cu_seqlens, tokens)
-    key = (cu_seqlens._version, tokens, stream)
+    key = (cu_seqlens._version, tokens, stream, _capture_id(stream) if capturing else None)
     if key not in _packed_documents.get(cu_seqlens, ()):
         _packed_documents[cu_seqlens] = {key: _packed(cu_seqlens, tokens)}
     return _packed_documents[cu_seqlens][key]
+
+
+def _capture_id(stream: int | None) -> int:
+    """Tells one recording of a graph from the next. torch doesn't pass it on."""
+    status, number = ctypes.c_int(), ctypes.c_uint64()
+    ask = ctypes.CDLL("libcuda.so.1").cuStreamGetCaptureInfo_v2
+    if error := ask(ctypes.c_void_p(stream), ctypes.byref(status), ctypes.byref(number), None, None, None):
+        raise RuntimeError(f"cuStreamGetCaptureInfo failed with error {error}.")
+    return number.value
 
 
 @lru_cache(maxsize=32)

@@ -1,0 +1,33 @@
+"""What a step waits for while the update of the step before is still running on its own stream."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from broadloom.comm.streams import Lane, Mark
+
+
+class Handover:
+    """The optimizer leaves its marks here by owner, and the next pass takes them."""
+
+    def __init__(self, lane: Lane) -> None:
+        self._lane = lane
+        self.weights_ready: dict[int, Mark] = {}
+        self.gradient_free: dict[int, Mark] = {}  # only where the shard holds something else meanwhile
+        # Memory of the compute stream that the update uses. Freed any sooner, it would be given to activations.
+        self.borrowed: dict[int, list[Tensor]] = {}
+        self.after_last_gradient: Callable[[int], None] = lambda owner: None
+
+    def wait_for_weights(self, owner: int) -> None:
+        if owner in self.weights_ready:
+            self._lane.wait(self.weights_ready.pop(owner))
+            self.borrowed.pop(owner, None)
+
+    def wait_for_gradient(self, owner: int) -> None:
+        if owner in self.gradient_free:
+            self._lane.wait(self.gradient_free.pop(owner))
+
+    def clear(self) -> None:
+        """The compute stream has waited for the whole update."""
+        for by_owner in (self.weights_ready, self.gradient_free, self.borrowed):
+            by_owner.clear()
