@@ -1,4 +1,4 @@
-"""Small models trained from scratch on the same Python source: dense, S2, and a sliding window alone.
+"""Small models trained from scratch on the source of the installed packages: dense, S2, and a sliding window alone.
 
 Each is trained from two seeds, and scored on held-out tokens that lie past the window in their documents.
 """
@@ -8,6 +8,7 @@ import statistics
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from tokenizers import Tokenizer
 
 from benchmarks import corpus
@@ -16,12 +17,12 @@ from benchmarks.runs import train_broadloom, training_rows
 from broadloom.config import Config, load_config
 from broadloom.data import IGNORED
 
-LENGTH, WINDOW, SEEDS = 2048, 128, (0, 1)
+LENGTH, WINDOW = 2048, 128
 ARCHITECTURE = {
     "model_type": "qwen3",
-    "hidden_size": 256,
-    "intermediate_size": 768,
-    "num_hidden_layers": 4,
+    "hidden_size": 384,
+    "intermediate_size": 1024,
+    "num_hidden_layers": 8,
     "num_attention_heads": 8,
     "num_key_value_heads": 8,
     "head_dim": 64,
@@ -31,7 +32,7 @@ ARCHITECTURE = {
 SLIDING = {"use_sliding_window": "true", "sliding_window": WINDOW, "max_window_layers": 0}
 MASKS = {
     "dense": [],
-    "s2": [f"model.sparse_attention={{block: 64, local_blocks: {WINDOW // 64}, stride: 4, dense_layers: [2]}}"],
+    "s2": [f"model.sparse_attention={{block: 64, local_blocks: {WINDOW // 64}, stride: 4, dense_layers: [3, 6]}}"],
     "window": [f"model.architecture.{key}={value}" for key, value in SLIDING.items()],
 }
 
@@ -45,19 +46,21 @@ def long_documents() -> str:
 
     def write(folder: Path) -> None:
         bpe = Tokenizer.from_file(f"{corpus.tokenizer()}/tokenizer.json")
-        texts = [json.loads(line)["text"] for line in Path(corpus.training_text()).read_text().splitlines()]
-        files = [encoded.ids for encoded in bpe.encode_batch_fast(texts) if len(encoded) >= LENGTH]
+        texts = [text for text in corpus.installed_sources() if len(text) >= 2 * LENGTH]
+        batches = (bpe.encode_batch_fast(texts[start : start + 1024]) for start in range(0, len(texts), 1024))
+        files = [np.array(encoded.ids, np.uint16) for batch in batches for encoded in batch if len(encoded) >= LENGTH]
         folder.mkdir(exist_ok=True)
-        with (folder / "train.jsonl").open("w") as train, (folder / "validation.jsonl").open("w") as validation:
-            for index, ids in enumerate(files):
-                if index % 10 == 0:
-                    labels = [IGNORED] * (WINDOW + 1) + ids[WINDOW + 1 : LENGTH]
-                    print(json.dumps({"input_ids": ids[:LENGTH], "labels": labels}), file=validation)
-                else:
-                    for stop in range(LENGTH, len(ids) + 1, LENGTH):
-                        print(json.dumps({"input_ids": ids[stop - LENGTH : stop]}), file=train)
+        held_out, end = files[::20], bpe.token_to_id(corpus.END)
+        with (folder / "validation.jsonl").open("w") as validation:
+            for ids in (ids[:LENGTH].tolist() for ids in held_out):
+                labels = [IGNORED] * (WINDOW + 1) + ids[WINDOW + 1 :]
+                print(json.dumps({"input_ids": ids, "labels": labels}), file=validation)
+        trained = [ids[: len(ids) // LENGTH * LENGTH] for index, ids in enumerate(files) if index % 20]
+        rows = np.concatenate(trained).reshape(-1, LENGTH)
+        rows[:, -1] = end
+        rows.tofile(folder / "train.bin")
 
-    return corpus.made_once(f"long-documents-{LENGTH}-{WINDOW}", write)
+    return corpus.made_once(f"installed-documents-{LENGTH}-{WINDOW}", write)
 
 
 def run_config(steps: int, overrides: list[str]) -> Config:
@@ -65,12 +68,12 @@ def run_config(steps: int, overrides: list[str]) -> Config:
         "output": "unused",
         "model": {"architecture": ARCHITECTURE, "tokenizer": corpus.tokenizer()},
         "data": {
-            "train": f"{long_documents()}/train.jsonl",
+            "train": f"{long_documents()}/train.bin",
             "validation": f"{long_documents()}/validation.jsonl",
             "sequence_length": LENGTH,
         },
         "training": {"steps": steps, "batch_size": 6, "micro_batch_size": 6, "recompute_layers": 0},
-        "optimizer": {"lr": 2.5e-3, "warmup_steps": steps // 24, "schedule": "wsd", "decay_steps": -(-steps // 2)},
+        "optimizer": {"lr": 1.5e-3, "betas": [0.9, 0.99], "warmup_steps": steps // 20, "schedule": "linear"},
         "checkpoint": {"enabled": False},
     }
     config = load_config(settings, overrides)
@@ -78,9 +81,9 @@ def run_config(steps: int, overrides: list[str]) -> Config:
     return config
 
 
-def print_table(losses: dict[str, list[float]]) -> None:
-    print(f"\n| attention | {' | '.join(f'seed {seed}' for seed in SEEDS)} | mean | against dense |")
-    print("|---" * (len(SEEDS) + 3) + "|")
+def print_table(losses: dict[str, list[float]], seeds: list[int]) -> None:
+    print(f"\n| attention | {' | '.join(f'seed {seed}' for seed in seeds)} | mean | against dense |")
+    print("|---" * (len(seeds) + 3) + "|")
     for mask, values in losses.items():
         mean = statistics.mean(values)
         gap = f"{mean / statistics.mean(losses['dense']) - 1:+.2%}" if "dense" in losses else ""
@@ -88,18 +91,25 @@ def print_table(losses: dict[str, list[float]]) -> None:
 
 
 def main() -> None:
-    given = argument_parser(__doc__, list(MASKS), default=list(MASKS), steps=2400).parse_args()
-    cases = {
-        f"{mask} seed {seed}": Case(
-            partial(train_broadloom, run_config(given.steps, [f"seed={seed}", *MASKS[mask], *given.set]))
-        )
+    parser = argument_parser(__doc__, list(MASKS), default=list(MASKS), steps=6000)
+    parser.add_argument(
+        "--seeds", nargs="+", type=int, default=[0, 1], help="each sets the weights and the rows' order"
+    )
+    given = parser.parse_args()
+    configs = {
+        f"{mask} seed {seed}": run_config(given.steps, [f"seed={seed}", *MASKS[mask], *given.set])
         for mask in given.cases
-        for seed in SEEDS
+        for seed in given.seeds
     }
+    folder = Path(long_documents())
+    held_out = len((folder / "validation.jsonl").read_text().splitlines())
+    print(f"{(folder / 'train.bin').stat().st_size // 2:,} tokens to train on, and {held_out:,} held-out files.")
+    cases = {name: Case(partial(train_broadloom, config)) for name, config in configs.items()}
     results = run_cases(cases, given.output, alone=False)
     if len(results) < len(cases):
         raise SystemExit(1)
-    print_table({mask: [results[f"{mask} seed {seed}"]["validation_loss"] for seed in SEEDS] for mask in given.cases})
+    losses = {mask: [results[f"{mask} seed {seed}"]["validation_loss"] for seed in given.seeds] for mask in given.cases}
+    print_table(losses, given.seeds)
 
 
 if __name__ == "__main__":

@@ -101,13 +101,21 @@ def _records(name: str, records: Callable[[], Iterable[dict]]) -> str:
     return made_once(name, lambda path: path.write_text("".join(json.dumps(record) + "\n" for record in records())))
 
 
+def installed_sources() -> list[str]:
+    """A larger text: every package that is installed."""
+    return _read(Path(sysconfig.get_path("purelib")).rglob("*.py"))
+
+
 @functools.cache
 def _sources() -> list[str]:
     library, torch = Path(sysconfig.get_path("stdlib")), importlib.util.find_spec("torch")
     assert torch is not None and torch.origin is not None
     files = [path for path in library.rglob("*.py") if not {"site-packages", "test"} & set(path.parts)]
-    files += Path(torch.origin).parent.rglob("*.py")
+    return _read([*files, *Path(torch.origin).parent.rglob("*.py")])
+
+
+def _read(files: Iterable[Path]) -> list[str]:
     texts = [path.read_text(errors="replace") for path in sorted(files)]
-    texts = [text for text in texts if 200 < len(text) < LONGEST_FILE]
+    texts = [text for text in dict.fromkeys(texts) if 200 < len(text) < LONGEST_FILE]
     random.Random(0).shuffle(texts)
     return texts
