@@ -86,6 +86,7 @@ def summary(rows: list[dict]) -> Figures:
         "reserved_gib": last["memory_reserved"] / GIB,
         "reserved_growth_after_step_3_gib": (last["memory_reserved"] - rows[:3][-1]["memory_reserved"]) / GIB,
         **{key: last[key] for key in ("loss", "validation_loss") if key in last},
+        "speeds": [round(row["tokens_per_s"]) for row in rows],
         "losses": [row["loss"] for row in rows],
     }
 

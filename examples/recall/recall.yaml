@@ -11,7 +11,10 @@ model:
     num_key_value_heads: 4
     head_dim: 128
     max_position_embeddings: 32768
-    rope_theta: 1.0e+12  # half of each head barely turns over 32k tokens, and can match by content alone
+    # Channels whose wavelength is over 256 tokens all but stand still, so they match by content alike at any length.
+    rope_theta: 10000
+    rope_scaling:
+      {rope_type: llama3, factor: 1.0e+6, original_max_position_embeddings: 256, low_freq_factor: 1, high_freq_factor: 2}
     initializer_range: 0.04
 data: {train: runs/recall/data/256.jsonl, sequence_length: 256}
 training: {steps: 1000, recompute_layers: 0}

@@ -37,11 +37,11 @@ class Stage(NamedTuple):
 
 
 STAGES = [
-    Stage(256, 2400, 192, 2e-3, 120_000),
-    Stage(1024, 600, 96, 5e-4, 40_000),
-    Stage(4096, 200, 32, 2e-4, 8500),
-    Stage(16384, 50, 8, 8e-5, 600),
-    Stage(32768, 40, 8, 5e-5, 450),
+    Stage(256, 1200, 192, 2e-3, 100_000),
+    Stage(1024, 400, 96, 7e-4, 40_000),
+    Stage(4096, 300, 32, 4e-4, 12_500),
+    Stage(16384, 200, 16, 2e-4, 4200),
+    Stage(32768, 140, 8, 1e-4, 1500),
 ]
 
 
@@ -64,6 +64,8 @@ def train_and_test(folder: Path, name: str, stages: list[Stage], settings: list[
             ]
             data = [f"data.train={stage.data(folder)}", f"data.sequence_length={stage.length}"]
             broadloom.train(CONFIG, [f"output={run}", *schedule, *rows, *data, *start, *settings])
+            if not (run / "model").exists():
+                raise SystemExit(f"{run} was stopped. The same command goes on from there.")
             start = [f"model.pretrained={run}"]
         with (home / "recall.txt").open("w") as table, contextlib.redirect_stdout(table):
             lengths = ",".join(str(stage.length) for stage in stages[::-2])
