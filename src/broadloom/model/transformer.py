@@ -73,9 +73,15 @@ class Attention:
         self.reach = Reach(layer, pattern_of(a, layer), a.window_of(layer), first_kv_head, a.kv_heads)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        qkv = ops.split_and_rotate(self.qkv(x, batch.noise), batch.rotation, self.heads, self.kv_heads, self.head_norms)
-        mixed = self.splits.join_heads(batch.attend(self.reach, *map(self.splits.split_heads, qkv)))
+        mixed = self.splits.join_heads(batch.attend(self.reach, *map(self.splits.split_heads, self._heads(x, batch))))
         return self.splits.scatter_tokens(self.output(mixed.flatten(1), batch.noise))
+
+    def _heads(self, x: Tensor, batch: Batch) -> tuple[Tensor, ...]:
+        if (weight := self.qkv.bare) and weight.float8 is None and self.head_norms is None:
+            return ops.rotated_heads(x, weight, batch.rotation, self.heads, self.kv_heads)
+        return ops.split_and_rotate(
+            self.qkv(x, batch.noise), batch.rotation, self.heads, self.kv_heads, self.head_norms
+        )
 
 
 class FeedForward:

@@ -10,6 +10,7 @@ from broadloom.ops.optimizer import AdamWStep, adamw, squared_norm
 from broadloom.ops.products import linear
 from broadloom.ops.recomputation import recomputing_activations
 from broadloom.ops.rotary import HeadNorms, Rotation, split_and_rotate
+from broadloom.ops.rotated_product import rotated_heads
 from broadloom.ops.weight import Backlog, Weight
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "gelu",
     "linear",
     "recomputing_activations",
+    "rotated_heads",
     "split_and_rotate",
     "squared_norm",
     "swiglu",
