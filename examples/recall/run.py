@@ -7,6 +7,7 @@ Each model is a chain of runs at growing lengths. The three share one GPU, and t
 
 import argparse
 import contextlib
+import json
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -37,17 +38,23 @@ class Stage(NamedTuple):
 
 
 STAGES = [
-    Stage(256, 1200, 192, 2e-3, 100_000),
-    Stage(1024, 400, 96, 7e-4, 40_000),
-    Stage(4096, 300, 32, 4e-4, 12_500),
-    Stage(16384, 200, 16, 2e-4, 4200),
-    Stage(32768, 140, 8, 1e-4, 1500),
+    Stage(256, 1500, 192, 2e-3, 150_000),
+    Stage(2048, 300, 48, 5e-4, 15_000),
+    Stage(8192, 200, 16, 3e-4, 3600),
+    Stage(32768, 160, 8, 1.5e-4, 1500),
 ]
+# A long row teaches one key or two, and a model that sees so few forgets how to copy. These rows hold short examples.
+SHORT_SHARE = 0.125
 
 
 def write_data(folder: Path, stage: Stage) -> None:
     if not stage.data(folder).exists():
         recall_data(stage.data(folder), stage.length, stage.examples, seed=stage.length)
+
+
+def sources(folder: Path, stage: Stage, first: Stage) -> str:
+    shares = {stage: 1 - SHORT_SHARE, first: SHORT_SHARE}
+    return json.dumps([{"path": str(one.data(folder)), "weight": share} for one, share in shares.items()])
 
 
 def train_and_test(folder: Path, name: str, stages: list[Stage], settings: list[str], trials: int) -> str:
@@ -62,13 +69,13 @@ def train_and_test(folder: Path, name: str, stages: list[Stage], settings: list[
                 f"training.batch_size={stage.rows}",
                 f"training.micro_batch_size={min(stage.rows, 2**17 // stage.length)}",
             ]
-            data = [f"data.train={stage.data(folder)}", f"data.sequence_length={stage.length}"]
+            data = [f"data.train={sources(folder, stage, stages[0])}", f"data.sequence_length={stage.length}"]
             broadloom.train(CONFIG, [f"output={run}", *schedule, *rows, *data, *start, *settings])
             if not (run / "model").exists():
                 raise SystemExit(f"{run} was stopped. The same command goes on from there.")
             start = [f"model.pretrained={run}"]
         with (home / "recall.txt").open("w") as table, contextlib.redirect_stdout(table):
-            lengths = ",".join(str(stage.length) for stage in stages[::-2])
+            lengths = ",".join(str(stage.length) for stage in stages[1:])
             recall(str(run), lengths=lengths, trials=trials, heat_map=home / "recall.svg", batch_size=32)
     return (home / "recall.txt").read_text()
 
@@ -77,7 +84,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", nargs="?", type=Path, default=Path("runs/recall"))
     parser.add_argument("--models", nargs="+", choices=PATTERNS, default=list(PATTERNS))
-    parser.add_argument("--trials", type=int, default=100, help="keys for each length and depth")
+    parser.add_argument("--trials", type=int, default=100, help="keys for each length and depth; a fifth for controls")
     parser.add_argument("--trial-run", action="store_true", help="a few steps only, to try the recipe on a CPU")
     arguments = parser.parse_args()
     folder, stages, trials = arguments.folder, STAGES, arguments.trials
@@ -89,7 +96,12 @@ def main() -> None:
         print(f"Training. Each model's progress is in {folder}/MODEL/log.txt.", flush=True)
         tables = {
             name: pool.submit(
-                train_and_test, folder, name, stages, [f"model.sparse_attention={PATTERNS[name]}"], trials
+                train_and_test,
+                folder,
+                name,
+                stages,
+                [f"model.sparse_attention={PATTERNS[name]}"],
+                trials if name == "s2" else -(-trials // 5),
             )
             for name in arguments.models
         }

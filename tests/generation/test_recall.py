@@ -32,6 +32,15 @@ def test_training_shares_no_key_and_no_text_with_the_test():
     assert not any("train" in BYTES.decode(test.hide(500, 0.5).prompt) for _ in range(100))
 
 
+def test_only_training_favours_keys_that_repeat_digits():
+    def share_with_three_digits_or_fewer(part):
+        haystack = Haystack(TEXT, BYTES, part)
+        return sum(len(set(str(haystack.hide(100, 0).key))) <= 3 for _ in range(2000)) / 2000
+
+    assert share_with_three_digits_or_fewer("test") == pytest.approx(0.194, abs=0.03)  # as among all numbers
+    assert share_with_three_digits_or_fewer("train") > 0.5
+
+
 @pytest.mark.parametrize("name", ["bytes", "trained"])
 def test_examples_fit_their_length(tmp_path, name):
     tokenizer = BYTES if name == "bytes" else load(write_folder(tmp_path))

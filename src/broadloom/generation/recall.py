@@ -25,6 +25,7 @@ FACT = "\nThe pass key is {}.\n"
 QUESTION = "\nWhat is the pass key? The pass key is"
 ANSWER_TOKENS = 8  # a length counts these too, so that a test fits a model or a row of that length
 TEST_SHARE = 10  # one key in this many, and the last such part of the text
+REPEAT_ODDS = 4.0  # how much likelier a training key gets with each digit that repeats another
 
 Part = Literal["train", "test"]
 
@@ -51,6 +52,9 @@ class Haystack:
         self._tokens = np.concatenate([document[start:-closing] for document in documents])
         self._question = tokenizer.encode(QUESTION, special_tokens=False)
         self.keys = np.array([key for key in range(10**4, 10**5) if _part_of(key) == part])
+        # A model that copies by "what followed this digit" fails only where digits repeat, so training favours those.
+        odds = [REPEAT_ODDS ** -len(set(str(key))) if part == "train" else 1.0 for key in self.keys]
+        self._key_shares = np.cumsum(odds) / np.sum(odds)
         # No tokenizer needs more than a token for each character here, and one for a space that it puts first.
         self.shortest = start + len(FACT.format(10**4)) + 1 + len(self._question) + ANSWER_TOKENS
 
@@ -66,7 +70,7 @@ class Haystack:
 
     def hide(self, length: int, depth: float) -> Trial:
         """Depth 0 puts the fact first, and 1 just before the question."""
-        key = int(self._random.choice(self.keys))
+        key = int(self.keys[np.searchsorted(self._key_shares[:-1], self._random.random())])
         start, fact = self._tokenizer.start_tokens, self._tokenizer.encode(FACT.format(key), special_tokens=False)
         count = length - len(start) - len(fact) - len(self._question) - ANSWER_TOKENS
         first = self._random.integers(max(1, len(self._tokens) - count))
