@@ -1,5 +1,6 @@
 """AdamW over a rank's shards, beside the next forward pass. The clipping and the choice to skip stay on the device."""
 
+from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
@@ -32,31 +33,45 @@ class AdamW:
         self.moments = moments = {owner: self._allocate(unit) for owner, unit in state.units.items()}
         if offload:
             state.handover.after_last_gradient = lambda owner: offload.fetch_early(owner, moments[owner].weight)
+            state.handover.queue_update = self._queue
+        self._unqueued: deque[tuple[int, Callable[[], None]]] = deque()
+        self._follows_compute = True
 
     def step(self, lr: float, norm: Tensor, updated: Callable[[int], None]) -> None:
         """Start to clip by the global `norm`, update, and write the shadows. A norm that isn't finite changes nothing.
 
         `updated` is called on the update's stream, after each owner. The engine waits for each as it needs it.
         """
-        self._norm = norm  # held, so that the compute stream doesn't reuse its memory
-        with self._lane.after(self._lane.mark()):
-            apply = partial(_apply, step=self._begin(lr, norm))
-            for owner, unit in self._state.units.items():
-                if not len(unit.gradient):
-                    continue
-                if self._offload:
-                    self._offload.update(owner, self._update(owner, unit), apply)
-                else:
-                    apply(self._update(owner, unit))
-                updated(owner)
-                self._state.handover.weights_ready[owner] = self._lane.mark()
-            if self._offload:
-                self._offload.end_step()
+        step = self._step = self._begin(lr, norm)  # held, so that the compute stream doesn't reuse its memory
+        owners = [owner for owner, unit in self._state.units.items() if len(unit.gradient)]
+        self._unqueued.extend((owner, partial(self._update_owner, owner, step, updated)) for owner in owners)
+        self._follows_compute = False
+        # Offloaded state is queued as the next pass nears it. Its copies would keep that pass's tokens off the bus.
+        if not self._offload:
+            self._queue(None)
 
     def finish(self) -> None:
         """Make the current stream wait for the whole update. Anything but the engine needs this to read the state."""
+        self._queue(None)
         self._lane.join()
         self._state.handover.clear()
+
+    def _queue(self, last: int | None) -> None:
+        while self._unqueued and (last is None or self._unqueued[0][0] <= last):
+            with self._lane.after(None if self._follows_compute else self._lane.mark()):
+                self._follows_compute = True
+                self._unqueued.popleft()[1]()
+                if self._offload and not self._unqueued:
+                    self._offload.end_step()
+
+    def _update_owner(self, owner: int, step: ops.AdamWStep, updated: Callable[[int], None]) -> None:
+        update, apply = self._update(owner, self._state.units[owner]), partial(_apply, step=step)
+        if self._offload:
+            self._offload.update(owner, update, apply)
+        else:
+            apply(update)
+        updated(owner)
+        self._state.handover.weights_ready[owner] = self._lane.mark()
 
     def _begin(self, lr: float, norm: Tensor) -> ops.AdamWStep:
         config, finite = self._config, norm.isfinite()

@@ -1,7 +1,9 @@
 """Host memory that the device can copy to and from while the host works on."""
 
+import mmap
 import os
 import weakref
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -12,7 +14,7 @@ from broadloom.errors import BroadloomError
 
 def pinned_zeros(size: int, owner: object) -> Tensor:
     """Registering ordinary memory is ten times as fast as `pin_memory`, which also rounds up to a power of two."""
-    tensor, runtime = torch.zeros(size), torch.cuda.cudart()
+    tensor, runtime = _zeros_in_huge_pages(size), torch.cuda.cudart()
     if size:
         if int(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)):
             raise BroadloomError(
@@ -21,6 +23,16 @@ def pinned_zeros(size: int, owner: object) -> Tensor:
             )
         weakref.finalize(owner, lambda: runtime.cudaHostUnregister(tensor.data_ptr())).atexit = False
     return tensor
+
+
+def _zeros_in_huge_pages(size: int) -> Tensor:
+    """Where Linux grants them, there are 512 times fewer pages to fault in, to pin and for the device to look up."""
+    if not size or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.zeros(size)
+    memory = mmap.mmap(-1, 4 * size, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):  # a kernel may be built without them
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.float32).zero_()
 
 
 def host_memory_per_rank() -> int:

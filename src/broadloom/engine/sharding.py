@@ -33,9 +33,9 @@ class Sharding:
 
     def gather(self, owner: int) -> None:
         unit, slot = self._state.units[owner], self._state.holding.weight_slots[owner]
+        self._state.handover.queue_update(owner)
         with self._lane.after(self._lane.mark()):
-            if updated := self._state.handover.weights_ready.get(owner):
-                self._lane.wait(updated)
+            self._state.handover.wait_for_weights(owner, computing=False)
             if owner in self._float8:
                 self._float8.gather(owner)
             else:
