@@ -11,10 +11,11 @@ model:
     num_key_value_heads: 4
     head_dim: 128
     max_position_embeddings: 32768
-    # Channels whose wavelength is over 256 tokens all but stand still, so they match by content alike at any length.
-    rope_theta: 10000
+    # Over half the channels turn fast, to tell neighbours apart. The rest, whose wavelength is over 128 tokens, all but
+    # stand still, so they match by content alike at any length.
+    rope_theta: 200
     rope_scaling:
-      {rope_type: llama3, factor: 1.0e+6, original_max_position_embeddings: 256, low_freq_factor: 1, high_freq_factor: 2}
+      {rope_type: yarn, factor: 1.0e+6, original_max_position_embeddings: 128, beta_fast: 1, beta_slow: 1, attention_factor: 1}
     initializer_range: 0.04
 data: {train: runs/recall/data/256.jsonl, sequence_length: 256}
 training: {steps: 1000, recompute_layers: 0}

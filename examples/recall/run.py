@@ -32,16 +32,17 @@ class Stage(NamedTuple):
     rows: int
     lr: float
     examples: int
+    sharpness: float = 1.0  # YaRN's attention factor: the more keys a query sees, the more the right one must stand out
 
     def data(self, folder: Path) -> Path:
         return folder / "data" / f"{self.length}.jsonl"
 
 
 STAGES = [
-    Stage(256, 1500, 192, 2e-3, 150_000),
-    Stage(2048, 300, 48, 5e-4, 15_000),
-    Stage(8192, 200, 16, 3e-4, 3600),
-    Stage(32768, 160, 8, 1.5e-4, 1500),
+    Stage(256, 1200, 192, 2e-3, 150_000),
+    Stage(2048, 300, 48, 5e-4, 15_000, sharpness=1.2),
+    Stage(8192, 200, 16, 3e-4, 3600, sharpness=1.27),
+    Stage(32768, 200, 8, 1.5e-4, 1900, sharpness=1.33),
 ]
 # A long row teaches one key or two, and a model that sees so few forgets how to copy. These rows hold short examples.
 SHORT_SHARE = 0.125
@@ -67,10 +68,11 @@ def train_and_test(folder: Path, name: str, stages: list[Stage], settings: list[
             schedule = [f"training.steps={stage.steps}", f"optimizer.lr={stage.lr}"]
             rows = [
                 f"training.batch_size={stage.rows}",
-                f"training.micro_batch_size={min(stage.rows, 2**17 // stage.length)}",
+                f"training.micro_batch_size={min(stage.rows, 2**16 // stage.length)}",
             ]
             data = [f"data.train={sources(folder, stage, stages[0])}", f"data.sequence_length={stage.length}"]
-            broadloom.train(CONFIG, [f"output={run}", *schedule, *rows, *data, *start, *settings])
+            model = [*start, f"model.architecture.rope_scaling.attention_factor={stage.sharpness}", *settings]
+            broadloom.train(CONFIG, [f"output={run}", *schedule, *rows, *data, *model])
             if not (run / "model").exists():
                 raise SystemExit(f"{run} was stopped. The same command goes on from there.")
             start = [f"model.pretrained={run}"]
@@ -89,7 +91,7 @@ def main() -> None:
     arguments = parser.parse_args()
     folder, stages, trials = arguments.folder, STAGES, arguments.trials
     if arguments.trial_run:
-        stages, trials = [Stage(length, 2, 2, 1e-3, 8) for length in (96, 192)], 1
+        stages, trials = [Stage(96, 2, 2, 1e-3, 8), Stage(192, 2, 2, 1e-3, 8, sharpness=1.2)], 1
 
     with ProcessPoolExecutor(len(stages) + 1, multiprocessing.get_context("spawn"), show_log) as pool:
         list(pool.map(write_data, [folder] * len(stages), stages))
