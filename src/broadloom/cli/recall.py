@@ -58,7 +58,8 @@ def recall(
     places, accuracy = [index / (depths - 1) for index in range(depths)], []
     for length in chosen:
         accuracy.append(measure_recall(generator, haystack, length, places, trials, batch_size))
-        log.info(f"{length:,} tokens: {sum(accuracy[-1]) / depths:.1%} found")
+        mean, worst = sum(accuracy[-1]) / depths, min(accuracy[-1])
+        log.info(f"{length:,} tokens: {mean:.1%} found, and {worst:.1%} at the worst depth")
     result = HeatMap(model, chosen, places, trials, accuracy)
     if as_json:
         print_json(asdict(result))
