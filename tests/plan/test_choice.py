@@ -21,7 +21,7 @@ H100 = "NVIDIA H100 80GB HBM3"
 
 def chosen(gib, *overrides, architecture=LLAMA_1B):
     job = job_of(architecture, "training.batch_size=16", *overrides)
-    return choose(job.config, architecture, job.grid, H100, int(gib * GIB))
+    return choose(job, hardware_of(H100, int(gib * GIB)))
 
 
 def test_the_configs_own_values_stand_even_if_they_dont_fit():
@@ -59,7 +59,7 @@ def test_no_setting_that_fits_is_faster_than_the_choice(gib):
 def test_the_settings_named_after_running_out_of_memory_do_fit(architecture, ranks, overrides, named):
     overrides = ["training.batch_size=48", "training.micro_batch_size=16", *overrides]
     job = job_of(architecture, *overrides, ranks=ranks)
-    advice = out_of_memory_advice(job.config, architecture, job.grid, H100, 80 * GIB, Choice(16, 0, False))
+    advice = out_of_memory_advice(replace(job, **Choice(16, 0, False)._asdict()), hardware_of(H100, 80 * GIB))
     settings = re.findall(r"\S+=\S+", advice.partition("This would fit")[2])
     assert named in " ".join(settings)
     assert peak_memory(job_of(architecture, *overrides, *settings, ranks=ranks)) < 78 * GIB < peak_memory(job)
@@ -67,7 +67,7 @@ def test_the_settings_named_after_running_out_of_memory_do_fit(architecture, ran
 
 def test_a_run_that_should_have_fitted_is_told_to_use_less():
     job = job_of(LLAMA_1B, "training.batch_size=16")
-    advice = out_of_memory_advice(job.config, LLAMA_1B, job.grid, H100, 80 * GIB, Choice(4, 0, False))
+    advice = out_of_memory_advice(replace(job, **Choice(4, 0, False)._asdict()), hardware_of(H100, 80 * GIB))
     assert re.search(r"another process.*training.micro_batch_size=2 ", advice)
 
 

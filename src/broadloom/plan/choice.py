@@ -5,12 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from broadloom.config.architecture import Architecture
-from broadloom.config.schema import Config
 from broadloom.plan.costs import unit_costs
 from broadloom.plan.feasibility import divisors
-from broadloom.plan.grid import Grid
-from broadloom.plan.hardware import GIB, Hardware, hardware_of
+from broadloom.plan.hardware import GIB, Hardware
 from broadloom.plan.job import Job
 from broadloom.plan.memory import peak_memory, usable_bytes
 from broadloom.plan.timing import time_step
@@ -36,14 +33,10 @@ class Choice(NamedTuple):
     recompute_activations: bool
 
 
-def choose(config: Config, architecture: Architecture, grid: Grid, device_name: str, memory_bytes: int) -> Choice:
+def choose(job: Job, hardware: Hardware) -> Choice:
     """The config's own values, or else the fastest that fit."""
-    job = fastest_fit(_job_on(device_name, config, architecture, grid), hardware_of(device_name, memory_bytes))
+    job = fastest_fit(job, hardware)
     return Choice(job.micro_batch_size, job.recompute_layers, job.recompute_activations)
-
-
-def _job_on(device_name: str, config: Config, architecture: Architecture, grid: Grid) -> Job:
-    return Job.of(config, architecture, grid, "fp32" if device_name == "cpu" else "bf16")
 
 
 def fastest_fit(job: Job, hardware: Hardware) -> Job:
@@ -103,18 +96,15 @@ def _fastest(job: Job, hardware: Hardware, sizes: list[int], allowed: Recomputat
     return next(job for job, own in zip(jobs, seconds, strict=True) if own <= _TIE * min(seconds))
 
 
-def out_of_memory_advice(
-    config: Config, architecture: Architecture, grid: Grid, device_name: str, memory_bytes: int, failed: Choice
-) -> str:
+def out_of_memory_advice(job: Job, hardware: Hardware) -> str:
     """What to tell a user whose run has just failed with these settings."""
-    job = replace(_job_on(device_name, config, architecture, grid), **failed._asdict())
-    hardware, needed = hardware_of(device_name, memory_bytes), peak_memory(job)
+    needed = peak_memory(job)
     facts = f"With {_settings(job)}, a rank needs about {needed / GIB:.1f} GiB of the {hardware.memory_gib:.1f} GiB."
     if fits(job, hardware):
         # The estimate has just been proved wrong, so aim well below it.
         facts += " That should fit: check whether another process is using the device."
         hardware = replace(
-            hardware, memory_gib=hardware.memory_gib * 0.85 * needed / usable_bytes(hardware, grid.ranks)
+            hardware, memory_gib=hardware.memory_gib * 0.85 * needed / usable_bytes(hardware, job.grid.ranks)
         )
     return f"{facts} {remedies(job, hardware)}"
 

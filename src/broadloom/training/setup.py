@@ -39,7 +39,7 @@ class Setup:
     micro_batch_size: int
     recompute_layers: int
     recompute_activations: bool
-    cuda_graph: bool = False
+    cuda_graph: bool
 
     @property
     def choice(self) -> Choice:
@@ -83,11 +83,12 @@ def make_setup(config: Config, architecture: Architecture, connection: Connectio
     if precision == "fp8":
         _check_float8(config, units, grid, device)
     least_memory = -int(connection.host.max(torch.tensor([-memory_bytes(device)])))
-    choice = choose(config, architecture, grid, device_name(device), least_memory)
-    setup = Setup(config, architecture, units, grid, hardware_of(device_name(device), least_memory), precision, *choice)
+    job, hardware = Job.of(config, architecture, grid, precision), hardware_of(device_name(device), least_memory)
+    choice = choose(job, hardware)
     head = torch.empty(1, 1, architecture.head_dim, dtype=torch.bfloat16, device=device)
     has_kernels = attention_backend(head, cu_seqlens=head.new_zeros(2, dtype=torch.int32)) == "triton"
-    return replace(setup, cuda_graph=uses_graph(setup.job, setup.hardware, has_kernels))
+    graph = uses_graph(replace(job, **choice._asdict()), hardware, has_kernels)
+    return Setup(config, architecture, units, grid, hardware, precision, *choice, graph)
 
 
 @contextmanager
@@ -96,8 +97,7 @@ def naming_what_fits(setup: Setup, device: torch.device) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
-        machine = device_name(device), memory_bytes(device)
-        advice = out_of_memory_advice(setup.config, setup.architecture, setup.grid, *machine, setup.choice)
+        advice = out_of_memory_advice(setup.job, hardware_of(device_name(device), memory_bytes(device)))
         raise BroadloomError(f"{str(error).partition(' Including')[0]}\n{advice}") from None
 
 
