@@ -40,9 +40,9 @@ class Stage(NamedTuple):
 
 STAGES = [
     Stage(256, 1200, 192, 2e-3, 150_000),
-    Stage(2048, 300, 48, 5e-4, 15_000, sharpness=1.2),
-    Stage(8192, 200, 16, 3e-4, 3600, sharpness=1.27),
-    Stage(32768, 200, 8, 1.5e-4, 1900, sharpness=1.33),
+    Stage(2048, 500, 48, 5e-4, 25_000, sharpness=1.2),
+    Stage(8192, 300, 16, 3e-4, 5400, sharpness=1.27),
+    Stage(32768, 320, 8, 1.5e-4, 3000, sharpness=1.33),
 ]
 # A long row teaches one key or two, and a model that sees so few forgets how to copy. These rows hold short examples.
 SHORT_SHARE = 0.125

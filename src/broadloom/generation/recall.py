@@ -79,11 +79,11 @@ class Haystack:
         return Trial(np.concatenate([np.asarray(part, np.uint32) for part in parts]), key)
 
     def examples(self, length: int, count: int) -> Iterator[dict[str, str]]:
-        """Prompt-completion records at any depth. Half have the full length, and half any length up to it."""
+        """Prompt-completion records at any depth, often at an end. Half have the full length, half any up to it."""
         self.check(length)
         for index in range(count):
             size = int(self._random.integers(self.shortest, length + 1)) if index % 2 else length
-            trial = self.hide(size, depth=float(np.clip(self._random.uniform(-0.02, 1.02), 0, 1)))
+            trial = self.hide(size, depth=float(np.clip(self._random.uniform(-0.05, 1.05), 0, 1)))
             prompt = self._tokenizer.decode(trial.prompt[len(self._tokenizer.start_tokens) :])
             yield {"prompt": prompt.replace("\ufffd", ""), "completion": f" {trial.key}"}  # a character may be cut
 
