@@ -11,7 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from broadloom.comm.connect import connect
 from broadloom.comm.group import Group
 from broadloom.comm.streams import Lane
-from broadloom.engine.offload import Offload
 from broadloom.engine.sharding import Sharding
 from broadloom.errors import BroadloomError
 from tests.ranks import run_ranks
@@ -74,9 +73,10 @@ def test_bytes_for_each_parameter():
     assert bytes_of(adapted) == 2 * elements + 18 * adapters
 
 
-def test_offload_checks_host_memory_first():
+def test_offload_checks_host_memory_first(monkeypatch):
+    monkeypatch.setattr("broadloom.engine.offload.host_memory_per_rank", lambda: 1000)
     with pytest.raises(BroadloomError, match="GiB of host memory"):
-        Offload(10**14, torch.device("cpu"), None, {})
+        started("optimizer.offload=true")
 
 
 class Operators(TorchDispatchMode):
@@ -153,12 +153,12 @@ def test_fp32_on_a_gpu_takes_the_steps_of_the_cpu(overrides, monkeypatch):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_offload_takes_the_same_steps(device, precision, monkeypatch):
-    """Part of each block's master weights travels early. On a GPU, the side streams lag behind at random."""
+    """Part of each block's first moments travels early. On a GPU, the side streams lag behind at random."""
     chance = random.Random(0)
     if device == "cuda":
         monkeypatch.setattr(Lane, "disturb", lambda: torch.cuda._sleep(chance.choice([0, 0, 0, 2_000_000])))
     monkeypatch.setattr("broadloom.engine.offload.CHUNK", 2**15)
-    monkeypatch.setattr("broadloom.training.trainer.early_masters", lambda *_: {1: 40_000, 2: 64, 3: 2**16})
+    monkeypatch.setattr("broadloom.training.trainer.early_moments", lambda *_: {1: 40_000, 2: 64, 3: 2**16})
     settings = (f"training.device={device}", f"training.precision={precision}")
     expected = run_alone(make_config(*settings, **ON_GPU), steps=4)
     actual = run_alone(make_config(*settings, "optimizer.offload=true", **ON_GPU), steps=4)

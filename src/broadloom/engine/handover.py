@@ -16,13 +16,11 @@ class Handover:
         self.gradient_free: dict[int, Mark] = {}  # only where the shard holds something else meanwhile
         # Memory of the compute stream that the update uses. Freed any sooner, it would be given to activations.
         self.borrowed: dict[int, list[Tensor]] = {}
+        self.before_gradient: Callable[[], None] = lambda: None
         self.after_last_gradient: Callable[[int], None] = lambda owner: None
-        # Queues the update, where that was put off, up to an owner or else to its end.
-        self.queue_update: Callable[[int | None], None] = lambda owner: None
 
     def wait_for_weights(self, owner: int, computing: bool = True) -> None:
         """Make the current stream wait. Once the compute stream has, the others follow from it."""
-        self.queue_update(owner)
         if owner in self.weights_ready:
             self._lane.wait(self.weights_ready[owner])
             if computing:
@@ -30,7 +28,7 @@ class Handover:
                 self.borrowed.pop(owner, None)
 
     def wait_for_gradient(self, owner: int) -> None:
-        self.queue_update(None)
+        self.before_gradient()
         if owner in self.gradient_free:
             self._lane.wait(self.gradient_free.pop(owner))
 

@@ -1,113 +1,128 @@
-"""Optimizer state that lives in pinned host memory, and streams through the device in chunks.
+"""Optimizer state that lives in pinned host memory, where the device updates it over the bus.
 
-No weight can be updated before the gradient's norm is known, so most of the state crosses the bus between two steps,
-with only the first forward pass to hide behind. A block's first master weights travel at quieter times. They arrive
-during the last backward pass, in the memory that its activations leave. Once updated, they wait in its gradient shard,
-which is idle until the next backward pass, and go home from there.
+No weight can be updated before the gradient's norm is known, so most of the state crosses between two steps, with only
+the first forward pass to hide behind. Part of a block's first moments travels at quieter times. It arrives during the
+last backward pass, in the memory that the block's activations leave. Once updated, it waits in the block's gradient
+shard, which is idle until the next backward pass, and goes home from there.
 """
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from broadloom import ops
 from broadloom.comm.streams import Lane, Mark
-from broadloom.engine.handover import Handover
 from broadloom.engine.pinned import host_memory_per_rank, pinned_zeros
+from broadloom.engine.state import Moments, State
 from broadloom.errors import BroadloomError
 
-CHUNK = 1 << 24
-_BUFFERS = 3  # one arriving, one being updated and one leaving
+CHUNK = 1 << 24  # of what visits the device, so that it fits between other allocations
 
 
-class Update(NamedTuple):
-    """A stretch of parameters for the optimizer."""
-
-    master: Tensor
-    exp_avg: Tensor
-    exp_avg_sq: Tensor
-    gradient: Tensor
-    shadow: Tensor
-    decayed: int  # the first elements, this many, get weight decay
-
-    def chunks(self, start: int, stop: int) -> Iterator["Update"]:
-        for first in range(start, stop, CHUNK):
-            span = slice(first, min(first + CHUNK, stop))
-            master, exp_avg, exp_avg_sq, gradient, shadow = (tensor[span] for tensor in self[:5])
-            yield Update(master, exp_avg, exp_avg_sq, gradient, shadow, min(max(self.decayed - first, 0), len(master)))
+class _Parked(NamedTuple):
+    owner: int
+    home: Tensor
+    waiting: Tensor
 
 
 class Offload:
-    def __init__(self, elements: int, device: torch.device, handover: Handover, early: Mapping[int, int]) -> None:
-        """`early` says, by owner, how many master weights arrive during the backward pass."""
-        _check_host_memory(12 * elements)
-        self._free = pinned_zeros(3 * elements, self) if device.type == "cuda" else torch.zeros(3 * elements)
-        self._buffers = torch.empty(_BUFFERS, 3, min(CHUNK, elements), device=device)
-        self._inbound, self._outbound = Lane(device), Lane(device)
-        self._handover, self._early = handover, early
-        self._parked: list[tuple[int, Tensor, Tensor]] = []  # an owner, master weights, and where they wait
-        self._vacate_all()
+    """From the first update until `restore_masters`, `moments` holds master weights halved: see `ops.offloaded`."""
 
-    def take(self, size: int) -> Tensor:
-        taken, self._free = self._free[:size], self._free[size:]
-        return taken
+    def __init__(self, state: State, early: Mapping[int, int]) -> None:
+        """`early` says, by owner, how many first moments arrive during the backward pass."""
+        self._units, self._handover, self._early = state.units, state.handover, early
+        self._device = state.world.device
+        self._inbound, self._outbound = Lane(self._device), Lane(self._device)
+        self._arrived: dict[int, Mark] = {}
+        self._parked: list[_Parked] = []
+        self._updated: Mark = None
+        self._halved = False
+        self._has_masters = all(unit.shadow.dtype != torch.float32 for unit in state.units.values())
+        self.moments = self._allocate()
+        state.handover.before_gradient, state.handover.after_last_gradient = self._send_home, self._fetch_early
 
-    def fetch_early(self, owner: int, master: Tensor) -> None:
-        """Call this on the compute stream, after the owner's last backward pass of the step."""
-        if count := self._early.get(owner):
-            chunks = master[:count].split(CHUNK)
-            visitors = self._handover.borrowed[owner] = [self._buffers.new_empty(len(chunk)) for chunk in chunks]
-            with self._inbound.after(self._inbound.mark()):
-                _copy(visitors, chunks)
+    def update(self, owner: int, decayed: int, step: ops.AdamWStep) -> None:
+        unit, (master, exp_avg, exp_avg_sq) = self._units[owner], self.moments[owner]
 
-    def update(self, owner: int, update: Update, apply: Callable[[Update], None]) -> None:
-        """Calls `apply` on each chunk, with its state on the device. Its neighbours cross the bus meanwhile."""
-        masters = self._handover.borrowed.get(owner, [])
-        early = sum(map(len, masters))
-        for chunk, master in zip(update.chunks(0, early), masters, strict=True):
-            self._visit(chunk, apply, master)
-            chunk.gradient.copy_(master)
-        for chunk in update.chunks(early, len(update.master)):
-            self._visit(chunk, apply)
+        def update_span(start: int, means: Tensor) -> None:
+            span = slice(start, start + len(means))
+            lower = _lower_halves(master)[span] if self._has_masters else None
+            decays = min(max(decayed - start, 0), len(means))
+            ops.offloaded_adamw(unit.shadow[span], unit.gradient[span], means, exp_avg_sq[span], lower, decays, step)
+
+        visitors = self._handover.borrowed.get(owner, [])
+        early = sum(map(len, visitors))
+        update_span(early, exp_avg[early:])  # first, since a short launch would queue behind the forward pass's kernels
+        self._inbound.wait(self._arrived.pop(owner, None))
+        for start, visitor in zip(range(0, early, CHUNK), visitors, strict=True):
+            update_span(start, visitor)
+            unit.gradient[start : start + len(visitor)].copy_(visitor)
         if early:
-            self._parked.append((owner, update.master[:early], update.gradient[:early]))
+            self._parked.append(_Parked(owner, exp_avg[:early], unit.gradient[:early]))
+        self._updated = self._outbound.mark()
 
-    def end_step(self) -> None:
-        """Send the parked weights home, in the order of the backward pass. The current stream waits for them."""
-        with self._outbound.after(self._outbound.mark()):
-            while self._parked:
-                owner, master, parked = self._parked.pop()
-                master.copy_(parked, non_blocking=True)
-                self._handover.gradient_free[owner] = self._outbound.mark()
+    def wait(self) -> None:
+        """Make the current stream wait until the state that has been updated is all at home."""
+        self._send_home()
         self._outbound.join()
-        self._vacate_all()
 
-    def _visit(self, chunk: Update, apply: Callable[[Update], None], early_master: Tensor | None = None) -> None:
-        buffer, vacated = self._ring.popleft()
-        master, exp_avg, exp_avg_sq = buffer[:, : len(chunk.master)]
-        residents, visitors = [chunk.exp_avg, chunk.exp_avg_sq], [exp_avg, exp_avg_sq]
-        if early_master is None:
-            residents, visitors = [*residents, chunk.master], [*visitors, master]
-        else:
-            master = early_master
-        with self._inbound.after(vacated):
-            _copy(visitors, residents)
-            arrived = self._inbound.mark()  # and so have any early master weights, which went before
-        self._inbound.wait(arrived)
-        apply(chunk._replace(master=master, exp_avg=exp_avg, exp_avg_sq=exp_avg_sq))
-        with self._outbound.after(self._outbound.mark()):
-            _copy(residents, visitors)
-            self._ring.append((buffer, self._outbound.mark()))
+    def halve_masters(self) -> None:
+        if self._has_masters and not self._halved:
+            self._convert(halve=True)
 
-    def _vacate_all(self) -> None:
-        self._ring: deque[tuple[Tensor, Mark]] = deque((buffer, self._inbound.mark()) for buffer in self._buffers)
+    def restore_masters(self) -> None:
+        if self._halved:
+            self._convert(halve=False)
+
+    def _convert(self, halve: bool) -> None:
+        """The halves take the front of the masters' memory, so they shrink from the start and grow from the end."""
+        convert = ops.halve_master if halve else ops.restore_master
+        for owner, (master, _, exp_avg_sq) in self.moments.items():
+            source, target = (master, _lower_halves(master)) if halve else (_lower_halves(master), master)
+            tensors = source, target, exp_avg_sq, self._units[owner].shadow
+            pieces = list(zip(*(tensor.split(CHUNK // 4) for tensor in tensors), strict=True))
+            for old, new, squares, shadow in pieces if halve else reversed(pieces):
+                weights, moments = convert(self._on_device(old), self._on_device(squares), shadow)
+                new.copy_(weights, non_blocking=True)
+                squares.copy_(moments, non_blocking=True)
+        self._halved = halve
+
+    def _on_device(self, pinned: Tensor) -> Tensor:
+        return pinned.to(self._device, non_blocking=True)
+
+    def _fetch_early(self, owner: int) -> None:
+        if count := self._early.get(owner):
+            chunks = self.moments[owner].exp_avg[:count].split(CHUNK)
+            visitors = self._handover.borrowed[owner] = [torch.empty_like(c, device=self._device) for c in chunks]
+            with self._inbound.after(self._inbound.mark()):
+                for visitor, chunk in zip(visitors, chunks, strict=True):
+                    visitor.copy_(chunk, non_blocking=True)
+                self._arrived[owner] = self._inbound.mark()
+
+    def _send_home(self) -> None:
+        """In the order of the backward pass. Queued any sooner, these copies would hold up the step's small ones."""
+        while self._parked:
+            owner, home, waiting = self._parked.pop()
+            with self._outbound.after(self._updated):
+                home.copy_(waiting, non_blocking=True)
+                self._handover.gradient_free[owner] = self._outbound.mark()
+
+    def _allocate(self) -> dict[int, Moments]:
+        sizes, buffers = [len(unit.gradient) for unit in self._units.values()], 2 + self._has_masters
+        elements = buffers * sum(sizes)
+        _check_host_memory(4 * elements)
+        memory = pinned_zeros(elements, self) if self._device.type == "cuda" else torch.zeros(elements)
+        shards = zip(*(buffer.split(sizes) for buffer in memory.view(buffers, sum(sizes))), strict=True)
+        return {
+            owner: Moments(*own) if self._has_masters else Moments(unit.shadow, *own)
+            for (owner, unit), own in zip(self._units.items(), shards, strict=True)
+        }
 
 
-def _copy(targets: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
-    for target, source in zip(targets, sources, strict=True):
-        target.copy_(source, non_blocking=True)
+def _lower_halves(master: Tensor) -> Tensor:
+    return master.view(torch.int16)[: len(master)]
 
 
 def _check_host_memory(needed: int) -> None:

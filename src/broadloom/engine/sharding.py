@@ -33,7 +33,6 @@ class Sharding:
 
     def gather(self, owner: int) -> None:
         unit, slot = self._state.units[owner], self._state.holding.weight_slots[owner]
-        self._state.handover.queue_update(owner)
         with self._lane.after(self._lane.mark()):
             self._state.handover.wait_for_weights(owner, computing=False)
             if owner in self._float8:

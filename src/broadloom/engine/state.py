@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +29,14 @@ class UnitState:
     gradient_slot: Tensor
     weights: UnitWeights  # views into the two slots
     primary: bool  # False where another replica, or the other end of the pipeline, answers for these shards
+
+
+class Moments(NamedTuple):
+    """The optimizer's fp32 shards of one unit, named as in a checkpoint."""
+
+    weight: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
 
 
 class State:

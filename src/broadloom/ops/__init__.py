@@ -6,6 +6,7 @@ from broadloom.ops.embedding import embed, embed_backward
 from broadloom.ops.feed_forward import gated_feed_forward
 from broadloom.ops.head import Vocabulary, cross_entropy, distillation, token_losses
 from broadloom.ops.norm import add_norm
+from broadloom.ops.offloaded import halve_master, offloaded_adamw, restore_master
 from broadloom.ops.optimizer import AdamWStep, adamw, squared_norm
 from broadloom.ops.products import linear
 from broadloom.ops.recomputation import recomputing_activations
@@ -28,8 +29,11 @@ __all__ = [
     "embed_backward",
     "gated_feed_forward",
     "gelu",
+    "halve_master",
     "linear",
+    "offloaded_adamw",
     "recomputing_activations",
+    "restore_master",
     "rotated_heads",
     "split_and_rotate",
     "squared_norm",

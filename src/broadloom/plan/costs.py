@@ -133,7 +133,8 @@ def update_costs(job: Job, hardware: Hardware, elements: int, units: int) -> Com
     if not job.training:
         return Computation()
     load = update_load(job, elements, units)
-    crossing = 12 * elements / (hardware.host_gbs * 1e9) if job.config.optimizer.offload else 0.0
+    moved = 12 - job.element  # the moments, and what the shadow lacks of the master weight
+    crossing = moved * elements / (hardware.host_gbs * 1e9) if job.config.optimizer.offload else 0.0
     device, norm = load.seconds(_rates(job, hardware)), hardware.link(job.grid.ranks, stride=1).all_reduce(8)
     return Computation(max(device, crossing), norm, load.launches * _host(hardware, "update"))
 

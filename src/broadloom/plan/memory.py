@@ -13,7 +13,6 @@ from broadloom.plan.kernels import logits_shape
 from broadloom.plan.order import order_tasks
 
 _LIBRARY_WORKSPACES = 64 * 2**20  # cuBLAS and cuBLASLt
-_OFFLOAD_CHUNK, _OFFLOAD_BUFFERS = 2**24, 9
 _SENDS_IN_FLIGHT = 4
 # Outside torch's count: the CUDA context with its kernels, NCCL's buffers, and what the allocator can't reuse.
 _CONTEXT, _COMMUNICATORS, _FRAGMENTATION = 0.8 * GIB, 1.5 * GIB, 0.03
@@ -61,7 +60,12 @@ def memory_by_rank(job: Job) -> list[Memory]:
 def offloaded_bytes(job: Job, rank: int) -> int:
     """Pinned host memory."""
     owners = job.placement.holdings[rank].gradient_slots
-    return 12 * sum(job.layouts[owner].trained.shard_size for owner in owners) if job.config.optimizer.offload else 0
+    elements = sum(job.layouts[owner].trained.shard_size for owner in owners)
+    return _optimizer_bytes(job, elements) if job.config.optimizer.offload else 0
+
+
+def _optimizer_bytes(job: Job, elements: int) -> int:
+    return (8 if job.precision == "fp32" else 12) * elements  # in fp32 the weights are their own master
 
 
 def _state(job: Job, rank: int) -> tuple[int, int, int, int]:
@@ -69,10 +73,7 @@ def _state(job: Job, rank: int) -> tuple[int, int, int, int]:
     trained = {owner: layouts[owner].trained.size for owner in holding.weight_slots}
     whole = {owner: layouts[owner].size for owner in holding.weight_slots}
     elements = sum(trained.values()) // shards
-    if job.config.optimizer.offload:
-        optimizer = 4 * _OFFLOAD_BUFFERS * min(_OFFLOAD_CHUNK, elements)
-    else:
-        optimizer = (8 if job.precision == "fp32" else 12) * elements  # in fp32 the weights are their own master
+    optimizer = 0 if job.config.optimizer.offload else _optimizer_bytes(job, elements)
     narrow = {owner: size * job.is_fp8(owner) for owner, size in whole.items()}  # a second copy, at a byte a weight
     slots = 0
     if shards > 1 or (job.grid.replicas > 1 and job.reduced_element < 4):

@@ -7,8 +7,8 @@ from broadloom.plan.layout import ALIGNMENT
 from broadloom.plan.memory import block_bytes
 
 
-def early_masters(job: Job, hardware: Hardware) -> dict[int, int]:
-    """For each block, how many of a rank's master weights are fetched as soon as its gradient is final.
+def early_moments(job: Job, hardware: Hardware) -> dict[int, int]:
+    """For each block, how many of a rank's first moments are fetched as soon as its gradient is final.
 
     They take no more memory than its activations did, so the peak stays as it is, and no longer than its backward pass.
     """

@@ -69,7 +69,7 @@ def open_run(config: Config, connection: Connection) -> Iterator[tuple[Run, Job 
                 yield run, job
             finally:
                 if job:
-                    job.trainer.optimizer.finish()  # before its memory is given to something else
+                    job.trainer.optimizer.wait()  # before its memory is given to something else
 
 
 def _start(

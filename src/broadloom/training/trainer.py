@@ -10,7 +10,7 @@ from broadloom.comm.world import World
 from broadloom.engine.gradients import Gradients
 from broadloom.engine.optimizer import AdamW
 from broadloom.model.source import WeightSource
-from broadloom.plan.offload import early_masters
+from broadloom.plan.offload import early_moments
 from broadloom.training.batches import Counts, Feeder
 from broadloom.training.evaluation import Score, score_rows
 from broadloom.training.graph import Replayer
@@ -27,7 +27,7 @@ class Trainer:
     def __init__(self, setup: Setup, world: World) -> None:
         self.setup, self.config, self.world = setup, setup.config, world
         self.engine = setup.engine(world)
-        early = early_masters(setup.job, setup.hardware) if self.config.optimizer.offload else {}
+        early = early_moments(setup.job, setup.hardware) if self.config.optimizer.offload else {}
         self.optimizer = AdamW(self.engine.state, self.config.optimizer, early)
         self.gradients = Gradients(self.engine.state)
         self.feeder = Feeder(self.engine, setup.micro_batch_size, fixed_shapes=setup.cuda_graph)
@@ -43,7 +43,7 @@ class Trainer:
         micro_batches, counts = self.feeder.feed(task.rows, range((step - 1) * size, step * size), noise_key)
         scale = torch.full((), 1 / max(1, task.objective.divisor(counts)), device=self.world.device)
         if self._replayer:
-            self.optimizer.finish()  # a graph can't wait for each unit's update
+            self.optimizer.wait()  # a graph can't wait for each unit's update
         sums = (self._replayer or run_objective)(self.engine, task.objective, micro_batches, scale)
         self.gradients.sum_copies()
         totals = self.world.everyone.sum(torch.cat([sums * scale, self.gradients.squared_norm()[None]]))

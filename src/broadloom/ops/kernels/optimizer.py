@@ -29,12 +29,16 @@ def adamw(
     decayed: int,
     step: AdamWStep,
 ) -> None:
-    # A kernel's floats are fp32, in which 1 - 0.999 has four good digits. So it is given what it needs of each beta.
-    betas = [float(value) for beta in step.betas for value in (beta, 1 - beta, math.log(max(beta, 1e-30)))]
     _adamw[(cdiv(len(master), UPDATE_TILE),)](
-        master, grad, exp_avg, exp_avg_sq, shadow, len(master), decayed, step.count, step.gradient_scale,
-        float(step.lr), float(1 - step.lr * step.weight_decay), float(step.eps), *betas, UPDATE_TILE, num_warps=8,
-    )  # fmt: skip
+        master, grad, exp_avg, exp_avg_sq, shadow, len(master), decayed, *step_arguments(step), UPDATE_TILE, num_warps=8
+    )
+
+
+def step_arguments(step: AdamWStep) -> tuple[Tensor, Tensor, tuple[float, ...]]:
+    """A kernel's floats are fp32, in which 1 - 0.999 has four good digits. So it gets what it needs of each beta."""
+    betas = [value for beta in step.betas for value in (beta, 1 - beta, math.log(max(beta, 1e-30)))]
+    rates = step.lr, 1 - step.lr * step.weight_decay, step.eps, *betas
+    return step.count, step.gradient_scale, tuple(map(float, rates))
 
 
 @triton.jit
@@ -51,20 +55,26 @@ def _bias_correction(count, log_beta):
     return tl.where(x < -0.25, 1 - tl.exp(x), -x * (1 + x / 2 * (1 + x / 3 * (1 + x / 4 * (1 + x / 5 * (1 + x / 6))))))
 
 
+@triton.jit
+def updated(weights, mean, mean_square, gradient, decays, updates, rates):
+    """Each sum names the product that it fuses with, so that every kernel that calls this rounds alike."""
+    lr, decay, eps, beta1, rest1, log_beta1, beta2, rest2, log_beta2 = rates
+    mean = tl.fma(mean, beta1, rest1 * gradient)
+    mean_square = tl.fma(mean_square, beta2, rest2 * gradient * gradient)
+    spread = tl.fma(tl.sqrt(mean_square), tl.rsqrt(_bias_correction(updates, log_beta2)), eps)
+    change = lr / _bias_correction(updates, log_beta1) * mean / spread
+    return tl.fma(weights, tl.where(decays, decay, 1.0), -change), mean, mean_square
+
+
 @triton.jit(do_not_specialize=["decayed"])
-def _adamw(
-    master, grad, exp_avg, exp_avg_sq, shadow, size, decayed, count, gradient_scale,
-    lr, decay, eps, beta1, rest1, log_beta1, beta2, rest2, log_beta2, TILE: tl.constexpr,
-):  # fmt: skip
+def _adamw(master, grad, exp_avg, exp_avg_sq, shadow, size, decayed, count, gradient_scale, rates, TILE: tl.constexpr):
     scale, updates = tl.load(gradient_scale), tl.load(count)
     place = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     inside = place < tl.where(scale == scale, size, 0)  # NaN skips the update
     gradient = tl.load(grad + place, inside, 0.0).to(tl.float32) * scale
-    mean = beta1 * tl.load(exp_avg + place, inside, 0.0) + rest1 * gradient
-    mean_square = beta2 * tl.load(exp_avg_sq + place, inside, 0.0) + rest2 * gradient * gradient
-    weights = tl.load(master + place, inside, 0.0) * tl.where(place < decayed, decay, 1.0)
-    spread = tl.sqrt(mean_square) * tl.rsqrt(_bias_correction(updates, log_beta2)) + eps
-    weights -= lr / _bias_correction(updates, log_beta1) * mean / spread
+    mean, mean_square = tl.load(exp_avg + place, inside, 0.0), tl.load(exp_avg_sq + place, inside, 0.0)
+    weights = tl.load(master + place, inside, 0.0)
+    weights, mean, mean_square = updated(weights, mean, mean_square, gradient, place < decayed, updates, rates)
     tl.store(exp_avg + place, mean, inside)
     tl.store(exp_avg_sq + place, mean_square, inside)
     tl.store(master + place, weights, inside)
