@@ -88,7 +88,7 @@ class Engine:
     def refresh(self, optimizer: AdamW | None) -> None:
         """Bring the shadows and slots up to date, after the pieces were written to. Every rank calls this."""
         for owner, moments in optimizer.moments.items() if optimizer else ():
-            self.state.units[owner].shadow.copy_(moments.weight)
+            self.state.units[owner].shadow.copy_(moments.weight.to(self.world.device))  # or the host would cast it
         for owner in self.state.units:
             self.note_update(owner)
         self._runner.sharding.forget_slots()
