@@ -1,6 +1,7 @@
 """A profiler trace of one step, to open in Perfetto."""
 
 import logging
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +18,9 @@ def trace(path: Path, device: torch.device) -> Iterator[None]:
     if device.type == "cuda":
         activities.append(ProfilerActivity.CUDA)
         torch.cuda.synchronize(device)  # keeps the step before out of the trace
-    with profile(activities=activities, record_shapes=True, acc_events=True) as profiler:
+    # There is only one cycle. The remedy that this warning offers builds an object for each event, which is slow.
+    warnings.filterwarnings("ignore", ".*Profiler clears events at the end of each cycle")
+    with profile(activities=activities, record_shapes=True) as profiler:
         yield
     path.parent.mkdir(parents=True, exist_ok=True)
     profiler.export_chrome_trace(str(path))
