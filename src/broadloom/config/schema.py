@@ -151,7 +151,7 @@ class OptimizerConfig(Section):
     min_lr: NonNegativeFloat = 0.0
     """The floor, which a decaying schedule reaches as the run ends."""
     offload: bool = False
-    """Keep master weights and moments in pinned host memory, and stream them through the device."""
+    """Keep master weights and moments in pinned host memory, where the device updates them over the bus."""
 
 
 class ParallelConfig(Section):

@@ -19,6 +19,6 @@ class Piece:
     parameter: Parameter
     box: Box
     # Contiguous views of `box.shape` into the live state: fp32, on the device or, if offloaded, in pinned host memory.
-    # A frozen parameter has only its weight, in the compute precision.
+    # Read them after `AdamW.finish`. A frozen parameter has only its weight, in the compute precision.
     tensors: Mapping[Quantity, Tensor]
     primary: bool  # over all ranks, the primary pieces cover each parameter exactly once
