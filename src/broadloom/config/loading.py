@@ -15,6 +15,7 @@ from broadloom.config.checks import contradictions, idle_settings
 from broadloom.config.document import KeyPath, parse_scalar, parse_yaml, read_yaml, write_yaml
 from broadloom.config.keys import advice_for_unknown
 from broadloom.config.schema import Config, Source
+from broadloom.config.values import named_sources, source_list
 from broadloom.errors import BroadloomError, ConfigError
 
 logger = logging.getLogger(__name__)
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 
 _MAX_PROBLEMS_SHOWN = 10
+_SOURCE_LISTS = {"train": source_list, "validation": named_sources}
 
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
@@ -79,7 +81,7 @@ class _Draft:
         # Only lists, mappings and quoted text go through YAML, so a path may hold * or #.
         value = parse_yaml(text, f"{place}: {key}").value if text.startswith(tuple("[{'\"")) else parse_scalar(text)
         try:
-            self.values = _replaced(self.values, path, value)
+            self.values = _replaced(_with_sources_spelt_out(self.values, path), path, value)
         except LookupError as error:
             raise BroadloomError(f"{place}: {key}: {error.args[0]}") from None
         self.places = {known: where for known, where in self.places.items() if known[: len(path)] != path}
@@ -118,6 +120,20 @@ def _plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _with_sources_spelt_out(values: dict[str, Any], path: KeyPath) -> dict[str, Any]:
+    """Rewrites the sources that `path` leads into, so that it reaches them under any shorthand."""
+    data = values.get("data")
+    if len(path) < 3 or path[0] != "data" or path[1] not in _SOURCE_LISTS or not isinstance(data, dict):
+        return values
+    given = data.get(path[1])
+    sources: Any = _SOURCE_LISTS[path[1]](given)
+    if path[2].isdecimal():
+        return _replaced(values, path[:2], sources)
+    if path[1] == "validation" and isinstance(given, dict) and "path" not in given:
+        return _replaced(values, path[:2], dict(zip(given, source_list(list(given.values())), strict=True)))
+    return _replaced(values, path[:2], sources[0]) if len(sources) == 1 and path[2] in Source.model_fields else values
+
+
 def _replaced(holder: Any, path: KeyPath, value: Any) -> Any:
     if not path:
         return value
@@ -127,6 +143,8 @@ def _replaced(holder: Any, path: KeyPath, value: Any) -> Any:
             raise LookupError(f"{part} isn't an index of this list, which has {len(holder)} items counted from 0.")
         return [_replaced(item, rest, value) if index == int(part) else item for index, item in enumerate(holder)]
     if holder is not None and not isinstance(holder, dict):
+        if part == "0":  # a list of one may be written as just that one
+            return _replaced([holder], path, value)
         raise LookupError(f"can't set {part} inside the single value {holder!r}. Replace that value as a whole.")
     holder = holder or {}
     return holder | {part: _replaced(holder.get(part), rest, value)}
