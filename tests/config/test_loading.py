@@ -95,7 +95,7 @@ def test_files_that_are_no_config(write):
     assert "run.yaml:1: the config is empty" in message(write("# nothing\n"))
     assert "isn't a mapping" in message(write("- a\n"))
     assert "isn't UTF-8" in message(write(b"output: caf\xe9\n"))
-    assert message(write("output: a\n")) == "run.yaml: data.train: this is required."
+    assert message(write("output: a\n")).startswith("run.yaml: model: give model.pretrained")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -128,12 +128,22 @@ def test_overrides_win_and_are_typed(write):
     assert (config.model.lora.rank, config.training.steps, config.training.epochs) == (4, None, 2)
 
 
+@pytest.mark.parametrize("source", ["a", "{path: a}", "[a]"])
+@pytest.mark.parametrize("override", ["data.train.0.weight=2", "data.train.weight=2"])
+def test_an_override_reaches_a_source_under_any_shorthand(write, source, override):
+    text = BASE.replace("corpus.txt", f"{source}\n  validation: {{news: b}}")
+    data = load_config(write(text), [override, "data.validation.news.split=test"]).data
+    assert [(source.path, source.weight) for source in data.train] == [("a", 2)]
+    assert [(source.name, source.path, source.split) for source in data.validation] == [("news", "b", "test")]
+
+
 @pytest.mark.parametrize(
     ("override", "expected"),
     [
         ("training.steps=x", "command line: training.steps: should be a whole number"),
         ("trainig.steps=3", "command line: trainig: unknown key. Did you mean training?"),
-        ("data.train.weight=2", "can't set weight inside the single value 'corpus.txt'"),
+        ("output.name=2", "can't set name inside the single value 'runs/a'"),
+        ("data.train.1.weight=2", "1 isn't an index of this list, which has 1 items"),
         ("output=", "output: should be text, not null"),
         ("steps", "Write KEY=VALUE"),
     ],
@@ -157,8 +167,8 @@ def test_a_later_error_gets_the_line(write):
 
 def test_an_idle_setting_is_reported(write, caplog):
     with caplog.at_level(logging.WARNING):
-        load_config(write(BASE + "  evaluate_every: 5"))
-    assert "run.yaml:9: training.evaluate_every: has no effect without data.validation" in caplog.text
+        load_config(write(BASE + "parallel: {schedule: 1f1b}"))
+    assert "run.yaml:9: parallel.schedule: has no effect without parallel.pipeline" in caplog.text
 
 
 def test_the_dump_loads_back_here_and_in_pyyaml(write):

@@ -37,9 +37,7 @@ def contradictions(config: Config) -> Iterator[ConfigError]:
 
 
 def _source_contradictions(config: Config) -> Iterator[ConfigError]:
-    train, validation = config.data.train, config.data.validation
-    if not train:
-        yield ConfigError("data.train", "give at least one path.")
+    validation = config.data.validation
     for index, source in enumerate(validation):
         if source.weight is not None:
             yield ConfigError(f"data.validation.{index}.weight", "validation sets aren't mixed. Remove the weight.")
@@ -51,11 +49,6 @@ def idle_settings(config: Config) -> Iterator[ConfigError]:
     """Settings that do no harm, but have nothing to act on."""
     parallel = config.parallel
     rules = [
-        (
-            not config.data.validation and not config.data.validation_share,
-            "without data.validation or data.validation_share",
-            ["training.evaluate_every", "training.evaluate_rows"],
-        ),
         (config.optimizer.schedule == "constant", "with a constant schedule", ["optimizer.min_lr"]),
         (
             parallel.pipeline == 1,

@@ -86,8 +86,8 @@ class Source(Section):
 
 
 class DataConfig(Section):
-    train: Annotated[tuple[Source, ...], BeforeValidator(source_list)]
-    """One path or source, or a list of them."""
+    train: Annotated[tuple[Source, ...], BeforeValidator(source_list)] = ()
+    """One path or source, or a list of them. It is required, unless Python passes the rows as `train_data`."""
     validation: Annotated[tuple[Source, ...], BeforeValidator(named_sources)] = ()
     """One path or source, a list of them, or a mapping from names to them. Each is scored on its own."""
     validation_share: Share = 0.0

@@ -6,6 +6,7 @@ cache (`tokenising`, `store`). Shards are laid out in rows (`layouts`), which ar
 
 from broadloom.data.preparation import PreparedData, evaluation_rows, prepare_data
 from broadloom.data.progress import show_progress
+from broadloom.data.readers.memory import RowData
 from broadloom.data.rows import IGNORED, Rows, RowSet
 
-__all__ = ["IGNORED", "PreparedData", "RowSet", "Rows", "evaluation_rows", "prepare_data", "show_progress"]
+__all__ = ["IGNORED", "PreparedData", "RowData", "RowSet", "Rows", "evaluation_rows", "prepare_data", "show_progress"]

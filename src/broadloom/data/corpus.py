@@ -1,14 +1,17 @@
 """A source's tokens: its token files as they are, and its other files through the cache."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from broadloom.config.schema import Objective, Source
 from broadloom.data.cache import Cache, Manifest, file_states
+from broadloom.data.readers.containers import read_records
 from broadloom.data.readers.files import container_of, find_files
-from broadloom.data.shapes import check_mapping
+from broadloom.data.readers.memory import MemoryRows
+from broadloom.data.readers.record import Record
+from broadloom.data.shapes import check_mapping, column_names
 from broadloom.data.shards import Shard
 from broadloom.data.store import CachedShard, ShardWriter
 from broadloom.data.token_files import open_token_file
@@ -29,9 +32,12 @@ class CorpusLoader:
     cache: Cache
     vocab_size: int
     progress: Progress | None = None
+    in_memory: Mapping[str, MemoryRows] = field(default_factory=dict)  # by the path that stands for them
 
     def shards(self, source: Source) -> list[Shard]:
         check_mapping(source)
+        if source.path in self.in_memory:
+            return [self._from_memory(source, self.in_memory[source.path])]
         try:
             files = find_files(source)
             if any(container_of(file) == "tokens" for file in files):
@@ -49,8 +55,21 @@ class CorpusLoader:
             raise BroadloomError(f"{source.path}: token files have no records. Remove `fields` and `format`.")
         return [open_token_file(file, self.vocab_size, self.tokenizer.end_token) for file in files]
 
+    def _settings(self, source: Source) -> list[object]:
+        return [self.tokenizer.fingerprint, self.objective, source.format, source.fields, source.encoding]
+
+    def _from_memory(self, source: Source, rows: MemoryRows) -> Shard:
+        def build(folder: Path) -> Manifest:
+            with ShardWriter(folder, self.tokenizer.vocab_size) as writer:
+                Tokenising(source, self.objective, self.tokenizer, writer).run(
+                    [(rows.name, rows.records())], lambda: None
+                )
+                return writer.manifest()
+
+        return CachedShard.open(*self.cache.entry("tokens", [self._settings(source), rows.digest()], build))
+
     def _cached(self, source: Source, files: list[Path]) -> Iterator[Shard]:
-        settings = [self.tokenizer.fingerprint, self.objective, source.format, source.fields, source.encoding]
+        settings = self._settings(source)
         sizes = [file.stat().st_size for file in files]
         total = sum(sizes)
 
@@ -70,8 +89,20 @@ class CorpusLoader:
     def _tokenise(
         self, source: Source, files: list[Path], states: object, advance: Callable[[int], None], folder: Path
     ) -> Manifest:
+        finished, file = 0, None
+
+        def inputs() -> Iterator[tuple[str, Iterator[Record]]]:
+            nonlocal finished, file
+            for path in files:
+                with path.open("rb") as file:
+                    yield str(path), read_records(file, path, source.encoding, column_names(source))
+                finished += path.stat().st_size
+
+        def report() -> None:
+            advance(finished + (file.tell() if file and not file.closed else 0))
+
         with ShardWriter(folder, self.tokenizer.vocab_size) as writer:
-            Tokenising(source, self.objective, self.tokenizer, writer).run(files, advance)
+            Tokenising(source, self.objective, self.tokenizer, writer).run(inputs(), report)
             if file_states(files) != states:
                 raise BroadloomError(f"{source.path} changed while it was being read. Run again once it is complete.")
             return writer.manifest()

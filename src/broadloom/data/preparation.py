@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -11,6 +12,7 @@ from broadloom.config.schema import Config, Objective, Source
 from broadloom.data.cache import Cache
 from broadloom.data.corpus import CorpusLoader, Progress
 from broadloom.data.layouts import PackingRule
+from broadloom.data.readers.memory import MemoryRows, RowData
 from broadloom.data.row_sets import InOrder, Shuffled
 from broadloom.data.rows import RowSet
 from broadloom.data.sources import PreparedSource, prepare_source
@@ -43,11 +45,24 @@ class PreparedData:
         return max(shard.largest_token for source in sources for shard in source.shards)
 
 
-def prepare_data(config: Config, tokenizer: Tokenizer, progress: Progress | None = None) -> PreparedData:
-    """Tokenises whatever the cache lacks. Any number of processes may call this at once, and the work is done once."""
+def prepare_data(
+    config: Config,
+    tokenizer: Tokenizer,
+    progress: Progress | None = None,
+    *,
+    train_data: RowData | None = None,
+    validation_data: RowData | Mapping[str, RowData] | None = None,
+) -> PreparedData:
+    """Tokenises whatever the cache lacks. Any number of processes may call this at once, and the work is done once.
+
+    `train_data` and `validation_data` are rows in memory, and take the place of the config's sources. A source whose
+    path is the argument's name stands for them, and so gives them `fields` or a `weight`, or mixes them with files.
+    """
+    config, in_memory = _with_rows(config, train_data, validation_data)
     data = config.data
     _check_settings(config)
-    loader = CorpusLoader(tokenizer, config.objective, Cache(data.cache), _vocab_size(config, tokenizer), progress)
+    vocab_size = _vocab_size(config, tokenizer)
+    loader = CorpusLoader(tokenizer, config.objective, Cache(data.cache), vocab_size, progress, in_memory)
     rule = PackingRule(data.sequence_length, paired=config.objective == "dpo", truncate=data.too_long == "truncate")
     names = _validation_names(config)
     # Validation sets are small, so a mistake in one shows before the long work starts.
@@ -92,6 +107,28 @@ def evaluation_rows(
     return InOrder([prepared.layout], sequence_length)
 
 
+def _with_rows(
+    config: Config, train_data: RowData | None, validation_data: RowData | Mapping[str, RowData] | None
+) -> tuple[Config, dict[str, MemoryRows]]:
+    """The config with a source for each set of rows, and the rows by that source's path."""
+    given: dict[str, list[tuple[Source, RowData]]] = {}
+    if train_data is not None:
+        given["train"] = [(Source(path="train_data"), train_data)]
+    if isinstance(validation_data, Mapping):
+        sets = validation_data.items()
+        given["validation"] = [(Source(path=f"validation_data.{name}", name=str(name)), rows) for name, rows in sets]
+    elif validation_data is not None:
+        given["validation"] = [(Source(path="validation_data"), validation_data)]
+
+    data, in_memory = config.data, {}
+    for key, pairs in given.items():
+        in_memory |= {source.path: MemoryRows(source.path, rows) for source, rows in pairs}
+        listed = {source.path for source in getattr(data, key)}
+        kept = getattr(data, key) if listed & in_memory.keys() else ()
+        data = data.model_copy(update={key: (*kept, *(source for source, _ in pairs if source.path not in listed))})
+    return config.model_copy(update={"data": data}), in_memory
+
+
 def _vocab_size(config: Config, tokenizer: Tokenizer) -> int:
     """The model's, which may be larger than the tokenizer's."""
     if config.model.pretrained:
@@ -101,6 +138,13 @@ def _vocab_size(config: Config, tokenizer: Tokenizer) -> int:
 
 
 def _check_settings(config: Config) -> None:
+    """These wait until now, since rows in memory may stand in for the config's sources."""
+    if not config.data.train:
+        raise ConfigError("data.train", "this is required. Give at least one path.")
+    if not config.data.validation and not config.data.validation_share:
+        for key in ("evaluate_every", "evaluate_rows"):
+            if getattr(config.training, key):
+                logger.warning(f"training.{key}: has no effect without data.validation or data.validation_share.")
     if config.data.too_long == "truncate" and config.objective in ("pretrain", "dpo"):
         reason = "pretraining keeps every token" if config.objective == "pretrain" else "a pair is compared whole"
         raise ConfigError("data.too_long", f"`truncate` is for sft and distill, since {reason}. Remove it.")

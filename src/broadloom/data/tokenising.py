@@ -1,17 +1,16 @@
 """Reads files and tokenises them in parallel, in order and in bounded memory."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from broadloom.config.schema import Objective, RowFormat, Source
 from broadloom.data.long_text import Piece, TextCutter
 from broadloom.data.messages import RecordError
-from broadloom.data.readers.containers import read_records
+from broadloom.data.readers.record import Record
 from broadloom.data.samples import EMPTY, NO_TARGET, Document, Exchange, Pair, to_sample
-from broadloom.data.shapes import Fields, column_names, detect_shape
+from broadloom.data.shapes import Fields, detect_shape
 from broadloom.data.store import ShardWriter
 from broadloom.errors import BroadloomError
 from broadloom.text import Example, Refusal, Tokenizer, encode_examples, encode_preferences
@@ -40,27 +39,24 @@ class Tokenising:
         self._places: list[str] = []
         self._size = 0
 
-    def run(self, files: Sequence[Path], advance: Callable[[int], None]) -> None:
-        """`advance` hears how many of the files' bytes have been read."""
-        finished = 0
+    def run(self, inputs: Iterable[tuple[str, Iterator[Record]]], advance: Callable[[], None]) -> None:
+        """Each input is a name with its records. `advance` is called after each batch."""
         with self._pool:
-            for path in files:
-                with path.open("rb") as file:
-                    for item, place, size in self._read(file, path):
-                        self._items.append(item)
-                        self._places.append(place)
-                        self._size += size
-                        if self._size >= BATCH_SIZE or len(self._items) >= BATCH_ITEMS:
-                            self._submit(leave=BATCHES_IN_FLIGHT)
-                            advance(finished + (0 if file.closed else file.tell()))
-                finished += path.stat().st_size
+            for name, records in inputs:
+                for item, place, size in self._read(name, records):
+                    self._items.append(item)
+                    self._places.append(place)
+                    self._size += size
+                    if self._size >= BATCH_SIZE or len(self._items) >= BATCH_ITEMS:
+                        self._submit(leave=BATCHES_IN_FLIGHT)
+                        advance()
             self._submit(leave=0)
-        advance(finished)
+        advance()
 
-    def _read(self, file: IO[bytes], path: Path) -> Iterator[tuple[Item, str, int]]:
-        """The file's items, each with its place and its size."""
+    def _read(self, name: str, records: Iterator[Record]) -> Iterator[tuple[Item, str, int]]:
+        """The input's items, each with its place and its size."""
         shape = None
-        for record, place in read_records(file, path, self._source.encoding, column_names(self._source)):
+        for record, place in records:
             try:
                 views = Fields(record, self._source.fields).each()
                 for fields in views:
@@ -71,7 +67,7 @@ class Tokenising:
             if not views:
                 yield EMPTY, place, 0
         if shape is None:
-            yield Refusal("the file is empty"), str(path), 0
+            yield Refusal("the file is empty"), name, 0
 
     def _items_of(self, fields: Fields, shape: RowFormat) -> Iterator[tuple[Item, int]]:
         sample, size = to_sample(fields, shape)
