@@ -1,4 +1,4 @@
-"""Time each unit of the real trainer on a GPU, and fit the planner's rates (`H100_RATES` in plan/costs.py) to them.
+"""Time each unit of the real trainer on a GPU, and fit the planner's rates (`H100_RATES`) to them.
 
 None of these shapes is among those of benchmarks.predictions, which checks the planner.
 """
@@ -19,10 +19,10 @@ import numpy as np
 from benchmarks.cases import Case, Figures, run_cases
 from benchmarks.workloads import SHAPES
 from broadloom.config import Config, load_config
-from broadloom.config.huggingface import resolve_architecture
-from broadloom.plan.grid import Grid
+from broadloom.plan.estimate.kernels import Load, amounts, unit_load, update_load
 from broadloom.plan.job import Job
-from broadloom.plan.kernels import Load, amounts, unit_load, update_load
+from broadloom.plan.layout.grid import Grid
+from broadloom.spec.huggingface import resolve_architecture
 
 FP8 = "training.precision=fp8"
 SPARSE = "model.sparse_attention={block: 64, local_blocks: 16, stride: 8}"

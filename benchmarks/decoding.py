@@ -24,12 +24,12 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.workloads import SHAPES
 from broadloom.attention import KVCache, LocalStride
-from broadloom.config.huggingface import resolve_architecture
 from broadloom.config.schema import ModelConfig, SparseAttentionConfig
 from broadloom.generation.decoder import Decoder
 from broadloom.generation.generator import Generator
 from broadloom.model.initial import InitialWeights
 from broadloom.model.standalone import Transformer
+from broadloom.spec.huggingface import resolve_architecture
 from broadloom.text import load_tokenizer
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")

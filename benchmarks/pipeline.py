@@ -23,9 +23,9 @@ from torch.distributed import pipelining
 
 from benchmarks.workloads import SHAPES
 from broadloom.config import Config, load_config
-from broadloom.plan.actions import COMPUTATIONS, Action, Kind
-from broadloom.plan.costs import Computation, Costs, OwnerCosts, UnitCosts
-from broadloom.plan.simulator import simulate
+from broadloom.plan.estimate.costs import Computation, Costs, OwnerCosts, UnitCosts
+from broadloom.plan.estimate.simulator import simulate
+from broadloom.plan.schedule.actions import COMPUTATIONS, Action, Kind
 from broadloom.training.rehearsal import rehearsal_trainer
 
 RANKS, LOOPS = 2, 4

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from benchmarks.workloads import SHAPES
 from broadloom.config import Config, load_config
-from broadloom.config.huggingface import resolve_architecture
+from broadloom.plan.estimate.hardware import GIB, HARDWARE
+from broadloom.plan.estimate.memory import memory_by_rank
+from broadloom.plan.estimate.timing import time_step
 from broadloom.plan.forecast import configured_job
-from broadloom.plan.hardware import GIB, HARDWARE
-from broadloom.plan.memory import memory_by_rank
-from broadloom.plan.timing import time_step
+from broadloom.spec.huggingface import resolve_architecture
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def measure(run: Run, steps: int, device: str = "cuda") -> tuple[float, int]:
     import torch
 
     from broadloom.comm.link import emulated_link
-    from broadloom.training.metrics import peak_memory
+    from broadloom.training.logs.metrics import peak_memory
     from broadloom.training.rehearsal import median_seconds, rehearsal_trainer
 
     gc.collect()

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from benchmarks.workloads import SHAPES
 from broadloom.config import load_config
-from broadloom.config.huggingface import resolve_architecture
+from broadloom.plan.estimate.formulas import Scope
+from broadloom.plan.estimate.hardware import HARDWARE, Hardware
 from broadloom.plan.forecast import open_job
-from broadloom.plan.formulas import Scope
-from broadloom.plan.grid import Grid
-from broadloom.plan.hardware import HARDWARE, Hardware
+from broadloom.plan.layout.grid import Grid
 from broadloom.plan.search import Found, search
+from broadloom.spec.huggingface import resolve_architecture
 
 RANKS, LENGTH = 64, 4096
 BATCHES = (8, 16, 32, 64, 128, 256)

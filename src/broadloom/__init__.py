@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from broadloom.config import Config, load_config
-    from broadloom.engine.dropin import (
+    from broadloom.dropin import (
         clip_grad_norm_,
         full_state_dict,
         load_sharded,
@@ -13,9 +13,9 @@ if TYPE_CHECKING:
         shard,
         whole_weights,
     )
-    from broadloom.engine.dropin.trainer import ShardedTrainer as ShardedTrainer
+    from broadloom.dropin.trainer import ShardedTrainer as ShardedTrainer
     from broadloom.errors import BroadloomError
-    from broadloom.inference.loading import generate, load_generator
+    from broadloom.serving.loading import generate, load_generator
     from broadloom.training.launch import train
 
 __all__ = [
@@ -38,16 +38,16 @@ _HOMES = {
     "BroadloomError": "errors",
     "Config": "config",
     "load_config": "config",
-    "generate": "inference.loading",
-    "load_generator": "inference.loading",
+    "generate": "serving.loading",
+    "load_generator": "serving.loading",
     "train": "training.launch",
-    "shard": "engine.dropin",
-    "clip_grad_norm_": "engine.dropin",
-    "full_state_dict": "engine.dropin",
-    "save_sharded": "engine.dropin",
-    "load_sharded": "engine.dropin",
-    "whole_weights": "engine.dropin",
-    "ShardedTrainer": "engine.dropin.trainer",  # not in __all__, because it needs transformers
+    "shard": "dropin",
+    "clip_grad_norm_": "dropin",
+    "full_state_dict": "dropin",
+    "save_sharded": "dropin",
+    "load_sharded": "dropin",
+    "whole_weights": "dropin",
+    "ShardedTrainer": "dropin.trainer",  # not in __all__, because it needs transformers
 }
 
 

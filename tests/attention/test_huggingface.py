@@ -5,10 +5,10 @@ import torch
 
 from broadloom.attention import load_in_transformers
 from broadloom.checkpoint import open_weights
-from broadloom.config.huggingface import config_json, resolve_architecture
 from broadloom.config.schema import ModelConfig, SparseAttentionConfig
 from broadloom.errors import BroadloomError
 from broadloom.model.standalone import Transformer
+from broadloom.spec.huggingface import config_json, resolve_architecture
 
 transformers = pytest.importorskip("transformers")
 

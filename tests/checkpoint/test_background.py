@@ -14,7 +14,7 @@ from broadloom.checkpoint import snapshot
 from broadloom.checkpoint.agreement import wait_for_first_rank
 from broadloom.checkpoint.reading import Checkpoint
 from broadloom.comm.group import Group
-from broadloom.comm.streams import Lane
+from broadloom.comm.streams import SideStream
 from tests.checkpoint.runs import assert_same_run, attach_zeros, open_run, rewind, saved_steps, train
 from tests.ranks import run_ranks
 
@@ -60,7 +60,7 @@ def test_a_save_holds_its_own_step_whichever_stream_is_late(tmp_path, monkeypatc
             torch.cuda._sleep(100_000_000)
 
     if late == "copy":
-        monkeypatch.setattr(Lane, "disturb", lambda: delay(on_default_stream=False))
+        monkeypatch.setattr(SideStream, "disturb", lambda: delay(on_default_stream=False))
     if not staged:
         monkeypatch.setattr(snapshot, "host_memory_per_rank", lambda: 0)
     with open_run(tmp_path / "run") as run:

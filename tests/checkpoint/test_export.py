@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM
 from broadloom import BroadloomError
 from broadloom.checkpoint import export, exporting, open_weights
 from broadloom.config.hub import model_folder
-from broadloom.config.huggingface import resolve_architecture
 from broadloom.config.schema import ModelConfig
 from broadloom.model.standalone import Transformer
+from broadloom.spec.huggingface import resolve_architecture
 from broadloom.text import load_tokenizer
 from tests import commands
 from tests.checkpoint.runs import ARCHITECTURE, contents, metric, train, weights

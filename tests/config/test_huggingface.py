@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from broadloom import BroadloomError
 from broadloom.config import families
-from broadloom.config.huggingface import architecture_from, config_json, refuse_dropout, resolve_architecture
-from broadloom.config.rope import ROPE_KEYS, RopeSettings
 from broadloom.config.schema import ModelConfig
+from broadloom.spec.huggingface import architecture_from, config_json, refuse_dropout, resolve_architecture
+from broadloom.spec.rope import ROPE_KEYS, RopeSettings
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 30, "num_attention_heads": 32}
 LLAMA = SIZES | {"model_type": "llama", "vocab_size": 300}

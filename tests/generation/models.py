@@ -3,10 +3,10 @@
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from broadloom.config.huggingface import resolve_architecture
 from broadloom.config.schema import ModelConfig
 from broadloom.model.initial import InitialWeights
 from broadloom.model.standalone import Transformer
+from broadloom.spec.huggingface import resolve_architecture
 from broadloom.text import load_tokenizer
 
 SHAPE = {

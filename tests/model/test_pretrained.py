@@ -6,13 +6,13 @@ import torch
 from safetensors.torch import save_file
 
 from broadloom import BroadloomError
-from broadloom.config.huggingface import architecture_from, config_json
 from broadloom.config.schema import LoraConfig
 from broadloom.model.initial import InitialWeights
 from broadloom.model.pretrained import PretrainedWeights, SafetensorsFolder
 from broadloom.model.tensorfile import TensorFile
-from broadloom.plan.layout import Box
-from broadloom.plan.parameters import declare_units, parameters_of
+from broadloom.plan.layout.buffers import Box
+from broadloom.spec.huggingface import architecture_from, config_json
+from broadloom.spec.parameters import declare_units, parameters_of
 
 SIZES = {"vocab_size": 10, "hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2}
 UNTIED = architecture_from(SIZES | {"model_type": "llama"})

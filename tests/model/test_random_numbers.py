@@ -3,10 +3,10 @@ import torch
 
 from broadloom.model.batch import Noise
 from broadloom.model.initial import InitialWeights
-from broadloom.model.projection import Adapter, _Adapted
+from broadloom.model.layers.linear import Adapter, _Adapted
 from broadloom.ops.weight import Weight
-from broadloom.plan.layout import Box
-from broadloom.plan.parameters import Parameter
+from broadloom.plan.layout.buffers import Box
+from broadloom.spec.parameters import Parameter
 
 MATRIX = Parameter("a.weight", (700, 600), "normal", 0.02)
 

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from broadloom.ops import add_norm, float8, gated_feed_forward, linear
-from broadloom.ops.float8 import GRADIENTS, VALUES, Float8Weight, Guess
+from broadloom.ops.float8 import GRADIENTS, VALUES, Float8Weight, ScaleGuess
 from broadloom.ops.float8_norm import narrowing_of
 
 
@@ -42,7 +42,7 @@ def rounding_to_nearest(request, monkeypatch):
 
 @pytest.mark.parametrize(("form", "tokens", "width"), [(VALUES, 131, 144), (GRADIENTS, 1, 16)])
 def test_a_cast_does_not_depend_on_the_guess(bench, form, tokens, width):
-    guess, x = Guess(), bench.random(tokens, width)
+    guess, x = ScaleGuess(), bench.random(tokens, width)
     for size in (1.0, 1.0, 1e-7, 3e4):  # no guess, a right one, and two far off
         narrowed = float8.narrow(size * x, form, guess, rows=True, columns=True)
         check_narrowed(narrowed, (size * x).double(), form)
@@ -51,11 +51,11 @@ def test_a_cast_does_not_depend_on_the_guess(bench, form, tokens, width):
 
 def test_zeros_stay_zeros_and_infinity_is_not_hidden(bench):
     x = torch.zeros_like(bench.random(131, 144))
-    narrowed = float8.narrow(x, VALUES, Guess(), rows=True, columns=True)
+    narrowed = float8.narrow(x, VALUES, ScaleGuess(), rows=True, columns=True)
     assert not (narrowed.rows.float() * narrowed.scale).any()
     for bad in (torch.inf, torch.nan):
         x[5, 7] = bad
-        narrowed = float8.narrow(x, VALUES, Guess(), rows=True, columns=True)
+        narrowed = float8.narrow(x, VALUES, ScaleGuess(), rows=True, columns=True)
         assert not (narrowed.rows.float() * narrowed.scale).isfinite().all()
 
 
@@ -65,8 +65,8 @@ def test_swiglu_casts_its_own_results(bench):
     exact = bench.exact(gate_up)
     expected = F.silu(exact[:, :272]) * exact[:, 272:]
     expected.backward(gradient.double())
-    gated = float8.narrow_swiglu(gate_up, Guess())
-    gate_up_gradient, gated_again = float8.narrow_swiglu_backward(gate_up, gradient, gated.scale, Guess())
+    gated = float8.narrow_swiglu(gate_up, ScaleGuess())
+    gate_up_gradient, gated_again = float8.narrow_swiglu_backward(gate_up, gradient, gated.scale, ScaleGuess())
     check_narrowed(gated, expected.detach(), VALUES)
     check_narrowed(gated_again, expected.detach(), VALUES)
     check_narrowed(gate_up_gradient, exact.grad, GRADIENTS)
@@ -74,7 +74,7 @@ def test_swiglu_casts_its_own_results(bench):
 
 @pytest.mark.parametrize(("width", "updated"), [(144, True), (256, False)])
 def test_a_norm_casts_its_own_result(bench, width, updated):
-    tokens, guess = 9001 if bench.device == "cuda" else 150, Guess()
+    tokens, guess = 9001 if bench.device == "cuda" else 150, ScaleGuess()
     stream, update = bench.random(tokens, width), bench.random(tokens, width) if updated else None
     for size in (1.0, 1.0, 1e-4, 300.0):  # no guess, a right one, and two far off
         weight = bench.weight(width, mean=size, std=0.1 * size)

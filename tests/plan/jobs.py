@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from broadloom.config import load_config
-from broadloom.config.architecture import Architecture
 from broadloom.config.schema import ParallelConfig
 from broadloom.plan import build_schedule, make_grid, place
 from broadloom.plan.job import Job
-from broadloom.plan.parameters import declare_units
+from broadloom.spec.architecture import Architecture
+from broadloom.spec.parameters import declare_units
 
 TINY = Architecture("llama", 64, 32, 64, layers=4, heads=4, kv_heads=2, head_dim=8)
 LLAMA_1B = Architecture("llama", 128_256, 2048, 8192, layers=16, heads=32, kv_heads=8, head_dim=64, tied=True)

@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from broadloom.attention import LocalStride
-from broadloom.config.architecture import Architecture
 from broadloom.config.schema import SparseAttentionConfig
-from broadloom.plan.attention_work import attended_pairs
+from broadloom.plan.estimate.attention_work import attended_pairs
+from broadloom.spec.architecture import Architecture
 from tests.attention.oracle import defined_mask
 
 DENSE = Architecture("llama", 256, 64, 128, layers=4, heads=6, kv_heads=3, head_dim=16)

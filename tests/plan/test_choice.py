@@ -8,10 +8,10 @@ import torch
 import broadloom
 from broadloom.errors import BroadloomError
 from broadloom.plan.choice import Choice, choose, fits, out_of_memory_advice
-from broadloom.plan.hardware import GIB, HARDWARE, hardware_of
-from broadloom.plan.memory import peak_memory
+from broadloom.plan.estimate.hardware import GIB, HARDWARE, hardware_of
+from broadloom.plan.estimate.memory import peak_memory
+from broadloom.plan.estimate.timing import time_step
 from broadloom.plan.search import search
-from broadloom.plan.timing import time_step
 from broadloom.training.trainer import Trainer
 from tests.commands import write_small_run
 from tests.plan.jobs import LLAMA_1B, LLAMA_8B, job_of

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from broadloom.errors import ConfigError
-from broadloom.plan.graph import uses_graph
-from broadloom.plan.hardware import HARDWARE
+from broadloom.plan.estimate.graph import uses_graph
+from broadloom.plan.estimate.hardware import HARDWARE
 from tests.plan.jobs import LLAMA_1B, job_of
 
 H100 = HARDWARE["h100"]

@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from broadloom.comm.link import emulated_link
-from broadloom.plan.actions import Kind
+from broadloom.plan.estimate.memory import block_bytes, memory_by_rank
 from broadloom.plan.job import Job
-from broadloom.plan.memory import block_bytes, memory_by_rank
+from broadloom.plan.schedule.actions import Kind
 from broadloom.training import setup
 from broadloom.training.rehearsal import rehearsal_trainer
 from tests.training.harness import make_config

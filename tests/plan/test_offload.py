@@ -1,8 +1,8 @@
 import pytest
 
-from broadloom.plan.hardware import HARDWARE
-from broadloom.plan.memory import block_bytes
-from broadloom.plan.offload import early_moments
+from broadloom.plan.estimate.hardware import HARDWARE
+from broadloom.plan.estimate.memory import block_bytes
+from broadloom.plan.estimate.offload import early_moments
 from tests.plan.jobs import LLAMA_8B, job_of
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from broadloom.config.schema import LoraConfig, ParallelConfig
 from broadloom.errors import ConfigError
 from broadloom.plan import make_grid
-from broadloom.plan.grid import Grid
+from broadloom.plan.layout.grid import Grid
 from tests.plan.jobs import LLAMA_1B, LLAMA_70B, TINY, scheduled
 
 

@@ -3,11 +3,11 @@ from itertools import pairwise
 
 import pytest
 
-from broadloom.plan.costs import Collective, Computation, Costs, OwnerCosts, UnitCosts, job_costs
-from broadloom.plan.hardware import HARDWARE
-from broadloom.plan.simulator import simulate
-from broadloom.plan.timeline import make_timeline
-from broadloom.plan.timing import time_step
+from broadloom.plan.estimate.costs import Collective, Computation, Costs, OwnerCosts, UnitCosts, job_costs
+from broadloom.plan.estimate.hardware import HARDWARE
+from broadloom.plan.estimate.simulator import simulate
+from broadloom.plan.estimate.timeline import make_timeline
+from broadloom.plan.estimate.timing import time_step
 from tests.plan.jobs import LLAMA_8B, LLAMA_70B, TINY, job_of, scheduled
 
 H100 = HARDWARE["h100"]

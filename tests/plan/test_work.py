@@ -4,7 +4,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from broadloom.config.schema import LoraConfig
 from broadloom.plan import peak_flops, step_flops
-from broadloom.plan.parameters import declare_units
+from broadloom.spec.parameters import declare_units
 from tests.plan.jobs import LLAMA_1B, TINY
 
 

@@ -7,11 +7,11 @@ import torch
 
 from broadloom.comm.connect import connect
 from broadloom.config import load_config
-from broadloom.config.huggingface import resolve_architecture
 from broadloom.data import IGNORED, Rows
 from broadloom.model.initial import InitialWeights
-from broadloom.plan.layout import Box
-from broadloom.plan.parameters import declare_units, parameters_of
+from broadloom.plan.layout.buffers import Box
+from broadloom.spec.huggingface import resolve_architecture
+from broadloom.spec.parameters import declare_units, parameters_of
 from broadloom.training.objectives import Distillation, NextToken, Preference, ReferencePass
 from broadloom.training.setup import make_setup
 from broadloom.training.task import Task

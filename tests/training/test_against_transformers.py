@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from broadloom.config.huggingface import resolve_architecture
 from broadloom.data import IGNORED
 from broadloom.model.standalone import Transformer
+from broadloom.spec.huggingface import resolve_architecture
 from tests.training.harness import (
     VOCABULARY,
     LivelyWeights,
@@ -161,7 +161,7 @@ SETTINGS = {
 
 @pytest.mark.parametrize("overrides", SETTINGS.values(), ids=SETTINGS)
 def test_settings(overrides, monkeypatch):
-    monkeypatch.setattr("broadloom.engine.offload.CHUNK", 1000)
+    monkeypatch.setattr("broadloom.engine.optim.offload.CHUNK", 1000)
     check_steps(make_config(*overrides))
 
 

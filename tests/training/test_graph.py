@@ -18,7 +18,7 @@ GRAPH = "training.cuda_graph=true"
 def without_replay(config, steps):
     """The shapes of a graph's steps, run as usual."""
     with (
-        patch.object(trainer, "Replayer", lambda: run_objective),
+        patch.object(trainer, "GraphedPass", lambda: run_objective),
         patch.object(setup, "uses_graph", lambda *_: True),
     ):
         return run_alone(config, steps)

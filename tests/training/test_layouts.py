@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from broadloom.comm.streams import Lane
+from broadloom.comm.streams import SideStream
 from broadloom.engine.sharding import Sharding
 from tests.ranks import run_ranks
 from tests.training.harness import assert_same_tensors, make_config, merge, run_alone, take_steps
@@ -135,7 +135,7 @@ def hostile_slots(device):
 
     with (
         patch.multiple(Sharding, gather=poisoned_gather, claim=poisoned_claim, _reduce_scatter=poisoned_reduce_scatter),
-        patch.object(Lane, "disturb", delay if device == "cuda" else None),
+        patch.object(SideStream, "disturb", delay if device == "cuda" else None),
     ):
         yield
 

@@ -12,8 +12,8 @@ import torch
 from broadloom.comm.connect import connect
 from broadloom.errors import BroadloomError
 from broadloom.terminal import print_error
-from broadloom.training.local_ranks import run_on_local_ranks
-from broadloom.training.stopping import Stopper
+from broadloom.training.launch.local_ranks import run_on_local_ranks
+from broadloom.training.launch.stopping import Stopper
 from tests.commands import Job
 
 

@@ -11,11 +11,11 @@ import torch
 
 from broadloom.comm.connect import Connection
 from broadloom.config import load_config
-from broadloom.config.huggingface import resolve_architecture
 from broadloom.errors import BroadloomError
 from broadloom.report.history import read_starts
-from broadloom.training.journal import Journal
-from broadloom.training.metrics import Metrics
+from broadloom.spec.huggingface import resolve_architecture
+from broadloom.training.logs.journal import Journal
+from broadloom.training.logs.metrics import Metrics
 from broadloom.training.setup import make_setup
 from tests.commands import SMALL_RUN
 
@@ -27,7 +27,7 @@ def record(folder, norms, *overrides, done=0, device="cpu"):
     connection = Connection(torch.device(device))
     setup = make_setup(config, resolve_architecture(config.model, 259), connection)
     with (
-        patch("broadloom.training.metrics.peak_flops", return_value=1e12),
+        patch("broadloom.training.logs.metrics.peak_flops", return_value=1e12),
         Metrics(setup, connection, done, 9) as metrics,
     ):
         norms = torch.tensor(norms, device=device)

@@ -3,7 +3,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from broadloom.comm.streams import Lane
+from broadloom.comm.streams import SideStream
 from broadloom.engine import side_products
 from tests.ranks import run_ranks
 from tests.training.harness import assert_same_tensors, merge, take_steps
@@ -19,7 +19,7 @@ def take_plain_and_side_steps(config):
             delays.append(torch.cuda.current_stream().priority)
             torch.cuda._sleep(3_000_000)
 
-    with patch.object(side_products, "LEAST_ELEMENTS", 0), patch.object(Lane, "disturb", delay):
+    with patch.object(side_products, "LEAST_ELEMENTS", 0), patch.object(SideStream, "disturb", delay):
         side = take_steps(config)
     assert 0 in delays
     return plain, side

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from broadloom.comm.connect import connect
 from broadloom.comm.group import Group
-from broadloom.comm.streams import Lane
+from broadloom.comm.streams import SideStream
 from broadloom.engine.sharding import Sharding
 from broadloom.errors import BroadloomError
 from tests.ranks import run_ranks
@@ -74,7 +74,7 @@ def test_bytes_for_each_parameter():
 
 
 def test_offload_checks_host_memory_first(monkeypatch):
-    monkeypatch.setattr("broadloom.engine.offload.host_memory_per_rank", lambda: 1000)
+    monkeypatch.setattr("broadloom.engine.optim.offload.host_memory_per_rank", lambda: 1000)
     with pytest.raises(BroadloomError, match="GiB of host memory"):
         started("optimizer.offload=true")
 
@@ -143,7 +143,7 @@ def test_the_host_never_waits_inside_a_step(overrides):
 @pytest.mark.gpu
 @pytest.mark.parametrize("overrides", [(), ("optimizer.offload=true",), ("objective=dpo", "model.lora={dropout: 0.1}")])
 def test_fp32_on_a_gpu_takes_the_steps_of_the_cpu(overrides, monkeypatch):
-    monkeypatch.setattr("broadloom.engine.offload.CHUNK", 1024)
+    monkeypatch.setattr("broadloom.engine.optim.offload.CHUNK", 1024)
     actual = run_alone(make_config("training.device=cuda", "training.precision=fp32", *overrides))
     expected = run_alone(make_config(*(setting for setting in overrides if "offload" not in setting)))
     assert_same_tensors(actual.gradients[1], expected.gradients[1])
@@ -156,8 +156,8 @@ def test_offload_takes_the_same_steps(device, precision, monkeypatch):
     """Part of each block's first moments travels early. On a GPU, the side streams lag behind at random."""
     chance = random.Random(0)
     if device == "cuda":
-        monkeypatch.setattr(Lane, "disturb", lambda: torch.cuda._sleep(chance.choice([0, 0, 0, 2_000_000])))
-    monkeypatch.setattr("broadloom.engine.offload.CHUNK", 2**15)
+        monkeypatch.setattr(SideStream, "disturb", lambda: torch.cuda._sleep(chance.choice([0, 0, 0, 2_000_000])))
+    monkeypatch.setattr("broadloom.engine.optim.offload.CHUNK", 2**15)
     monkeypatch.setattr("broadloom.training.trainer.early_moments", lambda *_: {1: 40_000, 2: 64, 3: 2**16})
     settings = (f"training.device={device}", f"training.precision={precision}")
     expected = run_alone(make_config(*settings, **ON_GPU), steps=4)

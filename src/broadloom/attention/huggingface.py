@@ -21,7 +21,7 @@ def load_in_transformers(model: str | Path, **options: Any) -> Any:
     on padded or packed batches, and `save_pretrained` writes an S2 export again. Its cache keeps every key.
     """
     from broadloom.config.hub import model_folder
-    from broadloom.config.huggingface import read_config, split_sparse
+    from broadloom.spec.huggingface import read_config, split_sparse
 
     try:
         import transformers

@@ -7,10 +7,10 @@ import torch
 from broadloom.checkpoint.files import Planned, write_safetensors, write_text
 from broadloom.checkpoint.reading import Checkpoint
 from broadloom.checkpoint.weights import is_adapter
-from broadloom.config.architecture import Architecture
 from broadloom.config.jsonfile import json_text
 from broadloom.config.schema import LoraConfig
-from broadloom.plan.layout import Box
+from broadloom.plan.layout.buffers import Box
+from broadloom.spec.architecture import Architecture
 
 
 def write_adapter(checkpoint: Checkpoint, lora: LoraConfig, architecture: Architecture, folder: Path) -> None:

@@ -11,9 +11,9 @@ from pydantic import ValidationError
 from broadloom.checkpoint.manifest import Setup
 from broadloom.checkpoint.reading import Checkpoint
 from broadloom.config import Config
-from broadloom.config.architecture import Architecture
-from broadloom.config.huggingface import architecture_from, config_json, read_config
-from broadloom.plan.parameters import Parameter
+from broadloom.spec.architecture import Architecture
+from broadloom.spec.huggingface import architecture_from, config_json, read_config
+from broadloom.spec.parameters import Parameter
 
 # With any of these changed, the steps so far and the steps to come would belong to different runs.
 _FIXED_KEYS = ("objective", "seed", "training.batch_size", "data.sequence_length", "model.lora")

@@ -14,14 +14,14 @@ from broadloom.checkpoint.files import Planned, publish, write_safetensors, writ
 from broadloom.checkpoint.reading import Checkpoint, require_checkpoint
 from broadloom.checkpoint.weights import MergedWeights
 from broadloom.config.hub import WEIGHTS, WEIGHTS_INDEX, is_inside
-from broadloom.config.huggingface import architecture_from, read_config
 from broadloom.config.jsonfile import json_text, read_json
 from broadloom.disk import sync
 from broadloom.errors import BroadloomError
 from broadloom.model.pretrained import PretrainedWeights
 from broadloom.model.source import WeightSource
-from broadloom.plan.layout import Box
-from broadloom.plan.parameters import Parameter, declare_units, parameters_of
+from broadloom.plan.layout.buffers import Box
+from broadloom.spec.huggingface import architecture_from, read_config
+from broadloom.spec.parameters import Parameter, declare_units, parameters_of
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from broadloom.config.jsonfile import read_json
 from broadloom.config.schema import LoraConfig, Precision
 from broadloom.engine.pieces import Quantity
 from broadloom.errors import BroadloomError
-from broadloom.plan.layout import Box
+from broadloom.plan.layout.buffers import Box
 
 FORMAT_VERSION = 1
 MOMENTS: tuple[Quantity, ...] = ("exp_avg", "exp_avg_sq")

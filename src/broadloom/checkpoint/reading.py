@@ -17,7 +17,7 @@ from broadloom.config.hub import MANIFEST, WEIGHTS, WEIGHTS_INDEX, checkpoint_fo
 from broadloom.engine.pieces import Piece, Quantity
 from broadloom.errors import BroadloomError
 from broadloom.model.tensorfile import TensorFile
-from broadloom.plan.layout import Box
+from broadloom.plan.layout.buffers import Box
 
 logger = logging.getLogger(__name__)
 

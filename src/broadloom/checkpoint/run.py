@@ -25,14 +25,14 @@ from broadloom.checkpoint.saving import Destination, Saver
 from broadloom.checkpoint.weights import weights_fingerprint
 from broadloom.comm.group import ALONE, Group
 from broadloom.config import Config
-from broadloom.config.architecture import Architecture
 from broadloom.config.hub import EXPORT
-from broadloom.config.huggingface import config_json, refuse_dropout
 from broadloom.config.jsonfile import json_text
 from broadloom.config.schema import Precision
 from broadloom.engine.pieces import Piece
 from broadloom.errors import BroadloomError, ConfigError
-from broadloom.plan.parameters import declare_units, parameters_of
+from broadloom.spec.architecture import Architecture
+from broadloom.spec.huggingface import config_json, refuse_dropout
+from broadloom.spec.parameters import declare_units, parameters_of
 from broadloom.text import Tokenizer
 
 logger = logging.getLogger(__name__)

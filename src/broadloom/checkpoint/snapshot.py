@@ -11,7 +11,7 @@ from torch import Tensor
 
 from broadloom.checkpoint.files import Checksum, Planned, write_safetensors
 from broadloom.checkpoint.manifest import Content, tensor_name
-from broadloom.comm.streams import Lane, Mark
+from broadloom.comm.streams import Event, SideStream
 from broadloom.engine.pieces import Piece
 from broadloom.engine.pinned import host_memory_per_rank, pinned_zeros
 
@@ -34,10 +34,10 @@ class Snapshot:
         self.changing: list[Content] = [content for content in self.tensors if content != "frozen"]
         # Offloaded state is on the host, but the device's streams write it.
         self._device = torch.device(f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else "cpu")
-        self._lane = Lane(self._device)
+        self._stream = SideStream(self._device)
         self._copies = self._stage()
         self._in_place = len(self._copies) < sum(len(self.tensors[content]) for content in self.changing)
-        self._taken: Mark = None
+        self._taken: Event = None
         self._written = threading.Event()
         self._written.set()
 
@@ -45,15 +45,15 @@ class Snapshot:
         """Capture the state as the current stream will leave it. The host doesn't wait."""
         if self._in_place:
             self._written.clear()
-        with self._lane.after(self._lane.mark()):
+        with self._stream.after(self._stream.record()):
             for staged, live in self._copies:
                 staged.copy_(live, non_blocking=True)
-            self._taken = self._lane.mark()
+            self._taken = self._stream.record()
 
     def before_update(self) -> None:
         self._written.wait()
         if self._taken is not None and not self._taken.query():
-            self._lane.wait(self._taken)
+            self._stream.wait(self._taken)
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -70,7 +70,7 @@ class Snapshot:
         tensors = self.tensors[content]
         planned = [Planned(name, tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()]
         self._enter_device()
-        with self._lane.after(None):  # what is still on the device mustn't queue behind the training's kernels
+        with self._stream.after(None):  # what is still on the device mustn't queue behind the training's kernels
             return write_safetensors(path, planned, tensors.values())
 
     def _enter_device(self) -> None:

@@ -9,11 +9,11 @@ from torch import Tensor
 from broadloom.checkpoint.manifest import read_manifest
 from broadloom.checkpoint.reading import Checkpoint, find_checkpoint, is_checkpoint
 from broadloom.comm.group import ALONE, Group
-from broadloom.config.architecture import Architecture
 from broadloom.config.hub import model_folder
 from broadloom.model.pretrained import PretrainedWeights, SafetensorsFolder
 from broadloom.model.source import WeightSource
-from broadloom.plan.layout import Box
+from broadloom.plan.layout.buffers import Box
+from broadloom.spec.architecture import Architecture
 
 
 def open_weights(

@@ -51,7 +51,7 @@ def generate(
     requests = [_as_chat(one, system) for one in given] if chat else given
 
     from broadloom.generation.sampling import Sampling
-    from broadloom.inference.loading import load_generator
+    from broadloom.serving.loading import load_generator
 
     sampling = Sampling(
         max_new_tokens=max_new_tokens,
@@ -78,7 +78,7 @@ def _read_prompts(prompt: str | None, file: str | None, field: str | None) -> li
     if (prompt is None) == (file is None):
         raise BroadloomError("Give either --prompt TEXT or --prompts FILE.")
     if file is not None:
-        from broadloom.inference.files import read_prompts
+        from broadloom.serving.files import read_prompts
 
         return read_prompts(file, field)
     if field is not None:

@@ -59,11 +59,11 @@ def plan(
     from rich.console import Console, Group
 
     from broadloom.config import open_config
-    from broadloom.config.huggingface import resolve_architecture
     from broadloom.plan import display
+    from broadloom.plan.estimate.hardware import named_hardware
+    from broadloom.plan.estimate.timeline import make_timeline
     from broadloom.plan.forecast import Site, best_jobs, configured_job, forecast
-    from broadloom.plan.hardware import named_hardware
-    from broadloom.plan.timeline import make_timeline
+    from broadloom.spec.huggingface import resolve_architecture
     from broadloom.text import load_tokenizer
 
     own = {"memory_gib": memory_gib, "peak_tflops": peak_tflops, "memory_gbs": memory_gbs, "node_size": node_size}

@@ -44,8 +44,8 @@ def recall(
 
     from broadloom.generation.heat_map import HeatMap
     from broadloom.generation.recall import Haystack, measure_recall
-    from broadloom.inference.files import read_haystack
-    from broadloom.inference.loading import load_generator
+    from broadloom.serving.files import read_haystack
+    from broadloom.serving.loading import load_generator
 
     corpus = read_haystack(text)
     generator = load_generator(model, device, precision)
@@ -82,7 +82,7 @@ def recall_data(
     """Write training data for `recall`, with none of its keys and none of its text."""
     from broadloom.config.schema import ModelConfig
     from broadloom.generation.recall import Haystack
-    from broadloom.inference.files import read_haystack
+    from broadloom.serving.files import read_haystack
     from broadloom.text import load_tokenizer
 
     if output.exists():

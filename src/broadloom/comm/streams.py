@@ -6,38 +6,38 @@ from typing import ClassVar
 
 import torch
 
-Mark = torch.cuda.Event | None
+Event = torch.cuda.Event | None
 """A point in a stream's work. None is a point that has already passed."""
 
 
-class Lane:
+class SideStream:
     # Called on a stream before each piece of work. Tests put delays here, to expose a missing wait.
     disturb: ClassVar[Callable[[], None] | None] = None
 
     def __init__(self, device: torch.device, urgent: bool = True) -> None:
         self._stream = torch.cuda.Stream(device, priority=-1 if urgent else 0) if device.type == "cuda" else None
 
-    def mark(self) -> Mark:
+    def record(self) -> Event:
         """The point that the current stream has been given work up to."""
         return None if self._stream is None else self._current().record_event()
 
-    def wait(self, mark: Mark) -> None:
+    def wait(self, event: Event) -> None:
         """Make the current stream wait. The host doesn't."""
-        if mark is not None:
-            self._current().wait_event(mark)
-        if Lane.disturb:
-            Lane.disturb()
+        if event is not None:
+            self._current().wait_event(event)
+        if SideStream.disturb:
+            SideStream.disturb()
 
     @contextmanager
-    def after(self, mark: Mark) -> Iterator[None]:
-        """Put the enclosed work on the side stream, behind `mark`."""
+    def after(self, event: Event) -> Iterator[None]:
+        """Put the enclosed work on the side stream, behind `event`."""
         if self._stream is None:
             yield
             return
         previous = self._current()
         torch.cuda.set_stream(self._stream)
         try:
-            self.wait(mark)
+            self.wait(event)
             yield
         finally:
             torch.cuda.set_stream(previous)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from broadloom.comm.group import ALONE, Group
-from broadloom.plan.grid import Grid
+from broadloom.plan.layout.grid import Grid
 
 
 @dataclass(frozen=True)

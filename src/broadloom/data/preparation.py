@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
-from broadloom.config.huggingface import resolve_architecture
 from broadloom.config.schema import Config, Objective, Source
 from broadloom.data.cache import Cache
 from broadloom.data.corpus import CorpusLoader, Progress
@@ -17,6 +16,7 @@ from broadloom.data.row_sets import InOrder, Shuffled
 from broadloom.data.rows import RowSet
 from broadloom.data.sources import PreparedSource, prepare_source
 from broadloom.errors import BroadloomError, ConfigError
+from broadloom.spec.huggingface import resolve_architecture
 from broadloom.text import Tokenizer
 
 logger = logging.getLogger(__name__)

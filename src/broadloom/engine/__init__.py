@@ -1,1 +1,1 @@
-"""Flat state, the schedule runner, the optimizer and the drop-in `shard`."""
+"""Flat state, the schedule runner and the optimizers."""

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from broadloom.comm.world import World
-from broadloom.config.architecture import Architecture
 from broadloom.config.schema import LoraConfig, ParallelConfig
 from broadloom.engine.float8 import Float8Blocks
-from broadloom.engine.optimizer import AdamW
+from broadloom.engine.optim.adamw import AdamW
 from broadloom.engine.pieces import Piece, Quantity
 from broadloom.engine.runner import Runner, Score
 from broadloom.engine.sharding import Sharding
@@ -22,10 +21,11 @@ from broadloom.model.splits import Splits
 from broadloom.model.transformer import Blueprint, Head
 from broadloom.model.weights import fill
 from broadloom.ops import Vocabulary
-from broadloom.plan.actions import Placement, Schedule
-from broadloom.plan.layout import FlatLayout
-from broadloom.plan.parameters import Unit
-from broadloom.plan.schedule import build_schedule
+from broadloom.plan.layout.buffers import FlatLayout
+from broadloom.plan.schedule.actions import Placement, Schedule
+from broadloom.plan.schedule.build import build_schedule
+from broadloom.spec.architecture import Architecture
+from broadloom.spec.parameters import Unit
 
 
 class Engine:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from broadloom.engine.state import State, UnitState
 from broadloom.ops.float8 import VALUES, Float8Weight, narrow_into, scale_for
-from broadloom.plan.layout import FlatLayout
+from broadloom.plan.layout.buffers import FlatLayout
 
 
 class _Part(NamedTuple):

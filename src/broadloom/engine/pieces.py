@@ -6,8 +6,8 @@ from typing import Literal
 
 from torch import Tensor
 
-from broadloom.plan.layout import Box
-from broadloom.plan.parameters import Parameter
+from broadloom.plan.layout.buffers import Box
+from broadloom.spec.parameters import Parameter
 
 Quantity = Literal["weight", "exp_avg", "exp_avg_sq"]
 

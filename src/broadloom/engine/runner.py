@@ -14,8 +14,8 @@ from broadloom.engine.transfers import Transfer, Transfers
 from broadloom.model.batch import Batch
 from broadloom.model.transformer import Block, Embedding, Head, Residual
 from broadloom.ops import recomputing_activations
-from broadloom.plan.actions import Action, Kind, Schedule
-from broadloom.plan.parameters import Unit
+from broadloom.plan.schedule.actions import Action, Kind, Schedule
+from broadloom.spec.parameters import Unit
 
 Score = Callable[[int, Tensor], Tensor | None]
 """Given a micro-batch's number and final features, records its loss. In training, returns the features' gradient."""

@@ -2,19 +2,19 @@
 
 from collections import Counter
 
-from broadloom.comm.streams import Lane, Mark
+from broadloom.comm.streams import Event, SideStream
 from broadloom.engine.float8 import Float8Blocks
 from broadloom.engine.state import State, UnitState
-from broadloom.plan.actions import Action, Kind
+from broadloom.plan.schedule.actions import Action, Kind
 
 
 class Sharding:
     def __init__(self, state: State, float8: Float8Blocks) -> None:
         self._state, self._world, self._float8 = state, state.world, float8
         self._communicates = state.world.shards.size * state.world.replicas.size > 1
-        self._lane = Lane(state.world.device)
-        self._gathered: dict[int, Mark] = {}  # by owner: its weights are in their slot
-        self._drained: dict[int, Mark] = {}  # by gradient slot: the last reduce has read it
+        self._stream = SideStream(state.world.device)
+        self._gathered: dict[int, Event] = {}  # by owner: its weights are in their slot
+        self._drained: dict[int, Event] = {}  # by gradient slot: the last reduce has read it
         self._tenants: dict[int, int] = {}  # by weight slot: whose frozen weights it has
         self._reduces_left: Counter[int] = Counter()
         self._reduced: set[int] = set()
@@ -25,7 +25,7 @@ class Sharding:
 
     def end(self) -> None:
         if self._communicates:  # a CUDA graph can't wait for a stream that took no part in it
-            self._lane.join()
+            self._stream.join()
 
     def forget_slots(self) -> None:
         """The frozen shards have changed."""
@@ -33,22 +33,22 @@ class Sharding:
 
     def gather(self, owner: int) -> None:
         unit, slot = self._state.units[owner], self._state.holding.weight_slots[owner]
-        with self._lane.after(self._lane.mark()):
-            self._state.handover.wait_for_weights(owner, computing=False)
+        with self._stream.after(self._stream.record()):
+            self._state.pending.wait_for_weights(owner, computing=False)
             if owner in self._float8:
                 self._float8.gather(owner)
             else:
                 self._gather(unit, with_frozen=self._tenants.get(slot) != owner)
-            self._gathered[owner] = self._lane.mark()
+            self._gathered[owner] = self._stream.record()
         self._tenants[slot] = owner
 
     def wait_for_weights(self, owner: int) -> None:
-        self._state.handover.wait_for_weights(owner)
-        self._lane.wait(self._gathered.pop(owner, None))
+        self._state.pending.wait_for_weights(owner)
+        self._stream.wait(self._gathered.pop(owner, None))
 
     def claim(self, owner: int) -> None:
-        self._state.handover.wait_for_gradient(owner)
-        self._lane.wait(self._drained.pop(self._state.holding.gradient_slots[owner], None))
+        self._state.pending.wait_for_gradient(owner)
+        self._stream.wait(self._drained.pop(self._state.holding.gradient_slots[owner], None))
         self._state.units[owner].weights.claim_gradients()
 
     def reduce(self, owner: int) -> None:
@@ -56,13 +56,13 @@ class Sharding:
         unit.weights.complete_gradients()
         self._reduces_left[owner] -= 1
         if not self._reduces_left[owner]:
-            self._state.handover.after_last_gradient(owner)
+            self._state.pending.after_last_gradient(owner)
         if not self._communicates:
             return
-        with self._lane.after(self._lane.mark()):
+        with self._stream.after(self._stream.record()):
             if self._world.shards.size > 1:
                 self._reduce_scatter(unit, first=owner not in self._reduced)
-                self._drained[self._state.holding.gradient_slots[owner]] = self._lane.mark()
+                self._drained[self._state.holding.gradient_slots[owner]] = self._stream.record()
             if self._world.replicas.size > 1 and not self._reduces_left[owner]:
                 self._sum_replicas(unit)
         self._reduced.add(owner)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from broadloom.comm.streams import Lane
+from broadloom.comm.streams import SideStream
 from broadloom.engine.state import State
 
 # Of a block's input. From here an H100's step is 1% shorter; with much less, the host is what a step waits for.
@@ -14,7 +14,7 @@ LEAST_ELEMENTS = 2**25
 
 class SideProducts:
     def __init__(self, state: State) -> None:
-        self._backlog, self._lane = state.backlog, Lane(state.world.device, urgent=False)
+        self._backlog, self._stream = state.backlog, SideStream(state.world.device, urgent=False)
         # Holding a product holds its operands, so that the main stream can't reuse their memory while it runs.
         self._running: list[Callable[[], None]] = []
 
@@ -27,10 +27,10 @@ class SideProducts:
         finally:
             self._backlog.start = None
             if self._running:
-                self._lane.join()
+                self._stream.join()
                 self._running.clear()
 
     def _start(self, product: Callable[[], None]) -> None:
         self._running.append(product)
-        with self._lane.after(self._lane.mark()):
+        with self._stream.after(self._stream.record()):
             product()

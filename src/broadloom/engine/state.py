@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from broadloom.comm.streams import Lane
+from broadloom.comm.streams import SideStream
 from broadloom.comm.world import World
-from broadloom.engine.handover import Handover
+from broadloom.engine.pending import PendingUpdate
 from broadloom.model.weights import UnitWeights
 from broadloom.ops.weight import Backlog
-from broadloom.plan.actions import Holding
-from broadloom.plan.layout import UnitLayout, lay_out
-from broadloom.plan.parameters import Unit
+from broadloom.plan.layout.buffers import UnitLayout, lay_out
+from broadloom.plan.schedule.actions import Holding
+from broadloom.spec.parameters import Unit
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class State:
         self, units: tuple[Unit, ...], holding: Holding, world: World, dtype: torch.dtype, reduce_dtype: torch.dtype
     ) -> None:
         self.world, self.holding, self.backlog = world, holding, Backlog()
-        self.handover = Handover(Lane(world.device))
+        self.pending = PendingUpdate(SideStream(world.device))
         self.tied = units[-1].owner == 0
         shards, tensor = world.shards.size, world.tensor
         layouts = {owner: lay_out(units[owner], shards, tensor.size, tensor.rank) for owner in holding.weight_slots}

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from broadloom.model.hashing import random_bits
-from broadloom.plan.layout import Box
-from broadloom.plan.parameters import Parameter
+from broadloom.plan.layout.buffers import Box
+from broadloom.spec.parameters import Parameter
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from broadloom.config.architecture import Architecture
 from broadloom.config.hub import WEIGHTS, weight_files
 from broadloom.config.jsonfile import read_json
 from broadloom.errors import BroadloomError
 from broadloom.model.source import WeightSource
 from broadloom.model.tensorfile import TensorFile
-from broadloom.plan.layout import Box
-from broadloom.plan.parameters import Parameter, declare_units, parameters_of
+from broadloom.plan.layout.buffers import Box
+from broadloom.spec.architecture import Architecture
+from broadloom.spec.parameters import Parameter, declare_units, parameters_of
 
 logger = logging.getLogger(__name__)
 

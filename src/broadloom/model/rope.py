@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from broadloom.config.architecture import Architecture, Rope
 from broadloom.ops import Rotation
+from broadloom.spec.architecture import Architecture, Rope
 
 
 class Rotary:

@@ -4,8 +4,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from broadloom.plan.layout import Box
-from broadloom.plan.parameters import Parameter
+from broadloom.plan.layout.buffers import Box
+from broadloom.spec.parameters import Parameter
 
 
 class WeightSource(Protocol):

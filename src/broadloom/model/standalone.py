@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from broadloom.config.architecture import Architecture
 from broadloom.model.batch import Attend, Batch, Documents
 from broadloom.model.rope import Rotary
 from broadloom.model.source import WeightSource
 from broadloom.model.splits import Splits
 from broadloom.model.transformer import Block, Blueprint, Embedding, Head
 from broadloom.model.weights import UnitWeights, fill
-from broadloom.plan.layout import lay_out
-from broadloom.plan.parameters import Unit, declare_units
+from broadloom.plan.layout.buffers import lay_out
+from broadloom.spec.architecture import Architecture
+from broadloom.spec.parameters import Unit, declare_units
 
 
 class Transformer:

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from broadloom.errors import BroadloomError
-from broadloom.plan.layout import Box
+from broadloom.plan.layout.buffers import Box
 
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 

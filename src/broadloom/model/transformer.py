@@ -7,13 +7,13 @@ from torch import Tensor
 
 from broadloom import ops
 from broadloom.attention import LocalStride
-from broadloom.config.architecture import Architecture
 from broadloom.config.schema import LoraConfig
 from broadloom.model.batch import Batch, Reach
-from broadloom.model.projection import Projection
+from broadloom.model.layers.linear import Projection
 from broadloom.model.splits import Splits
 from broadloom.model.weights import UnitWeights
-from broadloom.plan.parameters import Linear, Unit, block_products
+from broadloom.spec.architecture import Architecture
+from broadloom.spec.parameters import Linear, Unit, block_products
 
 
 class Residual(NamedTuple):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from broadloom.model.source import WeightSource
 from broadloom.ops.weight import Backlog, Weight
-from broadloom.plan.layout import Box, Entry, FlatLayout, UnitLayout
+from broadloom.plan.layout.buffers import Box, Entry, FlatLayout, UnitLayout
 
 _READ_ELEMENTS = 1 << 24  # bounds the memory that loading needs beside the buffers themselves
 

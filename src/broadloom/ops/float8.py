@@ -38,7 +38,7 @@ class Narrowed(NamedTuple):
 
 
 @dataclass
-class Guess:
+class ScaleGuess:
     """The largest magnitude that one place in the model saw last time. It changes speed, never a result."""
 
     largest: Tensor | None = None
@@ -53,8 +53,8 @@ class Guess:
 class Float8Weight:
     data: Tensor
     scale: Tensor
-    inputs: Guess = field(default_factory=Guess)
-    gradients: Guess = field(default_factory=Guess)
+    inputs: ScaleGuess = field(default_factory=ScaleGuess)
+    gradients: ScaleGuess = field(default_factory=ScaleGuess)
 
 
 def scale_for(largest: Tensor, form: Format) -> Tensor:
@@ -65,7 +65,7 @@ def scale_for(largest: Tensor, form: Format) -> Tensor:
 
 
 @has_kernel
-def narrow(x: Tensor, form: Format, guess: Guess, rows: bool, columns: bool) -> Narrowed:
+def narrow(x: Tensor, form: Format, guess: ScaleGuess, rows: bool, columns: bool) -> Narrowed:
     """Cast [tokens, width] to FP8, in the layouts asked for."""
     scale = scale_for(x.abs().max(), form)
     scaled = x.float() / scale
@@ -73,14 +73,14 @@ def narrow(x: Tensor, form: Format, guess: Guess, rows: bool, columns: bool) -> 
 
 
 @has_kernel
-def narrow_swiglu(gate_up: Tensor, guess: Guess) -> Narrowed:
+def narrow_swiglu(gate_up: Tensor, guess: ScaleGuess) -> Narrowed:
     """SwiGLU's result, in rows."""
     return narrow(swiglu_forward(gate_up), VALUES, guess, rows=True, columns=False)
 
 
 @has_kernel
 def narrow_swiglu_backward(
-    gate_up: Tensor, gradient: Tensor, result_scale: Tensor, guess: Guess
+    gate_up: Tensor, gradient: Tensor, result_scale: Tensor, guess: ScaleGuess
 ) -> tuple[Narrowed, Narrowed]:
     """The gradient of `gate_up` in both layouts, and SwiGLU's result again, now in columns."""
     gate_up = gate_up.clone()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from broadloom.ops.dispatch import has_kernel
-from broadloom.ops.float8 import VALUES, Guess, Narrowed, in_columns, narrow
+from broadloom.ops.float8 import VALUES, Narrowed, ScaleGuess, in_columns, narrow
 from broadloom.ops.standardising import standardised
 from broadloom.ops.weight import Weight
 
@@ -18,7 +18,7 @@ class Narrowing(NamedTuple):
 
 
 def add_norm_in_float8(
-    stream: Tensor, update: Tensor | None, weight: Weight, eps: float, guess: Guess
+    stream: Tensor, update: Tensor | None, weight: Weight, eps: float, guess: ScaleGuess
 ) -> tuple[Tensor, Tensor]:
     """The summed stream, and a stand-in for the norm's output. That has no values, but carries its gradient back."""
     summed, rows, factors = narrow_add_norm(stream, update, weight.data, eps, guess)
@@ -34,7 +34,7 @@ def narrowing_of(x: Tensor) -> Narrowing | None:
 
 @has_kernel
 def narrow_add_norm(
-    stream: Tensor, update: Tensor | None, weight: Tensor, eps: float, guess: Guess
+    stream: Tensor, update: Tensor | None, weight: Tensor, eps: float, guess: ScaleGuess
 ) -> tuple[Tensor, Narrowed, Tensor]:
     """The sum, its norm in rows, and the factor that standardised each token."""
     summed = stream if update is None else stream + update

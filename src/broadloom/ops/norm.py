@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from broadloom.ops.dispatch import has_kernel
-from broadloom.ops.float8 import Guess
+from broadloom.ops.float8 import ScaleGuess
 from broadloom.ops.float8_norm import add_norm_in_float8
 from broadloom.ops.recomputation import cheap
 from broadloom.ops.standardising import norm_gradients, standardised
@@ -14,7 +14,12 @@ from broadloom.ops.weight import Weight
 
 
 def add_norm(
-    stream: Tensor, update: Tensor | None, weight: Weight, bias: Weight | None, eps: float, float8: Guess | None = None
+    stream: Tensor,
+    update: Tensor | None,
+    weight: Weight,
+    bias: Weight | None,
+    eps: float,
+    float8: ScaleGuess | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return `stream + update` and its norm: RMSNorm without a bias, LayerNorm with one. All are [tokens, width].
 
@@ -38,7 +43,7 @@ class _AddNorm(torch.autograd.Function):
         weight: Weight,
         bias: Weight | None,
         eps: float,
-        float8: Guess | None,
+        float8: ScaleGuess | None,
     ) -> tuple[Tensor, Tensor]:
         if float8 and bias is None:
             stream, normed = add_norm_in_float8(stream, update, weight, eps, float8)

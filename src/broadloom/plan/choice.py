@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from broadloom.plan.costs import unit_costs
-from broadloom.plan.feasibility import divisors
-from broadloom.plan.hardware import GIB, Hardware
+from broadloom.plan.estimate.costs import unit_costs
+from broadloom.plan.estimate.hardware import GIB, Hardware
+from broadloom.plan.estimate.memory import peak_memory, usable_bytes
+from broadloom.plan.estimate.timing import time_step
 from broadloom.plan.job import Job
-from broadloom.plan.memory import peak_memory, usable_bytes
-from broadloom.plan.timing import time_step
+from broadloom.plan.layout.feasibility import divisors
 
 # Estimates this close are a tie, which the setting with less memory wins.
 _TIE = 1.01

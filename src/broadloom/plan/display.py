@@ -9,11 +9,11 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from broadloom.plan.actions import Kind
+from broadloom.plan.estimate.hardware import GIB, Hardware
+from broadloom.plan.estimate.memory import Memory, usable_bytes
+from broadloom.plan.estimate.timeline import Bar, Timeline
 from broadloom.plan.forecast import Forecast, Site
-from broadloom.plan.hardware import GIB, Hardware
-from broadloom.plan.memory import Memory, usable_bytes
-from broadloom.plan.timeline import Bar, Timeline
+from broadloom.plan.schedule.actions import Kind
 
 # Each kind's letter and its two shades. Odd micro-batches take the small letter and the second shade.
 _MARKS = {

@@ -3,20 +3,20 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from broadloom.config.architecture import Architecture
 from broadloom.config.schema import Config
 from broadloom.errors import BroadloomError, ConfigError
 from broadloom.plan.choice import fastest_fit, fits, remedies
-from broadloom.plan.feasibility import make_grid
-from broadloom.plan.graph import uses_graph
-from broadloom.plan.grid import Grid
-from broadloom.plan.hardware import Hardware
+from broadloom.plan.estimate.graph import uses_graph
+from broadloom.plan.estimate.hardware import Hardware
+from broadloom.plan.estimate.memory import Memory, memory_by_rank, offloaded_bytes
+from broadloom.plan.estimate.simulator import Timing
+from broadloom.plan.estimate.timing import time_step
+from broadloom.plan.estimate.work import step_flops
 from broadloom.plan.job import Job
-from broadloom.plan.memory import Memory, memory_by_rank, offloaded_bytes
+from broadloom.plan.layout.feasibility import make_grid
+from broadloom.plan.layout.grid import Grid
 from broadloom.plan.search import search
-from broadloom.plan.simulator import Timing
-from broadloom.plan.timing import time_step
-from broadloom.plan.work import step_flops
+from broadloom.spec.architecture import Architecture
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
-from broadloom.config.architecture import Architecture
-from broadloom.config.huggingface import resolve_architecture
 from broadloom.config.schema import Config, ModelConfig, ParallelConfig, Precision
 from broadloom.errors import BroadloomError, ConfigError
-from broadloom.plan.actions import Placement, Schedule
-from broadloom.plan.grid import Grid
-from broadloom.plan.layout import UnitLayout, lay_out, round_up
-from broadloom.plan.order import waves_of
-from broadloom.plan.parameters import Unit, block_products, declare_units
-from broadloom.plan.placement import place
-from broadloom.plan.schedule import build_schedule
+from broadloom.plan.layout.buffers import UnitLayout, lay_out, round_up
+from broadloom.plan.layout.grid import Grid
+from broadloom.plan.layout.placement import place
+from broadloom.plan.schedule.actions import Placement, Schedule
+from broadloom.plan.schedule.build import build_schedule
+from broadloom.plan.schedule.order import waves_of
+from broadloom.spec.architecture import Architecture
+from broadloom.spec.huggingface import resolve_architecture
+from broadloom.spec.parameters import Unit, block_products, declare_units
 
 _PERIOD_IN_A_WAVE = 12  # three of these hide a stage's collectives if any number does
 

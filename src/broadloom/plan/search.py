@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from broadloom.errors import ConfigError
 from broadloom.plan.choice import least_recomputation, micro_batch_sizes
-from broadloom.plan.feasibility import make_grid, possible_splits
-from broadloom.plan.formulas import EVERYTHING, Candidate, Formulas, Scope
-from broadloom.plan.grid import Grid
-from broadloom.plan.hardware import Hardware
+from broadloom.plan.estimate.formulas import EVERYTHING, Candidate, Formulas, Scope
+from broadloom.plan.estimate.hardware import Hardware
+from broadloom.plan.estimate.memory import peak_memory
+from broadloom.plan.estimate.timing import time_step
 from broadloom.plan.job import Job
-from broadloom.plan.memory import peak_memory
-from broadloom.plan.timing import time_step
+from broadloom.plan.layout.feasibility import make_grid, possible_splits
+from broadloom.plan.layout.grid import Grid
 
 _NODES_IN_A_SHARD_GROUP = (1, 4, 16)
 # Context ranks only reach beyond a node where each still has this many tokens of a row.

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from broadloom.config import Config, load_config
-from broadloom.config.architecture import Architecture
-from broadloom.config.huggingface import architecture_from
 from broadloom.config.schema import SparseAttentionConfig
 from broadloom.errors import BroadloomError
-from broadloom.plan.feasibility import make_grid
-from broadloom.plan.hardware import hardware_of
+from broadloom.plan.estimate.hardware import hardware_of
+from broadloom.plan.estimate.timeline import Bar, make_timeline
 from broadloom.plan.job import Job
-from broadloom.plan.timeline import Bar, make_timeline
+from broadloom.plan.layout.feasibility import make_grid
 from broadloom.report.history import Start
+from broadloom.spec.architecture import Architecture
+from broadloom.spec.huggingface import architecture_from
 
 logger = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from broadloom.data.rows import IGNORED, Rows, RowSet
 from broadloom.engine.engine import Engine
 from broadloom.model.batch import Batch, Documents, Noise
-from broadloom.plan.layout import round_up
-from broadloom.plan.work import step_flops
+from broadloom.plan.estimate.work import step_flops
+from broadloom.plan.layout.buffers import round_up
 
 Array = NDArray[np.int64]
 
@@ -52,13 +52,13 @@ class Counts(NamedTuple):
     flops: float
 
 
-class Feeder:
+class DataLoader:
     def __init__(self, engine: Engine, micro_batch_size: int, fixed_shapes: bool = False) -> None:
         """With `fixed_shapes`, all tokens go through the head, and empty documents pad the list of documents."""
         self._engine, self._world, self._size = engine, engine.world, micro_batch_size
         self._fixed_shapes, self._most_documents = fixed_shapes, 0
 
-    def feed(
+    def load(
         self, source: RowSet, span: range, noise_key: tuple[int, int] | None = None
     ) -> tuple[list[MicroBatch], Counts]:
         """Every data rank gets as many rows, with fillers where they run out."""

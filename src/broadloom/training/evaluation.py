@@ -7,17 +7,17 @@ import torch
 from broadloom.checkpoint import open_weights
 from broadloom.comm.connect import connect
 from broadloom.comm.world import World
-from broadloom.config.huggingface import resolve_architecture
 from broadloom.config.loading import load_source
 from broadloom.config.schema import ModelConfig, Objective, ParallelConfig
 from broadloom.data import evaluation_rows
 from broadloom.engine.engine import Engine
 from broadloom.model.precision import DTYPES, default_precision
-from broadloom.plan.grid import Grid
-from broadloom.plan.parameters import declare_units
-from broadloom.plan.placement import place
+from broadloom.plan.layout.grid import Grid
+from broadloom.plan.layout.placement import place
+from broadloom.spec.huggingface import resolve_architecture
+from broadloom.spec.parameters import declare_units
 from broadloom.text import load_tokenizer
-from broadloom.training.batches import Feeder
+from broadloom.training.batches import DataLoader
 from broadloom.training.objectives import NextToken
 from broadloom.training.task import Task, run_objective
 
@@ -35,13 +35,13 @@ class Score:
         return self.means["loss"]
 
 
-def score_rows(engine: Engine, feeder: Feeder, task: Task, batch_size: int, limit: int | None = None) -> Score:
+def score_rows(engine: Engine, loader: DataLoader, task: Task, batch_size: int, limit: int | None = None) -> Score:
     """Every rank calls this together. It writes no gradient."""
     objective, rows = task.objective, range(task.rows.length)[:limit]
     sums = torch.zeros(len(objective.metrics), dtype=torch.float64, device=engine.world.device)
     divisor = targets = 0
     for start in rows[::batch_size]:
-        micro_batches, counts = feeder.feed(task.rows, rows[start : start + batch_size])
+        micro_batches, counts = loader.load(task.rows, rows[start : start + batch_size])
         sums += run_objective(engine, objective, micro_batches, scale=None)
         divisor, targets = divisor + objective.divisor(counts), targets + counts.targets
     means = (engine.world.everyone.sum(sums) / divisor).tolist()
@@ -68,4 +68,4 @@ def evaluate(
         engine = Engine(architecture, units, placement, parallel, world, dtype)
         engine.load(open_weights(model, architecture))
         rows_at_once = max(1, _TOKENS_AT_ONCE // length)
-        return score_rows(engine, Feeder(engine, rows_at_once), Task(rows, NextToken()), rows_at_once)
+        return score_rows(engine, DataLoader(engine, rows_at_once), Task(rows, NextToken()), rows_at_once)

@@ -18,7 +18,7 @@ class _Recording:
     sums: Tensor
 
 
-class Replayer:
+class GraphedPass:
     """Stands in for `run_objective`. The first step of a shape runs as usual and compiles; the second is recorded."""
 
     def __init__(self) -> None:

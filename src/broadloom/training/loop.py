@@ -5,10 +5,10 @@ import logging
 from broadloom.checkpoint import Run
 from broadloom.comm.connect import Connection, connect
 from broadloom.config.schema import Config
+from broadloom.training.launch.stopping import Stopper
 from broadloom.training.learning_rate import learning_rate
-from broadloom.training.metrics import Metrics
+from broadloom.training.logs.metrics import Metrics
 from broadloom.training.start import Job, open_run
-from broadloom.training.stopping import Stopper
 
 logger = logging.getLogger(__name__)
 

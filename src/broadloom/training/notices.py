@@ -9,7 +9,7 @@ from broadloom.attention import attention_backend
 from broadloom.config.schema import Config
 from broadloom.model.precision import DTYPES
 from broadloom.model.transformer import pattern_of
-from broadloom.plan.parameters import parameters_of
+from broadloom.spec.parameters import parameters_of
 from broadloom.text import Tokenizer
 from broadloom.training.setup import Setup, device_name
 

@@ -14,15 +14,15 @@ import torch
 from broadloom.comm.connect import connect
 from broadloom.comm.link import emulated_link
 from broadloom.comm.link_timing import Link, Traffic
-from broadloom.config.huggingface import resolve_architecture
 from broadloom.config.schema import Config
 from broadloom.data.rows import Rows
 from broadloom.errors import BroadloomError
 from broadloom.model.initial import InitialWeights
-from broadloom.plan.hardware import peak_flops
-from broadloom.plan.work import step_flops
+from broadloom.plan.estimate.hardware import peak_flops
+from broadloom.plan.estimate.work import step_flops
+from broadloom.spec.huggingface import resolve_architecture
 from broadloom.text import load_tokenizer
-from broadloom.training.metrics import peak_memory
+from broadloom.training.logs.metrics import peak_memory
 from broadloom.training.objectives import Distillation, NextToken, Objective, Preference
 from broadloom.training.setup import device_name, make_setup
 from broadloom.training.task import Task

@@ -10,7 +10,6 @@ import torch
 from broadloom.attention import attention_backend
 from broadloom.comm.connect import Connection
 from broadloom.comm.world import World, form_world
-from broadloom.config.architecture import Architecture
 from broadloom.config.schema import Config, Precision
 from broadloom.engine.engine import Engine
 from broadloom.engine.pinned import host_memory_per_rank
@@ -18,14 +17,15 @@ from broadloom.errors import BroadloomError, ConfigError
 from broadloom.model.precision import DTYPES, default_precision
 from broadloom.ops.float8 import MULTIPLE
 from broadloom.plan.choice import Choice, choose, out_of_memory_advice
-from broadloom.plan.feasibility import make_grid
-from broadloom.plan.graph import uses_graph
-from broadloom.plan.grid import Grid
-from broadloom.plan.hardware import Hardware, hardware_of
+from broadloom.plan.estimate.graph import uses_graph
+from broadloom.plan.estimate.hardware import Hardware, hardware_of
 from broadloom.plan.job import Job
-from broadloom.plan.layout import lay_out
-from broadloom.plan.parameters import Unit, declare_units
-from broadloom.plan.placement import place
+from broadloom.plan.layout.buffers import lay_out
+from broadloom.plan.layout.feasibility import make_grid
+from broadloom.plan.layout.grid import Grid
+from broadloom.plan.layout.placement import place
+from broadloom.spec.architecture import Architecture
+from broadloom.spec.parameters import Unit, declare_units
 
 
 @dataclass(frozen=True)

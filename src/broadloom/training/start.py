@@ -10,13 +10,13 @@ import torch
 
 from broadloom.checkpoint import Run, open_weights
 from broadloom.comm.connect import Connection
-from broadloom.config.architecture import Architecture
-from broadloom.config.huggingface import resolve_architecture
 from broadloom.config.schema import Config
 from broadloom.data import PreparedData, RowSet, prepare_data, show_progress
 from broadloom.errors import ConfigError
 from broadloom.model.initial import InitialWeights
 from broadloom.model.source import WeightSource
+from broadloom.spec.architecture import Architecture
+from broadloom.spec.huggingface import resolve_architecture
 from broadloom.text import load_tokenizer
 from broadloom.training.notices import announce, warn_of_frozen_tokens, warn_of_skipped_rows
 from broadloom.training.objectives import Distillation, NextToken, Objective, Preference

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from broadloom.checkpoint import open_weights
 from broadloom.comm.world import World
-from broadloom.config.architecture import Architecture
-from broadloom.config.huggingface import resolve_architecture
 from broadloom.config.schema import ModelConfig
 from broadloom.engine.engine import Engine
 from broadloom.errors import BroadloomError, ConfigError
-from broadloom.plan.feasibility import make_grid
-from broadloom.plan.parameters import declare_units
+from broadloom.plan.layout.feasibility import make_grid
+from broadloom.spec.architecture import Architecture
+from broadloom.spec.huggingface import resolve_architecture
+from broadloom.spec.parameters import declare_units
 from broadloom.text import Tokenizer, load_tokenizer
 from broadloom.training.setup import Setup
 

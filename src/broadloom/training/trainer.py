@@ -8,12 +8,12 @@ from torch import Tensor
 
 from broadloom.comm.world import World
 from broadloom.engine.gradients import Gradients
-from broadloom.engine.optimizer import AdamW
+from broadloom.engine.optim.adamw import AdamW
 from broadloom.model.source import WeightSource
-from broadloom.plan.offload import early_moments
-from broadloom.training.batches import Counts, Feeder
+from broadloom.plan.estimate.offload import early_moments
+from broadloom.training.batches import Counts, DataLoader
 from broadloom.training.evaluation import Score, score_rows
-from broadloom.training.graph import Replayer
+from broadloom.training.graph import GraphedPass
 from broadloom.training.setup import Setup
 from broadloom.training.task import Task, run_objective
 
@@ -30,8 +30,8 @@ class Trainer:
         early = early_moments(setup.job, setup.hardware) if self.config.optimizer.offload else {}
         self.optimizer = AdamW(self.engine.state, self.config.optimizer, early)
         self.gradients = Gradients(self.engine.state)
-        self.feeder = Feeder(self.engine, setup.micro_batch_size, fixed_shapes=setup.cuda_graph)
-        self._replayer = Replayer() if setup.cuda_graph else None
+        self.loader = DataLoader(self.engine, setup.micro_batch_size, fixed_shapes=setup.cuda_graph)
+        self._graphed = GraphedPass() if setup.cuda_graph else None
 
     def load(self, source: WeightSource) -> None:
         self.engine.load(source, self.optimizer)
@@ -40,11 +40,11 @@ class Trainer:
         """Steps count from 1. The update is left running beside what comes next: see `AdamW.finish`."""
         size = self.config.training.batch_size
         noise_key = (self.config.seed, step) if self.config.model.lora else None
-        micro_batches, counts = self.feeder.feed(task.rows, range((step - 1) * size, step * size), noise_key)
+        micro_batches, counts = self.loader.load(task.rows, range((step - 1) * size, step * size), noise_key)
         scale = torch.full((), 1 / max(1, task.objective.divisor(counts)), device=self.world.device)
-        if self._replayer:
+        if self._graphed:
             self.optimizer.wait()  # a graph can't wait for each unit's update
-        sums = (self._replayer or run_objective)(self.engine, task.objective, micro_batches, scale)
+        sums = (self._graphed or run_objective)(self.engine, task.objective, micro_batches, scale)
         self.gradients.sum_copies()
         totals = self.world.everyone.sum(torch.cat([sums * scale, self.gradients.squared_norm()[None]]))
         norm = totals[-1].sqrt()
@@ -55,4 +55,4 @@ class Trainer:
         return StepResult({**means, "grad_norm": norm, "lr": lr, "target_tokens": counts.targets}, counts)
 
     def evaluate(self, task: Task, limit: int | None = None) -> Score:
-        return score_rows(self.engine, self.feeder, task, self.config.training.batch_size, limit)
+        return score_rows(self.engine, self.loader, task, self.config.training.batch_size, limit)

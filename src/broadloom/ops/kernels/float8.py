@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from broadloom.ops import float8
-from broadloom.ops.float8 import GRADIENTS, MULTIPLE, VALUES, Format, Guess, Narrowed
+from broadloom.ops.float8 import GRADIENTS, MULTIPLE, VALUES, Format, Narrowed, ScaleGuess
 from broadloom.ops.kernels.activation import gated, gated_gradients
 from broadloom.ops.kernels.launch import cdiv, multiprocessors
 
@@ -19,13 +19,13 @@ TRANSPOSE_TILE = 128
 FLAT_TILE = 4096
 
 
-def narrow(x: Tensor, form: Format, guess: Guess, rows: bool, columns: bool) -> Narrowed:
+def narrow(x: Tensor, form: Format, guess: ScaleGuess, rows: bool, columns: bool) -> Narrowed:
     narrowed = empty_narrowed(x, x.shape[1], form, rows, columns)
     _launch(COPY, x.contiguous(), x.shape[1], narrowed, form, guess)
     return narrowed
 
 
-def narrow_swiglu(gate_up: Tensor, guess: Guess) -> Narrowed:
+def narrow_swiglu(gate_up: Tensor, guess: ScaleGuess) -> Narrowed:
     width = gate_up.shape[1] // 2
     narrowed = empty_narrowed(gate_up, width, VALUES, rows=True, columns=False)
     _launch(SWIGLU, gate_up, width, narrowed, VALUES, guess)
@@ -33,7 +33,7 @@ def narrow_swiglu(gate_up: Tensor, guess: Guess) -> Narrowed:
 
 
 def narrow_swiglu_backward(
-    gate_up: Tensor, gradient: Tensor, result_scale: Tensor, guess: Guess
+    gate_up: Tensor, gradient: Tensor, result_scale: Tensor, guess: ScaleGuess
 ) -> tuple[Narrowed, Narrowed]:
     width = gradient.shape[1]
     narrowed = empty_narrowed(gate_up, 2 * width, GRADIENTS, rows=True, columns=True)
@@ -72,7 +72,7 @@ def _launch(
     width: int,
     narrowed: Narrowed,
     form: Format,
-    guess: Guess,
+    guess: ScaleGuess,
     backward: tuple[Tensor | None, ...] = (None, None, None),
 ) -> None:
     """The second launch ends at once if the first one's scale was right."""

@@ -5,14 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from broadloom.ops.float8 import VALUES, Guess, Narrowed
+from broadloom.ops.float8 import VALUES, Narrowed, ScaleGuess
 from broadloom.ops.kernels.float8 import COPY, TILES, empty_narrowed, padded_tokens, scale_factor, store_narrowed
 from broadloom.ops.kernels.launch import cdiv, multiprocessors, warps_for
 from broadloom.ops.kernels.norm import row_tile, summed_rows
 
 
 def narrow_add_norm(
-    stream: Tensor, update: Tensor | None, weight: Tensor, eps: float, guess: Guess
+    stream: Tensor, update: Tensor | None, weight: Tensor, eps: float, guess: ScaleGuess
 ) -> tuple[Tensor, Narrowed, Tensor]:
     tokens, width = stream.shape
     rows, columns = row_tile(width)

@@ -1,0 +1,8 @@
+"""Sharded data parallelism for any `nn.Module`, in the user's own loop."""
+
+from broadloom.dropin.api import shard, whole_weights
+from broadloom.dropin.optimizers import clip_grad_norm_
+from broadloom.dropin.saving import load_sharded, save_sharded
+from broadloom.dropin.whole import full_state_dict
+
+__all__ = ["clip_grad_norm_", "full_state_dict", "load_sharded", "save_sharded", "shard", "whole_weights"]

@@ -1,0 +1,151 @@
+"""`shard()`: turn a model into this rank's share of it, in place."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from os import PathLike
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from broadloom.dropin.files import WeightFiles
+from broadloom.dropin.filling import Initialiser, fill_shards, require_set
+from broadloom.dropin.flat import Flat
+from broadloom.dropin.linear import write_gradients_directly
+from broadloom.dropin.loans import RestingTable
+from broadloom.dropin.optimizers import watch_optimizers
+from broadloom.dropin.ranks import Ranks, join_ranks
+from broadloom.dropin.runtime import Runtime, Settings
+from broadloom.dropin.units import BlockChoice, Unit, find_units, keeps_own_dtype, own_parameters
+from broadloom.dropin.whole import adapt_state_dicts
+from broadloom.errors import BroadloomError
+
+logger = logging.getLogger(__name__)
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def shard(
+    model: Model,
+    zero: int = 3,
+    dtype: torch.dtype | None = None,
+    *,
+    reduce_dtype: torch.dtype = torch.float32,
+    device: torch.device | str | None = None,
+    shard_ranks: int | None = None,
+    group: dist.ProcessGroup | None = None,
+    blocks: BlockChoice | None = None,
+    prefetch: int = 1,
+    weights: str | PathLike[str] | None = None,
+    init: Initialiser | None = None,
+    cast_inputs: bool = True,
+    elementwise: Iterable[type[torch.optim.Optimizer]] = (),
+) -> Model:
+    """Shard a model over the ranks, in place, and return it. Its parameters become this rank's fp32 shards.
+
+    Args:
+        zero: What stays sharded: 1 the optimizer's state, 2 also the gradients, 3 also the weights.
+        dtype: The precision in which the model computes. By default each parameter's own.
+        reduce_dtype: The precision in which gradients cross the link.
+        device: Where the model trains. By default where it is, and for a meta model a GPU if there is one.
+        shard_ranks: Shard inside groups of this many ranks, and replicate across them.
+        group: The data-parallel ranks. By default all.
+        blocks: The modules, or their classes, that are gathered one by one. By default the members of module lists.
+        prefetch: How many blocks are gathered ahead of the one that runs.
+        weights: A safetensors file or a folder of them, from which each rank reads only its share.
+        init: Gives values to one module of a meta model. By default its `reset_parameters` and `_init_weights`.
+        cast_inputs: Cast floating-point inputs to `dtype`.
+        elementwise: Optimizer classes, beyond torch's own, that update each element on its own.
+    """
+    _check_model(model)
+    settings = Settings(zero, prefetch, reduce_dtype, dtype if cast_inputs else None, tuple(elementwise))
+    _check_settings(settings, dtype)
+    units = find_units(model, blocks)
+    files = None if weights is None else WeightFiles(Path(weights), model)
+    ranks = join_ranks(_present_device(model) if device is None else torch.device(device), group, shard_ranks)
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    unset_buffers = {name for name, buffer in model.named_buffers() if buffer.is_meta}
+    for unit in units:
+        unit.flats = _lay_out(unit, names, dtype, ranks)
+    fill_shards(model, units, ranks, init, values=files is None)
+
+    runtime = Runtime(model, units, ranks, settings)
+    if files is not None:
+        files.load(model, runtime.entries)
+    for name in unset_buffers:
+        require_set(name, model.get_buffer(name))
+    for module in (module for unit in units for module in unit.modules):
+        write_gradients_directly(module)
+    watch_optimizers(runtime)
+    adapt_state_dicts(runtime)
+    vars(model).update(no_sync=runtime.no_sync, _ddp_params_and_buffers_to_ignore=_RefusalOfDDP())
+    if zero == 3 and blocks is None and len(units) == 1 and ranks.everyone.rank == 0 and ranks.shards.size > 1:
+        logger.warning(
+            "The model has no list of layers, so it is gathered whole. Name its layers in shard(blocks=...)."
+        )
+    return model
+
+
+def whole_weights(model: nn.Module) -> AbstractContextManager[None]:
+    """Inside this context, a weight that is read by name is whole, as it is in `forward`. Enter it on every rank."""
+    return Runtime.of(model).passing()
+
+
+class _RefusalOfDDP:
+    """DDP starts by listing the parameters that it should ignore, which is the one chance to stop it."""
+
+    def __iter__(self) -> Iterator[str]:
+        raise BroadloomError(
+            "A sharded model averages its own gradients, and can't be wrapped in DistributedDataParallel. "
+            "With transformers, use broadloom.ShardedTrainer in place of Trainer."
+        )
+
+
+def _check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
+        raise BroadloomError(f"shard() needs an nn.Module that has parameters, and this {type(model).__name__} isn't.")
+    if any(isinstance(module._parameters, RestingTable) for module in model.modules()):
+        raise BroadloomError("The model, or a part of it, is sharded already. Call shard() once, on the whole model.")
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        raise BroadloomError(f"shard() takes the place of {type(model).__name__}. Pass it the model itself.")
+    for name, parameter in model.named_parameters():
+        if type(parameter) is not nn.Parameter or parameter.layout != torch.strided:
+            raise BroadloomError(
+                f"{name} is a {type(parameter).__name__}, and only plain, dense parameters can be sharded. "
+                "Run a lazy module once first, and leave out quantisation and other sharding."
+            )
+
+
+def _check_settings(settings: Settings, dtype: torch.dtype | None) -> None:
+    if settings.zero not in (1, 2, 3):
+        raise BroadloomError(f"zero must be 1, 2 or 3, not {settings.zero!r}.")
+    if not isinstance(settings.prefetch, int) or settings.prefetch < 0:
+        raise BroadloomError(f"prefetch must be a number of blocks, not {settings.prefetch!r}.")
+    if dtype not in (None, torch.bfloat16, torch.float32):
+        raise BroadloomError(
+            f"dtype must be torch.bfloat16, torch.float32 or None, not {dtype!r}. "
+            "float16 needs a loss scaler, and torch's would see only one rank's shard."
+        )
+    if settings.reduce_dtype not in (torch.bfloat16, torch.float32):
+        raise BroadloomError(f"reduce_dtype must be torch.float32 or torch.bfloat16, not {settings.reduce_dtype!r}.")
+
+
+def _present_device(model: nn.Module) -> torch.device:
+    for parameter in model.parameters():
+        if not parameter.is_meta:
+            return parameter.device
+    on_gloo = dist.is_initialized() and dist.get_backend() == "gloo"
+    return torch.device("cuda" if torch.cuda.is_available() and not on_gloo else "cpu")
+
+
+def _lay_out(unit: Unit, names: dict[nn.Parameter, str], dtype: torch.dtype | None, ranks: Ranks) -> list[Flat]:
+    """One flat buffer for each kind of parameter in the unit, the trained ones first."""
+    exempt = {parameter for module in unit.modules if keeps_own_dtype(module) for parameter in module.parameters()}
+    kinds: dict[tuple[bool, torch.dtype, torch.dtype], dict[str, nn.Parameter]] = {}
+    for parameter in (parameter for module in unit.modules for parameter in own_parameters(module).values()):
+        computed = dtype if dtype and parameter.is_floating_point() and parameter not in exempt else parameter.dtype
+        kinds.setdefault((not parameter.requires_grad, parameter.dtype, computed), {})[names[parameter]] = parameter
+    return [Flat(kinds[kind], kind[2], ranks.shards, ranks.device) for kind in sorted(kinds, key=lambda kind: kind[0])]

@@ -1,0 +1,93 @@
+"""Bring whole weights into their slots, on a side stream and ahead of their use."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from broadloom.comm.streams import SideStream
+from broadloom.dropin.flat import Flat
+from broadloom.dropin.ranks import Ranks
+from broadloom.dropin.slots import assign_seats
+from broadloom.dropin.units import Unit
+
+Order = dict[Unit, Unit | None]
+"""For each unit, the one that ran next to it last time. A wrong guess costs a gather, and nothing else."""
+
+
+class Gatherer:
+    """A slot belongs to the side stream from `_request` until `wait`, and then to the compute stream."""
+
+    def __init__(self, units: list[Unit], ranks: Ranks, shared_slots: int | None, prefetch: int) -> None:
+        needs = {unit: [(flat.size, flat.dtype) for flat in unit.flats] for unit in units}
+        self.seats = assign_seats(needs, shared_slots, ranks.device)
+        self.stream = SideStream(ranks.device)
+        self.after: Order = dict(pairwise(units))
+        self.before: Order = {}
+        self._group = ranks.shards
+        self._window = prefetch + 1
+        self._current: set[Unit] = set()  # their slots hold, or are about to hold, the latest weights
+        self._casts: dict[tuple[torch.dtype, torch.dtype], list[Flat]] = {}
+        for flat in (flat for unit in units for flat in unit.flats if flat.shadow is not flat.master):
+            self._casts.setdefault((flat.master.dtype, flat.dtype), []).append(flat)
+        # The model reads through aliases, so that a collective's write doesn't count as a change in place.
+        self._aliases = {unit: tuple(buffer.data for buffer in self.seats[unit].buffers) for unit in units}
+        self._views = {unit: _entries_in(unit, self._aliases[unit]) for unit in units}
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """Cast the master weights again, and treat everything that was gathered as out of date."""
+        self.stream.join()
+        self._current.clear()
+        for flats in self._casts.values():
+            torch._foreach_copy_([flat.shadow for flat in flats], [flat.master for flat in flats])
+
+    def fetch(self, first: Unit | None, order: Order) -> None:
+        """Start gathering `first` and those that follow it, as far as there are slots for them."""
+        unit, blocks, taken = first, 0, set()
+        while unit is not None and self.seats[unit].slot not in taken:
+            blocks += unit.block is not None
+            if blocks > self._window:
+                return
+            self._request(unit)
+            taken.add(self.seats[unit].slot)
+            unit = order.get(unit)
+
+    def wait(self, unit: Unit) -> list[Tensor]:
+        """Order the compute stream behind the unit's gather, and return its weights."""
+        self._request(unit)
+        self.stream.wait(self.seats[unit].slot.idle)
+        self._set_version(unit, 0)
+        return self._views[unit]
+
+    def gather_apart(self, unit: Unit) -> list[Tensor]:
+        """The unit's weights in new memory, for a use whose backward pass can't be foreseen."""
+        wholes = tuple(self._group.all_gather(flat.shadow.new_empty(flat.size), flat.shadow) for flat in unit.flats)
+        return _entries_in(unit, wholes)
+
+    def _request(self, unit: Unit) -> None:
+        if unit in self._current:
+            return
+        seat = self.seats[unit]
+        if seat.slot.holder is not unit:
+            self._evict(seat.slot.holder)
+        with self.stream.after(self.stream.record()):
+            for flat, whole in zip(unit.flats, seat.buffers, strict=True):
+                self._group.all_gather(whole, flat.shadow)
+            seat.slot.idle = self.stream.record()
+        seat.slot.holder = unit
+        self._current.add(unit)
+
+    def _evict(self, unit: Unit | None) -> None:
+        """If autograd reads the unit's weights before they are back, it raises instead of using another unit's."""
+        if unit is not None:
+            self._current.discard(unit)
+            self._set_version(unit, 1)
+
+    def _set_version(self, unit: Unit, version: int) -> None:
+        aliases = self._aliases[unit]
+        torch._C._autograd._unsafe_set_version_counter(aliases, (version,) * len(aliases))
+
+
+def _entries_in(unit: Unit, wholes: tuple[Tensor, ...]) -> list[Tensor]:
+    return [entry.in_whole(whole) for flat, whole in zip(unit.flats, wholes, strict=True) for entry in flat.entries]

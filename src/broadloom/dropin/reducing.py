@@ -1,0 +1,153 @@
+"""Collect whole gradients in their slots, average them over the ranks, and add them to the shards."""
+
+import logging
+
+import torch
+from torch import Tensor
+
+from broadloom.comm.streams import SideStream
+from broadloom.dropin.census import Census
+from broadloom.dropin.flat import Flat
+from broadloom.dropin.ranks import Ranks
+from broadloom.dropin.slots import assign_seats
+from broadloom.dropin.units import Unit
+from broadloom.errors import BroadloomError
+from broadloom.ops.weight import Weight
+
+logger = logging.getLogger(__name__)
+
+
+class GradientShard:
+    """This rank's share of a flat buffer's gradient. The parameters' `.grad` are views of it, or None."""
+
+    def __init__(self, flat: Flat) -> None:
+        self.entries = flat.entries
+        self.data = torch.zeros_like(flat.master)
+        self.views = [entry.in_shard(self.data) for entry in flat.entries]
+        self.fresh = True  # holds leftovers, so the next reduction overwrites it
+        self._written: int | None = None  # the version that this pass's last reduction left
+
+    def begin(self) -> None:
+        cleared = [
+            view for entry, view in zip(self.entries, self.views, strict=True) if entry.parameter.grad is not view
+        ]
+        self._written = None
+        self.fresh = len(cleared) == len(self.views)
+        if cleared and not self.fresh:
+            torch._foreach_zero_(cleared)
+
+    def add(self, summed: Tensor, scale: Tensor) -> None:
+        if self.fresh:
+            torch.mul(summed, scale, out=self.data)
+        else:
+            self.data.addcmul_(summed, scale)
+        self.fresh, self._written = False, self.data._version
+
+    def abandon(self) -> None:
+        """A pass that raises leaves reductions under way, which may land after the user has zeroed the gradients."""
+        if self._written not in (None, self.data._version):
+            self.data.zero_()
+
+    def publish(self, used: set[int]) -> None:
+        for entry, view in zip(self.entries, self.views, strict=True):
+            parameter = entry.parameter
+            if id(parameter) in used and parameter.grad is not view:
+                # A gradient that is there already came from the user, or from a penalty on the shard itself.
+                parameter.grad = view if parameter.grad is None else view.add_(parameter.grad)
+
+
+class Reducer:
+    """A slot belongs to the compute stream from `claim` until `reduce`, and then to the side stream."""
+
+    def __init__(self, units: list[Unit], ranks: Ranks, shared_slots: int | None, dtype: torch.dtype) -> None:
+        def crossing(flat: Flat) -> torch.dtype:
+            return dtype if flat.master.dtype == torch.float32 else flat.master.dtype
+
+        needs = {unit: [(flat.size, crossing(flat)) for flat in unit.trained] for unit in units if unit.trained}
+        # A head's gradient has left long before an embedding's comes.
+        self.seats = assign_seats(needs, shared_slots, ranks.device, outer_too=True)
+        self.stream = SideStream(ranks.device)
+        self.shards = {flat: GradientShard(flat) for unit in needs for flat in unit.trained}
+        self._ranks = ranks
+        self._numbers = {unit: number for number, unit in enumerate(needs)}
+        self._sums = {unit: self._sums_of(unit) for unit in needs}
+        self._census = Census([entry.parameter for flat in self.shards for entry in flat.entries], ranks, self.stream)
+        largest = max((flat.shard_size * crossing(flat).itemsize for flat in self.shards), default=0)
+        self._staging = torch.empty(largest, dtype=torch.uint8, device=ranks.device)
+        # One axis makes its dtype count, so that a bf16 sum is scaled in the shard's precision.
+        self._scales = {
+            shard.data.dtype: shard.data.new_full((1,), 1 / ranks.everyone.size) for shard in self.shards.values()
+        }
+        self._warned = ranks.shards.size == 1 or ranks.everyone.rank > 0
+        self.note_gradients()
+
+    def begin(self) -> None:
+        for shard in self.shards.values():
+            shard.begin()
+
+    def claim(self, unit: Unit) -> list[Weight]:
+        """The places in which the unit's gradients add up, one for each trained entry."""
+        slot = self.seats[unit].slot
+        if slot.holder is not unit:
+            if slot.holder is not None:
+                self.reduce(slot.holder)
+            self.stream.wait(slot.idle)
+            slot.holder = unit
+            for place in self._sums[unit]:
+                place.fresh = True
+        return self._sums[unit]
+
+    def reduce(self, unit: Unit) -> None:
+        """Send off what the unit's slot holds. A unit that gets more gradients later is simply reduced again."""
+        seat = self.seats[unit]
+        entries = [entry for flat in unit.trained for entry in flat.entries]
+        places = self._sums[unit]
+        used = [entry.parameter for entry, place in zip(entries, places, strict=True) if not place.fresh]
+        self._census.count(self._numbers[unit], used)
+        for place in places:
+            place.running_sum()
+        with self.stream.after(self.stream.record()):
+            for flat, whole in zip(unit.trained, seat.buffers, strict=True):
+                summed = self._staging[: flat.shard_size * whole.itemsize].view(whole.dtype)
+                self._ranks.shards.reduce_scatter(summed, whole)
+                seat.slot.idle = self.stream.record()
+                self._ranks.replicas.sum(summed)
+                self.shards[flat].add(summed, self._scales[flat.master.dtype])
+        seat.slot.holder = None
+
+    def finish(self) -> None:
+        """Reduce what is left, and give a `.grad` to each parameter that any rank has used."""
+        for unit, seat in self.seats.items():
+            if seat.slot.holder is unit:
+                self.reduce(unit)
+        used = self._census.close()
+        self.stream.join()
+        for shard in self.shards.values():
+            shard.publish(used)
+        self.note_gradients()
+
+    def note_gradients(self) -> None:
+        self._versions = [shard.data._version for shard in self.shards.values()]
+
+    def check_before_step(self) -> None:
+        if any(seat.slot.holder is not None for seat in self.seats.values()):
+            raise BroadloomError("Gradients from no_sync() aren't reduced yet. Run a step's last backward outside it.")
+        if not self._warned and self._versions != [shard.data._version for shard in self.shards.values()]:
+            self._warned = True
+            logger.warning(
+                "The sharded gradients were changed before the step. Scaling them is fine. But torch's "
+                "clip_grad_norm_ and GradScaler see one rank's shard only: clip with broadloom.clip_grad_norm_."
+            )
+
+    def abandon(self) -> None:
+        """Forget a backward pass that raised."""
+        self.stream.join()
+        self._census.clear()
+        for shard in self.shards.values():
+            shard.abandon()
+        for seat in self.seats.values():
+            seat.slot.holder = None
+
+    def _sums_of(self, unit: Unit) -> list[Weight]:
+        pairs = zip(unit.trained, self.seats[unit].buffers, strict=True)
+        return [Weight(entry.parameter, entry.in_whole(whole)) for flat, whole in pairs for entry in flat.entries]

@@ -1,0 +1,96 @@
+"""transformers' `Trainer` for a sharded model."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from broadloom.dropin.api import shard
+from broadloom.dropin.manifest import FILE_NAME
+from broadloom.dropin.optimizers import clip_grad_norm_
+from broadloom.dropin.runtime import ATTRIBUTE, Runtime
+from broadloom.dropin.saving import load_sharded, save_sharded
+from broadloom.dropin.whole import full_state_dict
+from broadloom.errors import BroadloomError
+
+try:
+    from transformers import Trainer
+except ImportError as error:
+    raise BroadloomError("ShardedTrainer needs transformers: pip install 'broadloom[transformers]'.") from error
+
+_CONFLICTS = ("fp16", "fp16_full_eval", "bf16_full_eval", "fsdp", "deepspeed", "save_on_each_node")
+_OPTIMIZER_FOLDER = "optimizer"
+
+
+class ShardedTrainer(Trainer):
+    """Takes `Trainer`'s arguments, and shards the model unless it is sharded already. `shard` holds options for that.
+
+    It uses no DDP, clips by the norm over all ranks, saves whole weights, and resumes on any number of ranks. To shard
+    another trainer, put this first among the bases: `class Mine(ShardedTrainer, SFTTrainer)`.
+    """
+
+    model: nn.Module
+
+    def __init__(self, *args: Any, shard: dict[str, Any] | None = None, **kwargs: Any) -> None:
+        self._shard_options = shard or {}
+        super().__init__(*args, **kwargs)
+        if shard and hasattr(self.model, ATTRIBUTE):
+            raise BroadloomError("The model is sharded already, so shard= would have no effect. Leave out one of them.")
+        self._wrap_model(self.model)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        for option in _CONFLICTS:
+            if getattr(self.args, option, None):
+                raise BroadloomError(f"ShardedTrainer doesn't work with {option}. Remove it from TrainingArguments.")
+        if self.args.n_gpu > 1:
+            raise BroadloomError("ShardedTrainer needs a process for each GPU. Start the script with torchrun.")
+        super().create_accelerator_and_postprocess()
+        # For accelerate, "evaluation" means autocast and compilation without DDP.
+        prepare = partial(self.accelerator.prepare_model, device_placement=False, evaluation_mode=True)
+        self.accelerator.prepare_model = lambda model, **_: prepare(model)
+        self.accelerator.clip_grad_norm_ = lambda parameters, *limits: clip_grad_norm_(self.model, *limits)
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """Only the shards go to the device, when they are made."""
+
+    def _wrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        if not hasattr(model, ATTRIBUTE):
+            defaults: dict[str, Any] = {"device": self.args.device, "dtype": torch.bfloat16 if self.args.bf16 else None}
+            shard(model, **defaults | self._shard_options)
+        embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+        entries = Runtime.of(model).entries
+        self._multiplied_weights = sum(
+            entry.shape.numel() for entry in entries if id(entry.parameter) not in embeddings
+        )
+        return model
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        tokens = inputs.get(getattr(self.model, "main_input_name", "input_ids"))
+        return 0 if tokens is None else 6 * tokens.numel() * self._multiplied_weights
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        self._whole = full_state_dict(self.model, frozen=not hasattr(self.model, "peft_config"))
+        try:
+            super().save_model(output_dir, _internal_call)
+        finally:
+            self._whole = {}
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+        super()._save(output_dir, self._whole if state_dict is None else state_dict)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        folder = Path(output_dir, _OPTIMIZER_FOLDER)
+        save_sharded(folder, self.model, self.optimizer, self.lr_scheduler.state_dict(), weights=False)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None:
+            return
+        folder = Path(checkpoint, _OPTIMIZER_FOLDER)
+        if not (folder / FILE_NAME).exists():
+            raise BroadloomError(
+                f"{checkpoint} has no optimizer state from ShardedTrainer, so training can't go on from it. "
+                "To start anew from its weights, load them with from_pretrained."
+            )
+        self.lr_scheduler.load_state_dict(load_sharded(folder, self.model, self.optimizer, weights=False))

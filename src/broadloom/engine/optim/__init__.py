@@ -1,0 +1,1 @@
+"""The optimizers, over a rank's shards."""

@@ -1,1 +1,0 @@
-"""Joins generation to the checkpoints and data files that users name."""

@@ -1,0 +1,1 @@
+"""The layers of a block, each built from its spec."""

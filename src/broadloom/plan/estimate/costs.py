@@ -1,0 +1,171 @@
+"""Seconds for each action of a job on given hardware."""
+
+from dataclasses import dataclass
+from operator import mul
+
+from broadloom.plan.estimate.hardware import HARDWARE, Hardware, Link
+from broadloom.plan.estimate.kernels import Load, amounts, unit_load, update_load
+from broadloom.plan.job import Job
+
+# Seconds for one of each on an H100. benchmarks/calibrate.py fits these and the host's.
+H100_RATES = Load(
+    flops=1.291e-15,
+    fp8_flops=6.506e-16,
+    dense_attention_flops=1.953e-15,
+    sparse_attention_flops=2.482e-15,
+    pairs=7.031e-14,
+    operand_bytes=1.458e-13,
+    streamed_bytes=3.297e-13,
+    launches=3.175e-06,
+)
+# The host's seconds for each launch, with the Python around it. A block's forward also builds its autograd graph.
+HOST_SECONDS = {"block forward": 1.79e-04, "block backward": 9.85e-05, "other": 6.18e-05, "collective": 2.53e-04}
+
+
+@dataclass(frozen=True)
+class Computation:
+    device: float = 0.0
+    collectives: float = 0.0  # between tensor and context ranks; the device waits for them
+    host: float = 0.0
+
+    def __add__(self, other: "Computation") -> "Computation":
+        return Computation(self.device + other.device, self.collectives + other.collectives, self.host + other.host)
+
+    @property
+    def seconds(self) -> float:
+        return self.device + self.collectives
+
+
+@dataclass(frozen=True)
+class UnitCosts:
+    """For one micro-batch."""
+
+    forward: Computation
+    backward: Computation = Computation()  # without recomputation and weight gradients
+    weight_gradient: Computation = Computation()
+
+
+@dataclass(frozen=True)
+class Collective:
+    """A gather, a reduce or a sum on the side stream."""
+
+    link: float = 0.0
+    device: float = 0.0  # its reads and writes slow the computation beside it by this much
+
+
+@dataclass(frozen=True)
+class OwnerCosts:
+    gather: Collective = Collective()
+    gather_frozen: Collective = Collective()  # needless while the slot has had no other owner
+    reduce: Collective = Collective()
+    sum_replicas: Collective = Collective()
+    clear: float = 0.0  # zeroing what a claim's first writes don't overwrite
+
+
+@dataclass(frozen=True)
+class Costs:
+    """All that the simulator needs. It can be filled from measurements just as well."""
+
+    units: tuple[tuple[UnitCosts, ...], ...]  # by micro-batch, then by unit
+    owners: tuple[OwnerCosts, ...]
+    updates: tuple[Computation, ...]  # for each pipeline rank: the gradient norm and the optimizer
+    transfer: float = 0.0
+    tied_sum: float = 0.0  # between the two ends of a pipeline
+    collective_host: float = 0.0
+    one_link: bool = False  # tensor or context collectives queue behind the side stream's
+
+
+def job_costs(job: Job, hardware: Hardware) -> Costs:
+    grid, layouts = job.grid, job.layouts
+    tables = {rows: unit_costs(job, hardware, rows) for rows in set(map(len, job.micro_batches))}
+    shards, _ = _weight_links(job, hardware)
+    inner = hardware.link(grid.tensor * grid.context, stride=1)
+    between = hardware.link(2, stride=grid.ranks // 2) if grid.pipeline > 1 else shards
+    tied = grid.pipeline > 1 and job.architecture.tied and job.training
+    sizes = [[layouts[o].trained.shard_size for o in holding.gradient_slots] for holding in job.placement.holdings]
+    return Costs(
+        units=tuple(tables[len(rows)] for rows in job.micro_batches),
+        owners=owner_costs(job, hardware),
+        updates=tuple(update_costs(job, hardware, sum(own), len(own)) for own in sizes),
+        transfer=between.send(job.tokens() // grid.tensor * job.architecture.hidden_size * job.element),
+        tied_sum=between.all_reduce(4 * layouts[0].trained.shard_size) if tied else 0.0,
+        collective_host=_host(hardware, "collective"),
+        one_link=inner.between_nodes == shards.between_nodes,
+    )
+
+
+def unit_costs(job: Job, hardware: Hardware, rows: int | None = None) -> tuple[UnitCosts, ...]:
+    tokens, rates = job.tokens(rows), _rates(job, hardware)
+
+    def costs(unit: int) -> UnitCosts:
+        kind, collectives = job.model.units[unit].kind, _collectives(job, hardware, unit, tokens)
+        forward, backward, weight_gradient = (
+            Computation(load.seconds(rates), host=load.launches * _host(hardware, f"{kind} {name}"))
+            for name, load in zip(("forward", "backward", "backward"), unit_load(job, unit, tokens), strict=True)
+        )
+        is_head = kind == "head"
+        return UnitCosts(forward + collectives, backward if is_head else backward + collectives, weight_gradient)
+
+    distinct = {unit: costs(unit) for unit in set(job.model.exemplars)}
+    return tuple(distinct[unit] for unit in job.model.exemplars)
+
+
+def owner_costs(job: Job, hardware: Hardware) -> tuple[OwnerCosts, ...]:
+    (shards, replicas), byte = _weight_links(job, hardware), _rates(job, hardware).streamed_bytes
+
+    def ring(size: int) -> Collective:
+        return Collective(shards.ring(size), size * byte) if size and shards.ranks > 1 else Collective()
+
+    def costs(unit: int) -> OwnerCosts:
+        trained, frozen = job.layouts[unit].trained, job.layouts[unit].frozen
+        element = 1 if job.is_fp8(unit) else job.element
+        gathers = ring(trained.size * element), ring(frozen.size * element)
+        shard = trained.shard_size * job.reduced_element
+        summed = Collective(replicas.all_reduce(shard), 2 * shard * byte) if replicas.ranks > 1 else Collective()
+        clear = trained.size * job.reduced_element * byte if unit == 0 and not job.architecture.tied else 0.0
+        return OwnerCosts(*gathers, ring(trained.size * job.reduced_element), summed, clear)
+
+    distinct = {unit: costs(unit) for unit in set(job.model.exemplars)}
+    return tuple(distinct[unit] for unit in job.model.exemplars)
+
+
+def update_costs(job: Job, hardware: Hardware, elements: int, units: int) -> Computation:
+    if not job.training:
+        return Computation()
+    load = update_load(job, elements, units)
+    moved = 12 - job.element  # the moments, and what the shadow lacks of the master weight
+    crossing = moved * elements / (hardware.host_gbs * 1e9) if job.config.optimizer.offload else 0.0
+    device, norm = load.seconds(_rates(job, hardware)), hardware.link(job.grid.ranks, stride=1).all_reduce(8)
+    return Computation(max(device, crossing), norm, load.launches * _host(hardware, "update"))
+
+
+def _rates(job: Job, hardware: Hardware) -> Load:
+    """Other devices are taken to reach the same shares of their peaks as the H100."""
+    h100 = HARDWARE["h100"]
+    compute, memory = h100.peak_tflops / hardware.peak_tflops, h100.memory_gbs / hardware.memory_gbs
+    compute *= hardware.fp32_slowdown if job.precision == "fp32" else 1
+    scales = Load(compute, compute, compute, compute, compute, operand_bytes=memory, streamed_bytes=memory, launches=1)
+    return Load(*map(mul, amounts(H100_RATES), amounts(scales)))
+
+
+def _host(hardware: Hardware, work: str) -> float:
+    return HOST_SECONDS.get(work, HOST_SECONDS["other"]) / hardware.host_speed
+
+
+def _weight_links(job: Job, hardware: Hardware) -> tuple[Link, Link]:
+    grid = job.grid
+    return hardware.link(grid.shards, grid.tensor), hardware.link(grid.replicas, grid.tensor * grid.shards)
+
+
+def _collectives(job: Job, hardware: Hardware, unit: int, tokens: int) -> Computation:
+    """Of one pass. The backward pass makes the same moves the other way."""
+    a, grid, kind = job.architecture, job.grid, job.model.units[unit].kind
+    times = []
+    if grid.tensor > 1:
+        count = {"embedding": 1, "block": 4, "head": 1 + job.training}[kind]
+        times += [hardware.link(grid.tensor, stride=1).ring(tokens * a.hidden_size * job.element)] * count
+    if grid.context > 1 and kind == "block":
+        heads, kv_heads = a.heads // grid.tensor, max(a.kv_heads // grid.tensor, grid.context)
+        link, head = hardware.link(grid.context, grid.tensor), tokens * a.head_dim * job.element
+        times += [link.all_to_all(count * head) for count in (heads, kv_heads, kv_heads, heads)]
+    return Computation(collectives=sum(times), host=len(times) * _host(hardware, "collective"))

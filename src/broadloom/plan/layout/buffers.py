@@ -1,0 +1,132 @@
+"""Where each parameter lies: its share on a tensor rank, its place in a flat buffer, and the buffer's shards."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from broadloom.spec.parameters import Parameter, Unit
+
+# Weights, shards and vocabulary slices start at multiples of this, which keeps products and collectives aligned.
+ALIGNMENT = 64
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Box:
+    """A rectangle of a whole parameter seen as a matrix. Every source of weights is read by boxes."""
+
+    rows: range
+    columns: range
+
+    @classmethod
+    def whole(cls, parameter: Parameter) -> "Box":
+        rows, columns = parameter.matrix
+        return cls(range(rows), range(columns))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), len(self.columns)
+
+    @property
+    def size(self) -> int:
+        return len(self.rows) * len(self.columns)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A tensor rank's share of a parameter, row by row from `offset` in a flat buffer."""
+
+    parameter: Parameter
+    box: Box
+    rows: int  # more than the box's where a vocabulary is padded; the padding stays zero
+    copies: int  # neighbouring tensor ranks that hold this same share
+    offset: int
+
+    @property
+    def size(self) -> int:
+        return self.rows * len(self.box.columns)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.rows, len(self.box.columns))[: len(self.parameter.shape)]
+
+    def boxes(self, span: range) -> Iterator[tuple[Box, int]]:
+        """The boxes that lie within a span of the buffer, each with its offset in the span. There are at most three."""
+        rows, columns = self.box.rows, self.box.columns
+        start, stop = max(span.start - self.offset, 0), min(span.stop - self.offset, self.box.size)
+        while start < stop:
+            row, column = divmod(start, len(columns))
+            if column == 0 and stop - start >= len(columns):
+                box = Box(rows[row : row + (stop - start) // len(columns)], columns)
+            else:
+                box = Box(rows[row : row + 1], columns[column : column + stop - start])
+            yield box, self.offset + start - span.start
+            start += box.size
+
+
+@dataclass(frozen=True)
+class FlatLayout:
+    """A buffer that splits into equal shards. Decayed parameters come first, so that one update serves it all."""
+
+    entries: tuple[Entry, ...]
+    size: int
+    shards: int
+
+    @property
+    def shard_size(self) -> int:
+        return self.size // self.shards
+
+    @property
+    def decayed(self) -> int:
+        return max((entry.offset + entry.size for entry in self.entries if entry.parameter.decays), default=0)
+
+    def span(self, shard: int) -> range:
+        return range(shard * self.shard_size, (shard + 1) * self.shard_size)
+
+    def gaps(self) -> list[range]:
+        """The stretches that belong to no parameter."""
+        ends = [0, *(entry.offset + entry.size for entry in self.entries)]
+        starts = [*(entry.offset for entry in self.entries), self.size]
+        return [range(end, start) for end, start in zip(ends, starts, strict=True) if end < start]
+
+
+@dataclass(frozen=True)
+class UnitLayout:
+    """A weight slot holds both buffers, one after the other. Gradients and optimizer state mirror only the first."""
+
+    trained: FlatLayout
+    frozen: FlatLayout
+
+    @property
+    def size(self) -> int:
+        return self.trained.size + self.frozen.size
+
+
+def lay_out(unit: Unit, shards: int = 1, tensor_ranks: int = 1, tensor_rank: int = 0) -> UnitLayout:
+    def flat(frozen: bool) -> FlatLayout:
+        entries, end = [], 0
+        for parameter in sorted((p for p in unit.parameters if p.frozen == frozen), key=lambda p: not p.decays):
+            offset = end if parameter.joined else round_up(end, ALIGNMENT)
+            entries.append(_share(parameter, tensor_ranks, tensor_rank, offset))
+            end = offset + entries[-1].size
+        return FlatLayout(tuple(entries), round_up(end, shards * ALIGNMENT), shards)
+
+    return UnitLayout(flat(frozen=False), flat(frozen=True))
+
+
+def _share(parameter: Parameter, ranks: int, rank: int, offset: int) -> Entry:
+    whole = Box.whole(parameter)
+    if parameter.split is None:
+        return Entry(parameter, whole, len(whole.rows), ranks, offset)
+    parts = min(ranks, parameter.most_parts or ranks)
+    copies = ranks // parts
+    part = rank // copies
+    if parameter.split == "columns":
+        width = len(whole.columns) // parts
+        box = Box(whole.rows, whole.columns[part * width : (part + 1) * width])
+        return Entry(parameter, box, len(whole.rows), copies, offset)
+    multiple = ALIGNMENT if parameter.split == "vocabulary" else 1
+    height = round_up(len(whole.rows), parts * multiple) // parts
+    return Entry(parameter, Box(whole.rows[part * height : (part + 1) * height], whole.columns), height, copies, offset)

@@ -1,0 +1,1 @@
+"""Loading a model to generate with, and the files that hold its prompts."""

@@ -1,0 +1,1 @@
+"""What a model, an objective and an optimizer are, as frozen data. No torch."""

@@ -1,0 +1,113 @@
+"""RoPE in a config.json: `rope_theta` and `rope_scaling` before transformers 5, `rope_parameters` since."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from broadloom.errors import ConfigError, suggestion
+from broadloom.spec.architecture import Rope
+
+_TOP_LEVEL = ("rope_theta", "partial_rotary_factor")
+_ORIGINAL = "original_max_position_embeddings"
+ROPE_KEYS = ("rope_parameters", "rope_scaling", _ORIGINAL, *_TOP_LEVEL)
+
+# The fields of `Rope` that each kind reads, and their keys.
+_FIELDS: dict[str, dict[str, str]] = {
+    "default": {},
+    "linear": {"factor": "factor"},
+    "llama3": {
+        "factor": "factor",
+        "original_positions": _ORIGINAL,
+        "low_frequency_factor": "low_freq_factor",
+        "high_frequency_factor": "high_freq_factor",
+    },
+    "yarn": {
+        "original_positions": _ORIGINAL,
+        **{name: name for name in ("factor", "beta_fast", "beta_slow", "truncate", "attention_factor")},
+    },
+}
+
+
+class RopeSettings(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    rope_type: str = "default"
+    rope_theta: Annotated[float, Field(gt=1)] = 10_000.0
+    partial_rotary_factor: float = 1.0
+    factor: PositiveFloat | None = None
+    original_max_position_embeddings: PositiveInt | None = None
+    low_freq_factor: PositiveFloat | None = None
+    high_freq_factor: PositiveFloat | None = None
+    beta_fast: PositiveFloat = 32.0
+    beta_slow: PositiveFloat = 1.0
+    truncate: bool = True
+    attention_factor: PositiveFloat | None = None
+    mscale: NonNegativeFloat | None = None
+    mscale_all_dim: NonNegativeFloat | None = None
+
+
+def gather_rope(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Both spellings as one mapping, with the precedence that transformers gives them."""
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    nested = config.get(key) or {}
+    if not isinstance(nested, dict) or any(isinstance(value, dict) for value in nested.values()):
+        raise ConfigError(key, "should be one mapping for all layers, such as {rope_type: yarn, factor: 4}.")
+    gathered = {name: config.get(name) for name in _TOP_LEVEL} | {"rope_type": nested.get("type")} | nested
+    gathered |= {"type": None, _ORIGINAL: config.get(_ORIGINAL, nested.get(_ORIGINAL))}
+    return {name: value for name, value in gathered.items() if value is not None}
+
+
+def override_rope(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's settings win in either spelling. Another kind of scaling, or `null`, keeps only the base's theta."""
+    old, new = gather_rope(base), gather_rope(overrides)
+    cleared = overrides.get("rope_scaling", True) is None and not overrides.get("rope_parameters")
+    if cleared or new.get("rope_type", old.get("rope_type")) != old.get("rope_type"):
+        old = {name: old[name] for name in _TOP_LEVEL if name in old}
+    merged = old | new
+    kind = str(merged.get("rope_type", "default"))
+    known = {"rope_type", *_TOP_LEVEL, *_FIELDS.get(kind, {}).values()}
+    known |= {"mscale", "mscale_all_dim"} if kind == "yarn" else set()
+    for name in new:
+        if kind in _FIELDS and name not in known:
+            raise ConfigError("rope_parameters", f"rope_type {kind} has no setting {name}.{suggestion(name, known)}")
+    return merged
+
+
+def rope_from(settings: RopeSettings, max_positions: int) -> Rope:
+    kind: Any = settings.rope_type
+    if kind not in _FIELDS:
+        raise ConfigError("rope_parameters", f"rope_type {kind} isn't supported. These are: {', '.join(_FIELDS)}.")
+    if settings.partial_rotary_factor != 1:
+        raise ConfigError("partial_rotary_factor", "rotating only a part of each head isn't supported.")
+    values = settings.model_dump()
+    values[_ORIGINAL] = values[_ORIGINAL] or max_positions
+    if kind == "yarn":
+        values["factor"] = settings.factor or max_positions / values[_ORIGINAL]
+        values["attention_factor"] = settings.attention_factor or _yarn_attention_factor(settings, values["factor"])
+    for key in _FIELDS[kind].values():
+        if values[key] is None:
+            raise ConfigError("rope_parameters", f"rope_type {kind} needs {key}.")
+    if kind == "llama3" and values["high_freq_factor"] < values["low_freq_factor"]:
+        raise ConfigError("rope_parameters", "high_freq_factor is below low_freq_factor.")
+    return Rope(settings.rope_theta, kind, **{name: values[key] for name, key in _FIELDS[kind].items()})
+
+
+def rope_json(rope: Rope) -> dict[str, Any]:
+    """Both spellings, since a reader that knows only one would fall back to the default without a word."""
+    scaling = {"rope_type": rope.kind} | {key: getattr(rope, name) for name, key in _FIELDS[rope.kind].items()}
+    return {
+        "rope_theta": rope.theta,
+        "rope_scaling": None if rope.kind == "default" else scaling,
+        "rope_parameters": scaling | {"rope_theta": rope.theta},
+    }
+
+
+def _yarn_attention_factor(settings: RopeSettings, factor: float) -> float:
+    def scale(weight: float) -> float:
+        return 0.1 * weight * math.log(max(factor, 1.0)) + 1.0
+
+    if settings.mscale and settings.mscale_all_dim:
+        return scale(settings.mscale) / scale(settings.mscale_all_dim)
+    return scale(1.0)
