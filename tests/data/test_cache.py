@@ -6,7 +6,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from broadloom.data import cache, corpus, prepare_data, store
+from broadloom.data import cache, prepare_data
+from broadloom.data.tokens import corpus, store
 from broadloom.errors import BroadloomError
 from tests.commands import Job
 from tests.data.fixtures import BYTES, config_for, prepare, texts_of, write_lines, write_texts

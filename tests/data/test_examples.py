@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from broadloom.data import IGNORED, layouts
-from broadloom.data.packing import pack
+from broadloom.data.layouts import pack
 from broadloom.errors import BroadloomError
 from tests.data.fixtures import BYTES, END, everything, pieces, prepare, trained, write_lines
 from tests.text.folders import load, write_folder

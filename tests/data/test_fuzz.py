@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from broadloom.data import IGNORED
-from broadloom.data.shapes import FIELDS, MARKS
+from broadloom.data.records.formats import FIELDS, MARKS
 from broadloom.errors import BroadloomError
 from tests.data.fixtures import prepare, write_lines
 from tests.data.test_containers import FILES

@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from broadloom.config.schema import ModelConfig, Source
-from broadloom.data import IGNORED, evaluation_rows, long_text
+from broadloom.data import IGNORED, evaluation_rows
 from broadloom.data.order import Interleaving, permute
+from broadloom.data.tokens import long_text
 from broadloom.errors import BroadloomError
 from broadloom.text import load_tokenizer
 from tests.data.fixtures import BYTES, END, everything, pieces, prepare, texts_of, write_lines, write_texts

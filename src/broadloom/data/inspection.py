@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from broadloom.data.rows import IGNORED, Rows
-from broadloom.data.shards import Dropped
 from broadloom.data.sources import PreparedSource
+from broadloom.data.tokens.shards import Dropped
 from broadloom.text import Tokenizer
 
 MEASURED = 100_000  # lengths come from at most this many of a source's documents, evenly spaced

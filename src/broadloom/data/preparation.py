@@ -9,12 +9,12 @@ from pathlib import Path
 
 from broadloom.config.schema import Config, Objective, Source
 from broadloom.data.cache import Cache
-from broadloom.data.corpus import CorpusLoader, Progress
 from broadloom.data.layouts import PackingRule
+from broadloom.data.order import InOrder, Shuffled
 from broadloom.data.readers.memory import MemoryRows, RowData
-from broadloom.data.row_sets import InOrder, Shuffled
 from broadloom.data.rows import RowSet
 from broadloom.data.sources import PreparedSource, prepare_source
+from broadloom.data.tokens.corpus import CorpusLoader, Progress
 from broadloom.errors import BroadloomError, ConfigError
 from broadloom.spec.huggingface import resolve_architecture
 from broadloom.text import Tokenizer
@@ -120,7 +120,8 @@ def _with_rows(
     elif validation_data is not None:
         given["validation"] = [(Source(path="validation_data"), validation_data)]
 
-    data, in_memory = config.data, {}
+    data = config.data
+    in_memory: dict[str, MemoryRows] = {}
     for key, pairs in given.items():
         in_memory |= {source.path: MemoryRows(source.path, rows) for source, rows in pairs}
         listed = {source.path for source in getattr(data, key)}

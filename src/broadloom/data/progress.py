@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import rich.progress
 from rich.console import Console
 
-from broadloom.data.corpus import Progress
+from broadloom.data.tokens.corpus import Progress
 from broadloom.terminal import printable
 
 logger = logging.getLogger(__name__)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from broadloom.config.schema import Source
-from broadloom.data.corpus import CorpusLoader
 from broadloom.data.layouts import Layout, Packed, PackingRule, Stream
-from broadloom.data.shards import Dropped, Shard, add_dropped
 from broadloom.data.spans import Chain, Span
-from broadloom.data.store import CachedShard
+from broadloom.data.tokens.corpus import CorpusLoader
+from broadloom.data.tokens.shards import Dropped, Shard, add_dropped
+from broadloom.data.tokens.store import CachedShard
 from broadloom.errors import BroadloomError
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from broadloom.data.cache import digest
-from broadloom.data.shards import Shard
+from broadloom.data.tokens.shards import Shard
 
 STRIPES = 256
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from broadloom.config.schema import Source
-from broadloom.data.messages import RecordError, brief, to_messages, to_tools
 from broadloom.data.readers.containers import read_records
 from broadloom.data.readers.files import find_files
-from broadloom.data.shapes import Fields
+from broadloom.data.records.formats import Fields
+from broadloom.data.records.turns import RecordError, brief, to_messages, to_tools
 from broadloom.errors import BroadloomError
 from broadloom.text import Conversation
 

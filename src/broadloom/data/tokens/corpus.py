@@ -11,11 +11,11 @@ from broadloom.data.readers.containers import read_records
 from broadloom.data.readers.files import container_of, find_files
 from broadloom.data.readers.memory import MemoryRows
 from broadloom.data.readers.record import Record
-from broadloom.data.shapes import check_mapping, column_names
-from broadloom.data.shards import Shard
-from broadloom.data.store import CachedShard, ShardWriter
-from broadloom.data.token_files import open_token_file
-from broadloom.data.tokenising import Tokenising
+from broadloom.data.records.formats import check_mapping, column_names
+from broadloom.data.tokens.files import open_token_file
+from broadloom.data.tokens.shards import Shard
+from broadloom.data.tokens.store import CachedShard, ShardWriter
+from broadloom.data.tokens.tokenising import Tokenising
 from broadloom.errors import BroadloomError
 from broadloom.text import Tokenizer
 

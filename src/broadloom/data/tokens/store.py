@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from broadloom.data.cache import Manifest, digest
-from broadloom.data.shards import DiskArray, Dropped, Shard, add_dropped
+from broadloom.data.tokens.shards import DiskArray, Dropped, Shard, add_dropped
 
 TOKENS, TARGETS, BORDERS = "tokens.bin", "targets.bin", "borders.bin"
 MOST_REASONS = 32  # a template's own error messages may differ for every record

@@ -6,12 +6,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from broadloom.config.schema import Objective, RowFormat, Source
-from broadloom.data.long_text import Piece, TextCutter
-from broadloom.data.messages import RecordError
 from broadloom.data.readers.record import Record
-from broadloom.data.samples import EMPTY, NO_TARGET, Document, Exchange, Pair, to_sample
-from broadloom.data.shapes import Fields, detect_shape
-from broadloom.data.store import ShardWriter
+from broadloom.data.records.formats import Fields, detect_shape
+from broadloom.data.records.samples import EMPTY, NO_TARGET, Document, Exchange, Pair, to_sample
+from broadloom.data.records.turns import RecordError
+from broadloom.data.tokens.long_text import Piece, TextCutter
+from broadloom.data.tokens.store import ShardWriter
 from broadloom.errors import BroadloomError
 from broadloom.text import Example, Refusal, Tokenizer, encode_examples, encode_preferences
 

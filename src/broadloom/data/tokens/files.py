@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from broadloom.data.cache import digest
-from broadloom.data.shards import DiskArray, Shard
+from broadloom.data.tokens.shards import DiskArray, Shard
 from broadloom.errors import BroadloomError
 
 logger = logging.getLogger(__name__)

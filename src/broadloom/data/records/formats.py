@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from broadloom.config.schema import Objective, RowFormat, Source
-from broadloom.data.messages import RecordError, as_list, brief
+from broadloom.data.records.turns import RecordError, as_list, brief
 from broadloom.errors import BroadloomError, suggestion
 
 # The fields that mark each shape. Where a record has those of several, the earlier shape is taken.

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from broadloom.config.schema import RowFormat
-from broadloom.data.messages import Message, RecordError, as_list, brief, checked_size, to_messages, to_tools
+from broadloom.data.records.formats import Fields
+from broadloom.data.records.turns import Message, RecordError, as_list, brief, checked_size, to_messages, to_tools
 from broadloom.data.rows import IGNORED
-from broadloom.data.shapes import Fields
 from broadloom.text import Completion, Conversation, Example, Refusal
 
 LARGEST_TOKEN = 2**31 - 1
