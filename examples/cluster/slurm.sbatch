@@ -10,12 +10,14 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=24:00:00
 #SBATCH --signal=B:USR1@600
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -euo pipefail
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=540  # seconds for the last save; older versions of torch always allow 30
+ulimit -n "$(ulimit -Hn)"  # torchrun's store holds sockets for every rank
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 

@@ -1,23 +1,23 @@
 """Pick this process's device and join the other ranks, if there are any."""
 
-import logging
+import json
 import os
-import socket
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from broadloom.comm.group import ALONE, Group
+from broadloom.comm.network import configure_gloo, configure_nccl
 from broadloom.comm.watchdog import Watchdog
 from broadloom.errors import BroadloomError, ConfigError
-
-logger = logging.getLogger(__name__)
 
 RENDEZVOUS_VARIABLE = "BROADLOOM_RENDEZVOUS"  # `--ranks` puts a file's URL here, so that its ranks need no port
 
@@ -49,6 +49,8 @@ def _reuse(kind: str | None, timeout: timedelta) -> Iterator[Connection]:
     if everyone.size == 1 or not ("gloo" in backend or "nccl" in backend):
         yield Connection(device, everyone)  # on an emulated link, the other ranks have no host to agree with
         return
+    if "gloo" not in backend:
+        configure_gloo(_gather_objects)
     host = dist.new_group(backend="gloo", timeout=timeout)
     yield Connection(device, everyone, Group.of(host))
     dist.destroy_process_group(host)
@@ -57,11 +59,12 @@ def _reuse(kind: str | None, timeout: timedelta) -> Iterator[Connection]:
 def _join(kind: str | None, timeout: timedelta) -> Iterator[Connection]:
     rank, size = _variable("RANK"), _variable("WORLD_SIZE")
     device = _choose_device(kind)
-    if device.type == "cuda":
-        _configure_nccl(rank, size)
     store = _meet(rank, size, timeout)
     # After a failure the groups are left as they are, because closing them would wait for ranks that are gone.
     with Watchdog(store.clone(), rank, size, timeout.total_seconds()):  # type: ignore[attr-defined]
+        configure_gloo(partial(_gather_in_store, dist.PrefixStore("addresses", store), rank, size))
+        if device.type == "cuda":
+            configure_nccl(device, rank, partial(_gather_in_store, dist.PrefixStore("cards", store), rank, size))
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         assert dist.group.WORLD is not None
@@ -121,18 +124,15 @@ def _choose_device(kind: str | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def _configure_nccl(rank: int, size: int) -> None:
-    # A collective's kernels must start ahead of queued products, or they can't hide behind them.
-    os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")
-    local_ranks, cards = _variable("LOCAL_WORLD_SIZE", 1), torch.cuda.device_count()
-    if local_ranks <= cards:
-        return
-    logger.warning(f"{local_ranks} ranks share {cards} GPU(s). The results are right, but it is slow.")
-    # NCCL refuses two ranks on one card unless each poses as a host of its own.
-    os.environ.update(NCCL_HOSTID=f"{socket.gethostname()}-{rank}", NCCL_NVLS_ENABLE="0")
-    os.environ.update(NCCL_IB_DISABLE="1", NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1")
-    if local_ranks == size:
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+def _gather_in_store(store: dist.Store, rank: int, size: int, value: Any) -> list[Any]:
+    store.set(str(rank), json.dumps(value))
+    return [json.loads(text) for text in store.multi_get([str(other) for other in range(size)])]
+
+
+def _gather_objects(value: Any) -> list[Any]:
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
 
 
 def _variable(name: str, default: int | None = None) -> int:

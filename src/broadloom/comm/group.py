@@ -10,6 +10,8 @@ from torch import Tensor
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
+_LARGE_MESSAGE = 2**22  # elements
+
 
 @dataclass(frozen=True)
 class Group:
@@ -56,6 +58,13 @@ class Group:
         received = torch.empty_like(parts)
         dist.all_to_all_single(received, parts, group=self.handle)
         return received
+
+    def allocate_buffers(self, device: torch.device) -> None:
+        """Make NCCL take its memory now. It waits for an algorithm's first use, when torch may have it all."""
+        if self.size > 1 and dist.get_backend(self.handle) == "nccl":
+            for elements in (1, _LARGE_MESSAGE // self.size):  # it picks the algorithm by the size
+                whole = torch.zeros(self.size, elements, device=device)
+                self.sum(self.all_gather(whole, self.reduce_scatter(torch.empty_like(whole[0]), whole)))
 
 
 ALONE = Group()

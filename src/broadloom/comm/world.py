@@ -38,21 +38,24 @@ def form_world(
 ) -> World:
     """Every rank calls this together. Each job gets a communicator of its own, so that they can overlap."""
 
-    def own(groups: list[list[int]]) -> Group:
+    def own(groups: list[list[int]], collectives: bool = True) -> Group:
         found = ALONE
         for ranks in groups:
             if len(set(ranks)) > 1:
                 handle = dist.new_group(ranks, timedelta(minutes=timeout_minutes))
                 found = Group.of(handle) if everyone.rank in ranks else found
+        if collectives:
+            found.allocate_buffers(device)
         return found
 
+    everyone.allocate_buffers(device)
     pipelines = grid.pipeline_groups()
     return World(
         device,
         grid,
         everyone,
         host,
-        pipeline=own(pipelines),
+        pipeline=own(pipelines, collectives=False),  # its first transfers come before the activations do
         ends=own([[ranks[0], ranks[-1]] for ranks in pipelines]),
         shards=own(grid.shard_groups()),
         replicas=own(grid.replica_groups()),

@@ -3,6 +3,7 @@
 import mmap
 import os
 import weakref
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -36,9 +37,19 @@ def _zeros_in_huge_pages(size: int) -> Tensor:
 
 
 def host_memory_per_rank() -> int:
-    """This rank's share of the bytes that the machine, or the container, allows."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for path in map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")):
-        if path.exists() and (text := path.read_text().strip()).isdigit():
-            limits.append(int(text))
+    """This rank's share of the bytes that the machine, the container or the batch job allows."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_cgroup_limits(Path("/"))]
     return min(limits) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+
+
+def _cgroup_limits(root: Path) -> Iterator[int]:
+    """Of this process's control group and all above it. Slurm limits the job's, which lies between it and the top."""
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controllers, own = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        top, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")  # versions 1 and 2
+        for group in (Path(own), *Path(own).parents):
+            with suppress(OSError, ValueError):  # it is outside a container's view, or its limit is "max"
+                yield int((root / "sys/fs/cgroup" / top / group.relative_to("/") / name).read_text())
