@@ -2,7 +2,6 @@
 
 import logging
 from functools import cache
-from importlib.util import find_spec
 from typing import Literal
 
 import torch
@@ -15,10 +14,9 @@ from broadloom.attention.mask import Mask, document_lengths
 from broadloom.attention.operators import attend
 from broadloom.attention.patterns import Pattern
 from broadloom.errors import BroadloomError
+from broadloom.ops.cards import is_hopper, why_no_kernels
 
 Backend = Literal["cudnn", "triton", "torch"]
-
-_HAS_TRITON = find_spec("triton") is not None
 
 
 def attention(
@@ -107,25 +105,21 @@ def _kernels_beat_cudnn(q: Tensor) -> bool:
     """On longer rows cuDNN's single pass backward wins, and under about 2 ms of work its cheaper launch."""
     tokens, _, dim = q.shape[-3:]
     suits = dim in (64, 128) and tokens <= 8192 and q.numel() * tokens >= 2**37
-    return suits and torch.cuda.get_device_capability(q.device)[0] == 9
+    return suits and is_hopper(q.device)
 
 
 def _kernels_fit(q: Tensor) -> bool:
     if not q.is_cuda or q.dtype not in (torch.bfloat16, torch.float16) or q.numel() == 0:
         return False
-    if _HAS_TRITON and q.shape[-1] <= 256 and torch.cuda.get_device_capability(q.device)[0] >= 8:
-        return True
-    if not torch.compiler.is_compiling():
-        _warn_of_slow_path()
-    return False
+    reason = why_no_kernels(q.device) if q.shape[-1] <= 256 else "its kernels take a head size of at most 256"
+    if reason and not torch.compiler.is_compiling():
+        _warn_of_slow_path(reason)
+    return reason is None
 
 
 @cache
-def _warn_of_slow_path() -> None:
-    logging.getLogger(__name__).warning(
-        "Attention runs in plain torch, which is slow. Its kernels need Triton, an Ampere or later GPU, "
-        "and a head size of at most 256."
-    )
+def _warn_of_slow_path(reason: str) -> None:
+    logging.getLogger(__name__).warning(f"Attention runs in plain torch, which is slow, because {reason}.")
 
 
 def _packed(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, mask: Mask, scale: float, backend: Backend) -> Tensor:

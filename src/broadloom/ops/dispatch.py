@@ -2,13 +2,14 @@
 
 import functools
 import importlib
-import importlib.util
 import logging
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+
+from broadloom.ops.cards import why_no_kernels
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -17,12 +18,10 @@ Result = TypeVar("Result")
 @functools.cache
 def uses_kernels(device: torch.device) -> bool:
     """Whether ops on this device run Triton kernels rather than their references."""
-    if device.type != "cuda":
-        return False
-    if importlib.util.find_spec("triton") is None:
-        logging.getLogger(__name__).warning("Triton isn't installed, so the GPU runs the slow reference of each op.")
-        return False
-    return True
+    reason = why_no_kernels(device)
+    if reason and device.type == "cuda":
+        logging.getLogger(__name__).warning(f"The GPU runs the slow reference of each op, because {reason}.")
+    return reason is None
 
 
 def has_kernel(

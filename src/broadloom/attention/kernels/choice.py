@@ -15,6 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from broadloom.attention.kernels import by_keys, by_queries
 from broadloom.attention.kernels.settings import HOPPER, PORTABLE, SPECIALIZED, Kernel, Tiling
 from broadloom.attention.kernels.tiles import Job, Kind, Shape, Statistics, View, seal_job
+from broadloom.ops.cards import is_hopper
 
 GLUON_RELEASES = ("3.6.", "3.7.")
 
@@ -137,10 +138,6 @@ def _knows_gluon() -> bool:
             triton.__version__,
         )
     return known and not triton.knobs.runtime.interpret
-
-
-def is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.version.cuda is not None and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def view(tensor: Tensor) -> View:

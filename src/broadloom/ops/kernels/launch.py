@@ -4,6 +4,8 @@ import functools
 
 import torch
 
+from broadloom.ops.cards import is_hopper, most_warps
+
 
 @functools.cache
 def multiprocessors(device: torch.device) -> int:
@@ -14,12 +16,12 @@ def multiprocessors(device: torch.device) -> int:
 @functools.cache
 def is_hopper_bf16(device: torch.device, dtype: torch.dtype) -> bool:
     """What the kernels that fill shared memory are sized for. The interpreter runs them too."""
-    return device.type != "cuda" or (dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) == (9, 0))
+    return device.type != "cuda" or (dtype == torch.bfloat16 and is_hopper(device))
 
 
 def warps_for(elements: int) -> int:
     """Warps for a tile of this power of two, such that a thread has two 16-byte loads of bf16 in flight."""
-    return min(max(elements // 512, 1), 32)
+    return min(max(elements // 512, 1), most_warps())
 
 
 def cdiv(size: int, block: int) -> int:

@@ -4,12 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from broadloom.ops.cards import most_warps
 from broadloom.ops.kernels.launch import cdiv
 from broadloom.ops.kernels.optimizer import step_arguments, updated
 from broadloom.ops.optimizer import AdamWStep
 
 PROGRAMS = 16  # enough to fill the bus; the other multiprocessors run the next forward pass
-TILE, WARPS = 4096, 32  # four elements a thread, so that each fp32 access is of whole sectors
+TILE, WARPS = 4096, most_warps()  # four elements a thread, so that each fp32 access is of whole sectors
 _SIGN = tl.constexpr(-(2**31))
 
 
