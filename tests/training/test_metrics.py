@@ -14,6 +14,7 @@ from broadloom.config import load_config
 from broadloom.errors import BroadloomError
 from broadloom.report.history import read_starts
 from broadloom.spec.huggingface import resolve_architecture
+from broadloom.training.logs import profiling
 from broadloom.training.logs.journal import Journal
 from broadloom.training.logs.metrics import Metrics
 from broadloom.training.setup import make_setup
@@ -121,3 +122,11 @@ def test_wandb_resumes_its_run_and_cannot_end_ours(tmp_path, monkeypatch, caplog
     record(tmp_path, [1.0, 1.0], "logging.wandb=project", done=1)
     assert len({call.kwargs["id"] for call in wandb.init.call_args_list}) == 1
     assert len(rows(tmp_path)) == 3 and "Weights & Biases failed at step 2" in caplog.text
+
+
+@pytest.mark.parametrize("text", [None, '{"traceEvents": ['], ids=["nothing", "half"])
+def test_a_trace_that_the_profiler_failed_to_write_is_reported_so(tmp_path, monkeypatch, caplog, text):
+    monkeypatch.setattr(profiling.profile, "export_chrome_trace", lambda _, to: text and Path(to).write_text(text))
+    with profiling.trace(tmp_path / "step.json.gz", torch.device("cpu")):
+        pass
+    assert "couldn't be written" in caplog.text and not any(tmp_path.iterdir())

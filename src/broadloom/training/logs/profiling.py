@@ -1,6 +1,9 @@
 """A profiler trace of one step, to open in Perfetto."""
 
+import gzip
 import logging
+import shutil
+import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +13,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 logger = logging.getLogger(__name__)
+
+_TAIL_BYTES = 8192
 
 
 @contextmanager
@@ -22,6 +27,24 @@ def trace(path: Path, device: torch.device) -> Iterator[None]:
     warnings.filterwarnings("ignore", ".*Profiler clears events at the end of each cycle")
     with profile(activities=activities, record_shapes=True) as profiler:
         yield
+    try:
+        _write(profiler, path)
+    except OSError as error:
+        logger.error(f"The trace {path} couldn't be written: {error.strerror or error}. Training goes on.")
+    else:
+        logger.info(f"Wrote a trace to {path}.")
+
+
+def _write(profiler: profile, path: Path) -> None:
+    """The profiler only logs a failed write, and would then compress an empty file. So this checks its work."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    profiler.export_chrome_trace(str(path))
-    logger.info(f"Wrote a trace to {path}.")
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
+        plain, packed = Path(folder, "trace.json"), Path(folder, path.name)
+        profiler.export_chrome_trace(str(plain))
+        with plain.open("rb") as source, gzip.open(packed, "wb") as target:
+            source.seek(max(0, plain.stat().st_size - _TAIL_BYTES))
+            if b'"traceName"' not in source.read():  # the last key
+                raise OSError("the profiler's file is cut off, as on a full disk")
+            source.seek(0)
+            shutil.copyfileobj(source, target)
+        packed.replace(path)
