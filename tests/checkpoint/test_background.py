@@ -85,7 +85,7 @@ def test_a_gpu_run_resumes(tmp_path, setting):
 
 def wait_past_the_timeout():
     def work():
-        time.sleep(4)
+        time.sleep(3.5)
         raise OSError(errno.ENOSPC, "No space left on device")
 
     dist.barrier()

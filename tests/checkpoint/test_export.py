@@ -1,4 +1,5 @@
 import json
+import sys
 
 import peft
 import pytest
@@ -16,6 +17,7 @@ from broadloom.text import load_tokenizer
 from tests import commands
 from tests.checkpoint.runs import ARCHITECTURE, contents, metric, train, weights
 from tests.data.fixtures import write_lines
+from tests.text.folders import write_folder
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "beta_fast": 16.0}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64}
@@ -85,7 +87,7 @@ def test_each_family_comes_back_as_it_went_in(tmp_path, family, settings):
         ("mistral", "{rank: 4}", 1),
     ],
 )
-def test_peft_gives_the_logits_of_the_merged_model(tmp_path, model, lora, added):
+def test_peft_gives_the_logits_of_the_merged_model(tmp_path, log, model, lora, added):
     base = save_random_model(tmp_path / "base", *MODELS[model])
     before = logits(base)
     run = tune(tmp_path / "run", tmp_path / "base", f"model.lora={lora}", f"model.special_tokens={['<new>'] * added}")
@@ -94,6 +96,23 @@ def test_peft_gives_the_logits_of_the_merged_model(tmp_path, model, lora, added)
     base.resize_token_embeddings(259 + added, mean_resizing=False)
     assert_close(logits(peft.PeftModel.from_pretrained(base, run / "model/adapter")), merged)
     assert_close(own_logits(run), merged)
+    assert ("vLLM refuses" in log.text) == bool(added or "train_embeddings" in lora)
+
+
+def test_transformers_and_llama_cpp_find_the_tokenizer_that_was_trained_with(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    folder = write_folder(tmp_path / "tokenizer")
+    (folder / "tokenizer.model").write_bytes(b"pieces")
+    settings = [f"model.tokenizer={folder}", "model.special_tokens=[<new>]", "model.architecture.model_type=qwen2"]
+    model = train(tmp_path / "run", "training.steps=1", *settings) / "model"
+    text, ours = "the user asks: cafe\u0301\n\nand the <new>", load_tokenizer(ModelConfig(pretrained=str(model)))
+    for trusted in (None, True):
+        theirs = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=trusted)
+        assert theirs(text).input_ids == ours.encode(text)
+    added = json.loads((model / "tokenizer_config.json").read_text())["added_tokens_decoder"]
+    assert (model / "tokenizer.model").read_bytes() == b"pieces"
+    assert added[str(ours.vocab_size - 1)]["content"] == "<new>"
 
 
 def test_the_merged_model_has_the_loss_that_training_saw(tmp_path, unbroken):

@@ -2,10 +2,14 @@ import json
 
 import huggingface_hub
 import pytest
+from huggingface_hub.errors import LocalEntryNotFoundError
+from huggingface_hub.utils import filter_repo_objects
 
 from broadloom import BroadloomError
-from broadloom.config import jsonfile
+from broadloom.cli.prepare import prepare
+from broadloom.config import hub, jsonfile
 from broadloom.config.hub import WEIGHTS_INDEX, model_folder, weight_files
+from tests.commands import SMALL_RUN, write_small_run
 
 
 def test_only_the_weights_of_the_index_are_fetched_and_only_when_asked(tmp_path, monkeypatch):
@@ -17,9 +21,34 @@ def test_only_the_weights_of_the_index_are_fetched_and_only_when_asked(tmp_path,
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     (tmp_path / WEIGHTS_INDEX).write_text(json.dumps({"weight_map": {"a": "1.safetensors", "b": "1.safetensors"}}))
-    assert model_folder("someone/sharded") == tmp_path and asked == [(None, ["*.jinja", "*.json"])]
+    assert model_folder("someone/sharded") == tmp_path and asked == [(None, ["*.jinja", "*.json", "tokenizer.model"])]
     model_folder("someone/sharded", weights=True)
     assert asked[1:] == [(tmp_path.name, ["1.safetensors"])]
+
+
+def test_offline_a_model_is_taken_as_transformers_cached_it(tmp_path, monkeypatch):
+    cached, on_the_hub = {"config.json", "tokenizer.json"}, {"original/params.json", "tokenizer.model"}
+
+    def download(name, allow_patterns, **_):
+        if missing := list(filter_repo_objects(on_the_hub - cached, allow_patterns=allow_patterns)):
+            raise LocalEntryNotFoundError(f"{missing} are missing")
+        return str(tmp_path)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert model_folder("someone/cached") == tmp_path
+    on_the_hub.add("chat_template.jinja")
+    with pytest.raises(BroadloomError, match=r"\['chat_template.jinja'\] are missing"):
+        model_folder("someone/half-cached")
+
+
+def test_prepare_fetches_the_weights(tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(hub, "_download", lambda name, files, revision=None: asked.append((name, files)) or tmp_path)
+    monkeypatch.chdir(tmp_path)
+    write_small_run(tmp_path, documents=20)
+    (tmp_path / "config.json").write_text(json.dumps(SMALL_RUN["model"]["architecture"] | {"vocab_size": 259}))
+    prepare("run.yaml", ["model={pretrained: a/b, tokenizer: bytes}", "objective=distill", "distill.teacher=c/d"])
+    assert [name for name, files in asked if files == ("model.safetensors",)] == ["a/b", "c/d"]
 
 
 def test_a_failed_download_names_the_model_and_the_cause(monkeypatch):

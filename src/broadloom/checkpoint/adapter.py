@@ -1,5 +1,6 @@
 """A LoRA checkpoint as an adapter that peft loads."""
 
+import logging
 from pathlib import Path
 
 import torch
@@ -11,6 +12,8 @@ from broadloom.config.jsonfile import json_text
 from broadloom.config.schema import LoraConfig
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.architecture import Architecture
+
+logger = logging.getLogger(__name__)
 
 
 def write_adapter(checkpoint: Checkpoint, lora: LoraConfig, architecture: Architecture, folder: Path) -> None:
@@ -44,4 +47,9 @@ def write_adapter(checkpoint: Checkpoint, lora: LoraConfig, architecture: Archit
     }
     if tables and architecture.tied:
         settings["ensure_weight_tying"] = True
+    if tables:
+        logger.warning(
+            "The adapter holds the whole embedding and head, as modules_to_save. peft loads it, but vLLM refuses such "
+            "an adapter, so serve the merged model beside it."
+        )
     write_text(folder / "adapter_config.json", json_text(settings))

@@ -1,8 +1,10 @@
 """File work that is spread over ranks, and succeeds or fails on all of them together."""
 
 import json
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -41,15 +43,40 @@ def on_first_rank(group: Group, work: Callable[[], Any]) -> Any:
     return on_every_rank(group, work if group.rank == 0 else lambda: None)[0]
 
 
-def wait_for_first_rank(group: Group, work: Callable[[], None]) -> None:
-    """For work that may outlast a collective's timeout. The ranks meet every second until it is done."""
+@contextmanager
+def unhurried(group: Group) -> Iterator[None]:
+    """For work that may outlast a collective's timeout on some ranks, and that doesn't use `group` itself.
+
+    A thread on each rank meets the others every second, until all have left the block.
+    """
     if group.size == 1:
-        return work()
-    with ThreadPoolExecutor(1) as pool:
-        future = pool.submit(work if group.rank == 0 else lambda: None)
-        while int(group.max(torch.tensor(len(wait([future], timeout=1).not_done)))):
-            continue
-    return on_first_rank(group, future.result)
+        yield
+        return
+    done = threading.Event()
+
+    def meet() -> None:
+        with suppress(RuntimeError):  # a rank is gone, as the next collective will find
+            while int(group.max(torch.tensor(int(not done.wait(1))))):
+                continue
+
+    thread = threading.Thread(target=meet, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+    thread.join()
+
+
+def wait_for_first_rank(group: Group, work: Callable[[], Any]) -> Any:
+    """`on_first_rank`, for work that may outlast a collective's timeout."""
+    outcome: Future[Any] = Future()
+    with unhurried(group):
+        try:
+            outcome.set_result(work() if group.rank == 0 else None)
+        except Exception as error:
+            outcome.set_exception(error)
+    return on_first_rank(group, outcome.result)
 
 
 def _describe(error: Exception) -> str:

@@ -22,6 +22,7 @@ from broadloom.model.source import WeightSource
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.huggingface import architecture_from, read_config
 from broadloom.spec.parameters import Parameter, declare_units, parameters_of
+from broadloom.text.auto_class import pin_auto_class
 
 logger = logging.getLogger(__name__)
 
@@ -83,8 +84,9 @@ def _write_files(checkpoint: Checkpoint, folder: Path, dtype: Dtype | None) -> l
     if manifest.setup.lora:
         write_adapter(checkpoint, manifest.setup.lora, architecture, folder / "adapter")
     for name in manifest.files:
-        if name.endswith((".json", ".jinja")):
+        if name.endswith((".json", ".jinja", ".model")):
             shutil.copyfile(checkpoint.folder / name, folder / name)
+    pin_auto_class(folder, config["model_type"])
     spellings = dict.fromkeys(("dtype", "torch_dtype"), str(kind).removeprefix("torch."))
     write_text(folder / "config.json", json_text(config | spellings))
     names = sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())

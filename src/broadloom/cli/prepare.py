@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from broadloom.cli.arguments import AsJson, ConfigFile, Overrides, print_json
 from broadloom.config import Config, open_config
+from broadloom.config.hub import fetch_weights
 from broadloom.terminal import printable
 
 if TYPE_CHECKING:
@@ -12,12 +13,14 @@ if TYPE_CHECKING:
 
 
 def prepare(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Tokenise a run's data ahead of time. It needs no GPU, and `train` finds the result."""
+    """Tokenise a run's data and download its models ahead of time. It needs no GPU, and `train` finds the result."""
     from broadloom.data import prepare_data, show_progress
     from broadloom.text import load_tokenizer
 
-    with open_config(config, overrides or ()) as settings, show_progress() as progress:
-        data = prepare_data(settings, load_tokenizer(settings.model), progress)
+    with open_config(config, overrides or ()) as settings:
+        with show_progress() as progress:
+            data = prepare_data(settings, load_tokenizer(settings.model), progress)
+        fetch_weights(settings)
     facts, text = describe(data, settings)
     if as_json:
         print_json(facts)

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from broadloom.config.jsonfile import read_json
+from broadloom.config.schema import Config
 from broadloom.errors import BroadloomError
 
 CHECKPOINTS = "checkpoints"
@@ -15,9 +16,19 @@ MANIFEST_BYTES = 2**30  # a 70B model sharded over 1,024 ranks has 7 MiB
 EXPORT = "model"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+SENTENCEPIECE = "tokenizer.model"
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _CHECKPOINT_NAME = re.compile(r"step-([0-9]{1,18})")
+_SMALL_FILES = ("*.json", "*.jinja", SENTENCEPIECE)
+_NEEDED_FILES = (
+    *("config.json", "generation_config.json", "adapter_config.json", WEIGHTS_INDEX),
+    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
+)
+
+
+class _NotCachedError(BroadloomError):
+    """The hub is out of reach, and the cache lacks a file."""
 
 
 def model_folder(name: str | Path, weights: bool = False) -> Path:
@@ -32,10 +43,20 @@ def model_folder(name: str | Path, weights: bool = False) -> Path:
         raise BroadloomError(f"{name} is a file. Give the model's folder, which holds its config.json.")
     if not _HUB_NAME.fullmatch(str(name)):
         raise BroadloomError(f"{name}: there is no such folder. Give a model's folder, a run folder or a hub name.")
-    folder = _download(str(name), ("*.json", "*.jinja"))
+    try:
+        folder = _download(str(name), _SMALL_FILES)
+    except _NotCachedError:
+        folder = _download(str(name), _NEEDED_FILES)  # transformers caches no more than it reads
     if weights:
         _download(str(name), tuple(weight_files(folder).values() or [WEIGHTS]), revision=folder.name)
     return folder
+
+
+def fetch_weights(config: Config) -> None:
+    """Download those of a run's models that are on the hub."""
+    for name in filter(None, (config.model.pretrained, config.distill.teacher if config.distill else None)):
+        if _HUB_NAME.fullmatch(name) and not Path(name).exists():
+            model_folder(name, weights=True)
 
 
 def is_run_folder(path: Path) -> bool:
@@ -110,4 +131,5 @@ def _download(name: str, patterns: tuple[str, ...], revision: str | None = None)
         ) from None
     except Exception as error:  # the hub's client lets its HTTP library's own errors through
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise BroadloomError(f"{name} isn't a folder, and fetching it from the hub failed: {cause}") from None
+        kind = _NotCachedError if isinstance(error, errors.LocalEntryNotFoundError) else BroadloomError
+        raise kind(f"{name} isn't a folder, and fetching it from the hub failed: {cause}") from None

@@ -8,6 +8,7 @@ from typing import Any
 
 import tokenizers
 
+from broadloom.config.hub import SENTENCEPIECE
 from broadloom.config.jsonfile import read_json
 from broadloom.errors import BroadloomError
 
@@ -23,6 +24,7 @@ class TokenizerFiles:
     roles: dict[str, str] = field(default_factory=dict)  # such as {"eos_token": "</s>"}
     template: str | None = field(default=None, repr=False)
     generation: dict[str, Any] = field(default_factory=dict)  # generation_config.json
+    sentencepiece: bytes | None = field(default=None, repr=False)  # tokenizer.model, which is only passed on
 
     def parse(self) -> tokenizers.Tokenizer:
         try:
@@ -70,7 +72,8 @@ def read_files(path: Path) -> TokenizerFiles:
     roles = {role: token for role, token in tokens.items() if token and isinstance(token, str)}
     ids = {key: value for key, value in _read_object(folder / "config.json").items() if key.endswith("os_token_id")}
     generation = ids | _read_object(folder / "generation_config.json")
-    return TokenizerFiles(str(path), definition, roles, read_template(folder), generation)
+    sentencepiece = _read_bytes(folder / SENTENCEPIECE) if (folder / SENTENCEPIECE).is_file() else None
+    return TokenizerFiles(str(path), definition, roles, read_template(folder), generation, sentencepiece)
 
 
 def read_template(folder: Path) -> str | None:

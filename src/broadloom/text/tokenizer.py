@@ -14,6 +14,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
+from broadloom.config.hub import SENTENCEPIECE
 from broadloom.errors import BroadloomError
 from broadloom.text.chat import ChatTemplate, Rendering, Span
 from broadloom.text.files import BYTE_TOKENS, CHATML_TOKENS, TokenizerFiles, built_in_template, byte_files
@@ -124,7 +125,7 @@ class Tokenizer:
         if chat and "eos_token" not in self._template:  # otherwise a new eos_token would change the rendering
             roles["eos_token"] = self._backend.id_to_token(self.stops(chat)[0])
         # A family's own class would rebuild the tokenizer from its vocabulary, and encode differently from the file.
-        settings = {
+        settings: dict[str, Any] = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
@@ -135,6 +136,11 @@ class Tokenizer:
         generation |= {**self.config_ids(chat), "pad_token_id": self.end_token if padding is None else padding}
 
         folder.mkdir(parents=True, exist_ok=True)
+        if self._files.sentencepiece is not None:
+            # llama.cpp reads this file instead of tokenizer.json, and finds the added tokens in the settings.
+            (folder / SENTENCEPIECE).write_bytes(self._files.sentencepiece)
+            added = json.loads(self._files.definition).get("added_tokens", [])
+            settings["added_tokens_decoder"] = {str(token.pop("id")): token for token in added}
         (folder / "tokenizer.json").write_bytes(self._files.definition.removeprefix(b"\xef\xbb\xbf"))
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
         (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
