@@ -9,7 +9,7 @@ from torch import nn
 
 import broadloom
 from broadloom.comm.streams import SideStream
-from broadloom.dropin import linear
+from broadloom.dropin import autograd
 from broadloom.dropin.gathering import Gatherer
 from broadloom.dropin.reducing import Reducer
 from broadloom.dropin.runtime import Runtime
@@ -67,28 +67,28 @@ def make_hostile(device="cpu"):
     assert dist.is_initialized(), "only for a rank's own process, because it is never undone"
     if hasattr(Gatherer, "hostile"):
         return
-    Gatherer.hostile, linear.SMALLEST = True, 300  # so that small layers of both kinds write their gradients directly
-    end_loan, evict, reduce = Runtime.end_loan, Gatherer._evict, Reducer.reduce
+    Gatherer.hostile, autograd.SMALLEST = True, 300  # so that small layers of both kinds write their gradients directly
+    post_backward, evict, reduce = Runtime.post_backward, Gatherer._evict, Reducer.reduce
 
     def poisoning_evict(self, unit):
         evict(self, unit)
         if unit is not None:
-            self.stream.wait(self.seats[unit].slot.idle)
-            self.seats[unit].slot.memory.fill_(255)
+            self.stream.wait(self.allocations[unit].slot.idle)
+            self.allocations[unit].slot.memory.fill_(255)
 
-    def evicting_end_loan(self, loan):
-        if self.settings.zero == 3 and loan.task == torch._C._current_graph_task_id():
-            self.gatherer._evict(loan.unit)
-            self.gatherer.seats[loan.unit].slot.holder = None
-        end_loan(self, loan)
+    def evicting_post_backward(self, state):
+        if self.settings.zero == 3 and state.task == torch._C._current_graph_task_id():
+            self.gatherer._evict(state.unit)
+            self.gatherer.allocations[state.unit].slot.holder = None
+        post_backward(self, state)
 
     def poisoning_reduce(self, unit):
         reduce(self, unit)
         with self.stream.after(None):
-            self.seats[unit].slot.memory.fill_(255)
-            self.seats[unit].slot.idle = self.stream.record()
+            self.allocations[unit].slot.memory.fill_(255)
+            self.allocations[unit].slot.idle = self.stream.record()
 
-    Runtime.end_loan, Gatherer._evict, Reducer.reduce = evicting_end_loan, poisoning_evict, poisoning_reduce
+    Runtime.post_backward, Gatherer._evict, Reducer.reduce = evicting_post_backward, poisoning_evict, poisoning_reduce
     if device == "cuda":
         SideStream.disturb = lambda: torch.cuda._sleep(random.choice([0, 0, 100_000, 2_000_000]))
 

@@ -156,7 +156,7 @@ class Nested(Net):
         return self.blocks[3](self.blocks[1](self.blocks[0](x, self.blocks[2])), self.blocks[1])
 
 
-class Lending(Block):
+class ReturnsWeights(Block):
     def forward(self, x):
         return {"stream": super().forward(x), "table": self.up.weight[:6]}
 
@@ -236,7 +236,7 @@ CASES = {loop.__name__: {"backward": loop} for loop in LOOPS} | {
     "checkpoint_inside_blocks": {"build": partial(Net, RecomputedInside)},
     "checkpoint_past_the_use": {"build": RecomputedPastItsUse},
     "one_block_calls_another": {"build": Nested},
-    "weights_returned": {"build": partial(KeepsTables, Lending)},
+    "weights_returned": {"build": partial(KeepsTables, ReturnsWeights)},
     "reenter_each_block": {"build": partial(Recomputed, 1, True)},
     "reenter_three_blocks": {"build": partial(Recomputed, 3, True)},
     "reenter_inside_blocks": {"build": partial(Net, ReenteredInside)},

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import broadloom
 from broadloom.comm.group import Group
 from broadloom.comm.link import emulated_link
-from broadloom.dropin import linear
+from broadloom.dropin import autograd
 from broadloom.dropin.runtime import Runtime
 from tests.dropin.loops import Net, adamw, make_hostile, tokens
 from tests.dropin.test_loops import Recomputed
@@ -95,7 +95,7 @@ def storages(tensors):
 
 
 def test_the_only_copies_are_the_shadows_cast_and_small_gradients(collectives, monkeypatch):
-    monkeypatch.setattr(linear, "SMALLEST", 0)
+    monkeypatch.setattr(autograd, "SMALLEST", 0)
     model = broadloom.shard(
         nn.Sequential(*(nn.Linear(32, 32) for _ in range(5))), dtype=torch.bfloat16, reduce_dtype=torch.bfloat16
     )
@@ -103,11 +103,11 @@ def test_the_only_copies_are_the_shadows_cast_and_small_gradients(collectives, m
     with Copies() as copies:
         model(x).backward(x)
     shadows = storages(flat.shadow for flat in runtime.flats)
-    biases = storages(runtime.reducer.seats[unit].slot.memory for unit in runtime.units[:0:-1])
+    biases = storages(runtime.reducer.allocations[unit].slot.memory for unit in runtime.units[:0:-1])
     assert copies.targets[:10] == shadows + biases
     assert len(copies.targets) == 12  # the last two carry the flags of the parameters that were used
 
-    weight_slots = storages(runtime.gatherer.seats[unit].slot.memory for unit in runtime.units[1:])
+    weight_slots = storages(runtime.gatherer.allocations[unit].slot.memory for unit in runtime.units[1:])
     assert len(set(weight_slots)) == len(set(biases)) == 2
     for kind, whole, _ in collectives:
         assert storages([whole])[0] in (weight_slots if kind == "gather" else biases)

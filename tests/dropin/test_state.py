@@ -12,7 +12,7 @@ from torch import nn
 
 import broadloom
 from broadloom import BroadloomError
-from broadloom.dropin import saving
+from broadloom.dropin.state import saving
 from tests.dropin.loops import Block, Net, adamw, assert_same_weights, tokens
 from tests.ranks import run_ranks
 

@@ -11,16 +11,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from broadloom.dropin.files import WeightFiles
-from broadloom.dropin.filling import Initialiser, fill_shards, require_set
-from broadloom.dropin.flat import Flat
-from broadloom.dropin.linear import write_gradients_directly
-from broadloom.dropin.loans import RestingTable
+from broadloom.dropin.autograd import ShardedParameters, write_gradients_directly
+from broadloom.dropin.buffers import FlatBuffer
 from broadloom.dropin.optimizers import watch_optimizers
 from broadloom.dropin.ranks import Ranks, join_ranks
 from broadloom.dropin.runtime import Runtime, Settings
+from broadloom.dropin.state.dicts import adapt_state_dicts
+from broadloom.dropin.state.files import WeightFiles
+from broadloom.dropin.state.filling import Initialiser, fill_shards, require_set
 from broadloom.dropin.units import BlockChoice, Unit, find_units, keeps_own_dtype, own_parameters
-from broadloom.dropin.whole import adapt_state_dicts
 from broadloom.errors import BroadloomError
 
 logger = logging.getLogger(__name__)
@@ -107,7 +106,7 @@ class _RefusalOfDDP:
 def _check_model(model: nn.Module) -> None:
     if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
         raise BroadloomError(f"shard() needs an nn.Module that has parameters, and this {type(model).__name__} isn't.")
-    if any(isinstance(module._parameters, RestingTable) for module in model.modules()):
+    if any(isinstance(module._parameters, ShardedParameters) for module in model.modules()):
         raise BroadloomError("The model, or a part of it, is sharded already. Call shard() once, on the whole model.")
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         raise BroadloomError(f"shard() takes the place of {type(model).__name__}. Pass it the model itself.")
@@ -141,11 +140,13 @@ def _present_device(model: nn.Module) -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() and not on_gloo else "cpu")
 
 
-def _lay_out(unit: Unit, names: dict[nn.Parameter, str], dtype: torch.dtype | None, ranks: Ranks) -> list[Flat]:
+def _lay_out(unit: Unit, names: dict[nn.Parameter, str], dtype: torch.dtype | None, ranks: Ranks) -> list[FlatBuffer]:
     """One flat buffer for each kind of parameter in the unit, the trained ones first."""
     exempt = {parameter for module in unit.modules if keeps_own_dtype(module) for parameter in module.parameters()}
     kinds: dict[tuple[bool, torch.dtype, torch.dtype], dict[str, nn.Parameter]] = {}
     for parameter in (parameter for module in unit.modules for parameter in own_parameters(module).values()):
         computed = dtype if dtype and parameter.is_floating_point() and parameter not in exempt else parameter.dtype
         kinds.setdefault((not parameter.requires_grad, parameter.dtype, computed), {})[names[parameter]] = parameter
-    return [Flat(kinds[kind], kind[2], ranks.shards, ranks.device) for kind in sorted(kinds, key=lambda kind: kind[0])]
+    return [
+        FlatBuffer(kinds[kind], kind[2], ranks.shards, ranks.device) for kind in sorted(kinds, key=lambda kind: kind[0])
+    ]

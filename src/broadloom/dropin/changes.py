@@ -2,14 +2,14 @@
 
 from torch import nn
 
-from broadloom.dropin.flat import Flat
+from broadloom.dropin.buffers import FlatBuffer
 from broadloom.errors import BroadloomError
 
 
-class Changes:
+class ChangeTracker:
     """Fused optimizers and writes through `.data` bump no version counter, so steps are counted too."""
 
-    def __init__(self, model: nn.Module, flats: list[Flat]) -> None:
+    def __init__(self, model: nn.Module, flats: list[FlatBuffer]) -> None:
         self._model = model
         self._frozen = [entry for flat in flats if not flat.trained for entry in flat.entries]
         self._addresses = [(entry, entry.parameter.data_ptr()) for flat in flats for entry in flat.entries]

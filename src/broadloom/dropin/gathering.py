@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from broadloom.comm.streams import SideStream
-from broadloom.dropin.flat import Flat
+from broadloom.dropin.buffers import FlatBuffer, allocate_slots
 from broadloom.dropin.ranks import Ranks
-from broadloom.dropin.slots import assign_seats
 from broadloom.dropin.units import Unit
 
 Order = dict[Unit, Unit | None]
-"""For each unit, the one that ran next to it last time. A wrong guess costs a gather, and nothing else."""
+"""For each unit, the one that ran next to it last time. A wrong prediction costs a gather, and nothing else."""
 
 
 class Gatherer:
@@ -20,18 +19,18 @@ class Gatherer:
 
     def __init__(self, units: list[Unit], ranks: Ranks, shared_slots: int | None, prefetch: int) -> None:
         needs = {unit: [(flat.size, flat.dtype) for flat in unit.flats] for unit in units}
-        self.seats = assign_seats(needs, shared_slots, ranks.device)
+        self.allocations = allocate_slots(needs, shared_slots, ranks.device)
         self.stream = SideStream(ranks.device)
         self.after: Order = dict(pairwise(units))
         self.before: Order = {}
         self._group = ranks.shards
         self._window = prefetch + 1
         self._current: set[Unit] = set()  # their slots hold, or are about to hold, the latest weights
-        self._casts: dict[tuple[torch.dtype, torch.dtype], list[Flat]] = {}
+        self._casts: dict[tuple[torch.dtype, torch.dtype], list[FlatBuffer]] = {}
         for flat in (flat for unit in units for flat in unit.flats if flat.shadow is not flat.master):
             self._casts.setdefault((flat.master.dtype, flat.dtype), []).append(flat)
         # The model reads through aliases, so that a collective's write doesn't count as a change in place.
-        self._aliases = {unit: tuple(buffer.data for buffer in self.seats[unit].buffers) for unit in units}
+        self._aliases = {unit: tuple(buffer.data for buffer in self.allocations[unit].buffers) for unit in units}
         self._views = {unit: _entries_in(unit, self._aliases[unit]) for unit in units}
 
     @torch.no_grad()
@@ -45,18 +44,18 @@ class Gatherer:
     def fetch(self, first: Unit | None, order: Order) -> None:
         """Start gathering `first` and those that follow it, as far as there are slots for them."""
         unit, blocks, taken = first, 0, set()
-        while unit is not None and self.seats[unit].slot not in taken:
+        while unit is not None and self.allocations[unit].slot not in taken:
             blocks += unit.block is not None
             if blocks > self._window:
                 return
             self._request(unit)
-            taken.add(self.seats[unit].slot)
+            taken.add(self.allocations[unit].slot)
             unit = order.get(unit)
 
     def wait(self, unit: Unit) -> list[Tensor]:
         """Order the compute stream behind the unit's gather, and return its weights."""
         self._request(unit)
-        self.stream.wait(self.seats[unit].slot.idle)
+        self.stream.wait(self.allocations[unit].slot.idle)
         self._set_version(unit, 0)
         return self._views[unit]
 
@@ -68,14 +67,14 @@ class Gatherer:
     def _request(self, unit: Unit) -> None:
         if unit in self._current:
             return
-        seat = self.seats[unit]
-        if seat.slot.holder is not unit:
-            self._evict(seat.slot.holder)
+        allocation = self.allocations[unit]
+        if allocation.slot.holder is not unit:
+            self._evict(allocation.slot.holder)
         with self.stream.after(self.stream.record()):
-            for flat, whole in zip(unit.flats, seat.buffers, strict=True):
+            for flat, whole in zip(unit.flats, allocation.buffers, strict=True):
                 self._group.all_gather(whole, flat.shadow)
-            seat.slot.idle = self.stream.record()
-        seat.slot.holder = unit
+            allocation.slot.idle = self.stream.record()
+        allocation.slot.holder = unit
         self._current.add(unit)
 
     def _evict(self, unit: Unit | None) -> None:

@@ -3,13 +3,11 @@
 import logging
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from broadloom.comm.streams import SideStream
-from broadloom.dropin.census import Census
-from broadloom.dropin.flat import Flat
+from broadloom.comm.streams import Event, SideStream
+from broadloom.dropin.buffers import FlatBuffer, allocate_slots
 from broadloom.dropin.ranks import Ranks
-from broadloom.dropin.slots import assign_seats
 from broadloom.dropin.units import Unit
 from broadloom.errors import BroadloomError
 from broadloom.ops.weight import Weight
@@ -20,7 +18,7 @@ logger = logging.getLogger(__name__)
 class GradientShard:
     """This rank's share of a flat buffer's gradient. The parameters' `.grad` are views of it, or None."""
 
-    def __init__(self, flat: Flat) -> None:
+    def __init__(self, flat: FlatBuffer) -> None:
         self.entries = flat.entries
         self.data = torch.zeros_like(flat.master)
         self.views = [entry.in_shard(self.data) for entry in flat.entries]
@@ -56,22 +54,74 @@ class GradientShard:
                 parameter.grad = view if parameter.grad is None else view.add_(parameter.grad)
 
 
+class UsedParameters:
+    """After a backward pass the ranks agree on which parameters were used, and check that they ran the same blocks.
+
+    A rank that used every parameter knows the answer, so its host reads the check only a pass later.
+    """
+
+    def __init__(self, parameters: list[nn.Parameter], ranks: Ranks, stream: SideStream) -> None:
+        self._parameters, self._ranks, self._stream = parameters, ranks, stream
+        self._flags = torch.zeros(len(parameters) + 2, dtype=torch.int32, device=ranks.device)
+        self._on_host = torch.zeros(len(self._flags), dtype=torch.int32, pin_memory=ranks.device.type == "cuda")
+        self._reduced: Event = None
+        self.clear()
+
+    def clear(self) -> None:
+        self._used: set[int] = set()
+        self._order = 0  # a hash of the units that were reduced, in order
+
+    def add(self, unit_number: int, used: list[nn.Parameter]) -> None:
+        self._used.update(map(id, used))
+        self._order = hash((self._order, unit_number)) % 2**31
+
+    def agree(self) -> set[int]:
+        """The ids of the parameters that any rank has used."""
+        used, order = self._used, self._order
+        self.clear()
+        if self._ranks.everyone.size == 1:
+            return used
+        self._read()
+        self._on_host.numpy()[:] = [order, -order, *(id(parameter) in used for parameter in self._parameters)]
+        with self._stream.after(None):
+            self._ranks.everyone.max(self._flags.copy_(self._on_host, non_blocking=True))
+            self._on_host.copy_(self._flags, non_blocking=True)
+            self._reduced = self._stream.record()
+        in_doubt = any(p.requires_grad and p.grad is None and id(p) not in used for p in self._parameters)
+        if not in_doubt and self._reduced is not None:
+            return used
+        return {id(parameter) for parameter, flag in zip(self._parameters, self._read().tolist(), strict=True) if flag}
+
+    def _read(self) -> Tensor:
+        if self._reduced is not None:
+            self._reduced.synchronize()
+        highest, lowest_negated = self._on_host[:2].tolist()
+        if highest != -lowest_negated:
+            raise BroadloomError(
+                "The ranks ran different blocks of the sharded model, so their weights and gradients were mixed up. "
+                "Skip the same layers on every rank, or leave the layers that differ out of shard(blocks=...)."
+            )
+        return self._on_host[2:]
+
+
 class Reducer:
     """A slot belongs to the compute stream from `claim` until `reduce`, and then to the side stream."""
 
     def __init__(self, units: list[Unit], ranks: Ranks, shared_slots: int | None, dtype: torch.dtype) -> None:
-        def crossing(flat: Flat) -> torch.dtype:
+        def crossing(flat: FlatBuffer) -> torch.dtype:
             return dtype if flat.master.dtype == torch.float32 else flat.master.dtype
 
         needs = {unit: [(flat.size, crossing(flat)) for flat in unit.trained] for unit in units if unit.trained}
         # A head's gradient has left long before an embedding's comes.
-        self.seats = assign_seats(needs, shared_slots, ranks.device, outer_too=True)
+        self.allocations = allocate_slots(needs, shared_slots, ranks.device, outer_too=True)
         self.stream = SideStream(ranks.device)
         self.shards = {flat: GradientShard(flat) for unit in needs for flat in unit.trained}
         self._ranks = ranks
         self._numbers = {unit: number for number, unit in enumerate(needs)}
         self._sums = {unit: self._sums_of(unit) for unit in needs}
-        self._census = Census([entry.parameter for flat in self.shards for entry in flat.entries], ranks, self.stream)
+        self._used = UsedParameters(
+            [entry.parameter for flat in self.shards for entry in flat.entries], ranks, self.stream
+        )
         largest = max((flat.shard_size * crossing(flat).itemsize for flat in self.shards), default=0)
         self._staging = torch.empty(largest, dtype=torch.uint8, device=ranks.device)
         # One axis makes its dtype count, so that a bf16 sum is scaled in the shard's precision.
@@ -87,7 +137,7 @@ class Reducer:
 
     def claim(self, unit: Unit) -> list[Weight]:
         """The places in which the unit's gradients add up, one for each trained entry."""
-        slot = self.seats[unit].slot
+        slot = self.allocations[unit].slot
         if slot.holder is not unit:
             if slot.holder is not None:
                 self.reduce(slot.holder)
@@ -99,28 +149,28 @@ class Reducer:
 
     def reduce(self, unit: Unit) -> None:
         """Send off what the unit's slot holds. A unit that gets more gradients later is simply reduced again."""
-        seat = self.seats[unit]
+        allocation = self.allocations[unit]
         entries = [entry for flat in unit.trained for entry in flat.entries]
         places = self._sums[unit]
         used = [entry.parameter for entry, place in zip(entries, places, strict=True) if not place.fresh]
-        self._census.count(self._numbers[unit], used)
+        self._used.add(self._numbers[unit], used)
         for place in places:
             place.running_sum()
         with self.stream.after(self.stream.record()):
-            for flat, whole in zip(unit.trained, seat.buffers, strict=True):
+            for flat, whole in zip(unit.trained, allocation.buffers, strict=True):
                 summed = self._staging[: flat.shard_size * whole.itemsize].view(whole.dtype)
                 self._ranks.shards.reduce_scatter(summed, whole)
-                seat.slot.idle = self.stream.record()
+                allocation.slot.idle = self.stream.record()
                 self._ranks.replicas.sum(summed)
                 self.shards[flat].add(summed, self._scales[flat.master.dtype])
-        seat.slot.holder = None
+        allocation.slot.holder = None
 
     def finish(self) -> None:
         """Reduce what is left, and give a `.grad` to each parameter that any rank has used."""
-        for unit, seat in self.seats.items():
-            if seat.slot.holder is unit:
+        for unit, allocation in self.allocations.items():
+            if allocation.slot.holder is unit:
                 self.reduce(unit)
-        used = self._census.close()
+        used = self._used.agree()
         self.stream.join()
         for shard in self.shards.values():
             shard.publish(used)
@@ -130,7 +180,7 @@ class Reducer:
         self._versions = [shard.data._version for shard in self.shards.values()]
 
     def check_before_step(self) -> None:
-        if any(seat.slot.holder is not None for seat in self.seats.values()):
+        if any(allocation.slot.holder is not None for allocation in self.allocations.values()):
             raise BroadloomError("Gradients from no_sync() aren't reduced yet. Run a step's last backward outside it.")
         if not self._warned and self._versions != [shard.data._version for shard in self.shards.values()]:
             self._warned = True
@@ -142,12 +192,12 @@ class Reducer:
     def abandon(self) -> None:
         """Forget a backward pass that raised."""
         self.stream.join()
-        self._census.clear()
+        self._used.clear()
         for shard in self.shards.values():
             shard.abandon()
-        for seat in self.seats.values():
-            seat.slot.holder = None
+        for allocation in self.allocations.values():
+            allocation.slot.holder = None
 
     def _sums_of(self, unit: Unit) -> list[Weight]:
-        pairs = zip(unit.trained, self.seats[unit].buffers, strict=True)
+        pairs = zip(unit.trained, self.allocations[unit].buffers, strict=True)
         return [Weight(entry.parameter, entry.in_whole(whole)) for flat, whole in pairs for entry in flat.entries]

@@ -10,10 +10,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from broadloom.dropin.autograd import BackwardState, ShardedParameters, swap_parameters
 from broadloom.dropin.calls import calls_on_the_stack, cast_floats, copy_out_of, nodes_of
-from broadloom.dropin.changes import Changes
+from broadloom.dropin.changes import ChangeTracker
 from broadloom.dropin.gathering import Gatherer
-from broadloom.dropin.loans import Loan, RestingTable, swap_tables
 from broadloom.dropin.ranks import Ranks
 from broadloom.dropin.reducing import Reducer
 from broadloom.dropin.units import Unit, keeps_own_dtype, outside_blocks
@@ -35,11 +35,11 @@ class Settings:
 
 @dataclass
 class _Call:
-    """A module that is running. A block's call has the weights that were lent to it."""
+    """A module that is running. A block's call has the weights that were gathered for it."""
 
     module: nn.Module | None
     unit: Unit | None = None
-    loan: Loan | None = None
+    state: BackwardState | None = None
     weights: list[Tensor] | None = None
 
 
@@ -53,14 +53,16 @@ class Runtime:
         slots = settings.prefetch + 1
         self.gatherer = Gatherer(units, ranks, slots if settings.zero == 3 else None, settings.prefetch)
         self.reducer = Reducer(units, ranks, slots if settings.zero > 1 else None, settings.reduce_dtype)
-        self.changes = Changes(model, self.flats)
-        self._tables = {module: RestingTable(module, unit, self._borrow) for unit in units for module in unit.modules}
+        self.changes = ChangeTracker(model, self.flats)
+        self._tables = {
+            module: ShardedParameters(module, unit, self._unshard_weight) for unit in units for module in unit.modules
+        }
         self._calls: list[_Call] = []
         self._for_the_pass: dict[Unit, list[Tensor]] = {}
         self._nested: set[Unit] = set()  # blocks that another block has called, whose slot may be the caller's
         self._last: Unit = units[0]  # that the forward pass has begun
         self._last_block: Unit | None = None
-        self._returning: _Call | None = None  # the block whose backward pass is running
+        self._in_backward_of: _Call | None = None  # the block whose backward pass is running
         self._in_backward = self._syncing_off = self._warned = False
         self._install()
 
@@ -106,14 +108,14 @@ class Runtime:
             self.reducer.begin()
             torch.autograd.Variable._execution_engine.queue_callback(self._finish_backward)
 
-    def end_loan(self, loan: Loan) -> None:
-        """The gradients of a loan are in their slot. The next gather goes ahead of their reduction."""
+    def post_backward(self, state: BackwardState) -> None:
+        """The gradients of a call are in their slot. The next gather goes ahead of their reduction."""
         # Reentrant checkpointing inside a block comes here from a nested run, while the block still needs its weights.
-        if loan.task == torch._C._current_graph_task_id():
-            self._returning = None
-            self.gatherer.fetch(self.gatherer.before.get(loan.unit), self.gatherer.before)
+        if state.task == torch._C._current_graph_task_id():
+            self._in_backward_of = None
+            self.gatherer.fetch(self.gatherer.before.get(state.unit), self.gatherer.before)
         if not self._holding_back:
-            self.reducer.reduce(loan.unit)
+            self.reducer.reduce(state.unit)
 
     @property
     def _holding_back(self) -> bool:
@@ -129,7 +131,7 @@ class Runtime:
             module.register_forward_pre_hook(partial(self._enter, unit), prepend=True, with_kwargs=True)
             module.register_forward_hook(self._leave, always_call=True)
         for unit in self.units:
-            swap_tables(self._tables, unit, None)
+            swap_parameters(self._tables, unit, None)
         vars(self.model)[ATTRIBUTE] = self
 
     @torch.compiler.disable
@@ -138,7 +140,7 @@ class Runtime:
         if unit is not None and unit.block is not None:
             self._begin_block(unit)
         elif unit is not None:
-            self._lend_for_the_pass(unit)
+            self._unshard_for_the_pass(unit)
         dtype = self.settings.input_dtype
         if dtype is None or torch.is_autocast_enabled(self.ranks.device.type) or keeps_own_dtype(module):
             return None
@@ -150,14 +152,14 @@ class Runtime:
     @torch.compiler.disable
     def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
         call = self._calls[-1]
-        if call.loan is not None:
-            output = copy_out_of(self.gatherer.seats[call.loan.unit].slot.memory, output)
-            for node in nodes_of(output, newer_than=call.loan.first_node):
-                node.register_prehook(partial(self._return_to, call))
+        if call.state is not None:
+            output = copy_out_of(self.gatherer.allocations[call.state.unit].slot.memory, output)
+            for node in nodes_of(output, newer_than=call.state.first_node):
+                node.register_prehook(partial(self._pre_backward, call))
         self._pop()
         # Recomputing other blocks may have taken the slot, and what checkpointing saves is not checked for changes.
-        if call.loan is not None and self._returning is not None and self._returning.unit is not None:
-            self.gatherer.wait(self._returning.unit)
+        if call.state is not None and self._in_backward_of is not None and self._in_backward_of.unit is not None:
+            self.gatherer.wait(self._in_backward_of.unit)
         return output
 
     def _push(self, module: nn.Module | None) -> None:
@@ -172,17 +174,17 @@ class Runtime:
         else:
             self._begin_forward(always=module in (self.model, None) and self.settings.zero == 3)
             self.gatherer.fetch(first, self.gatherer.after if module is self.model else {})
-        self._lend_for_the_pass(first)
+        self._unshard_for_the_pass(first)
 
     def _pop(self) -> None:
         if (unit := self._calls.pop().unit) is not None:
-            swap_tables(self._tables, unit, None)
+            swap_parameters(self._tables, unit, None)
         if not self._calls:
             self._end_pass()
 
     def _begin_forward(self, always: bool) -> None:
         if self._in_backward:  # the last one raised, or it would have finished
-            self._in_backward, self._returning = False, None
+            self._in_backward, self._in_backward_of = False, None
             self._end_pass()
             self.reducer.abandon()
         if self.changes.since_last_time() or always:
@@ -191,7 +193,7 @@ class Runtime:
 
     def _end_pass(self) -> None:
         for unit in self._for_the_pass:
-            swap_tables(self._tables, unit, None)
+            swap_parameters(self._tables, unit, None)
         self._for_the_pass.clear()
 
     def _begin_block(self, unit: Unit) -> None:
@@ -200,14 +202,14 @@ class Runtime:
             return
         if running or unit in self._nested:
             self._nested.add(unit)
-            self._lend_for_the_pass(unit)
+            self._unshard_for_the_pass(unit)
             return
         self._learn_order(unit)
         if not _autograd_is_running():
             self.gatherer.fetch(unit, self.gatherer.after)
-        call.unit, call.loan = unit, Loan(self, unit)
-        call.weights = call.loan.track(self.gatherer.wait(unit))
-        swap_tables(self._tables, unit, call.weights)
+        call.unit, call.state = unit, BackwardState(self, unit)
+        call.weights = call.state.track(self.gatherer.wait(unit))
+        swap_parameters(self._tables, unit, call.weights)
 
     def _learn_order(self, unit: Unit) -> None:
         if unit is self._last or unit is self.units[0] or _autograd_is_running():
@@ -216,7 +218,7 @@ class Runtime:
         if unit.block is not None:
             self.gatherer.before[unit], self._last_block = self._last_block, unit
 
-    def _lend_for_the_pass(self, unit: Unit) -> list[Tensor]:
+    def _unshard_for_the_pass(self, unit: Unit) -> list[Tensor]:
         if unit not in self._for_the_pass:
             if unit.block is None:
                 self._learn_order(unit)
@@ -224,21 +226,21 @@ class Runtime:
             else:
                 self._warn_of_outside_use(unit)
                 weights = self.gatherer.gather_apart(unit)
-            self._for_the_pass[unit] = Loan(self, unit).track(weights)
+            self._for_the_pass[unit] = BackwardState(self, unit).track(weights)
             if unit.block is None:
-                swap_tables(self._tables, unit, self._for_the_pass[unit])
+                swap_parameters(self._tables, unit, self._for_the_pass[unit])
         return self._for_the_pass[unit]
 
     @torch.compiler.disable
-    def _borrow(self, unit: Unit, position: int) -> Tensor | None:
+    def _unshard_weight(self, unit: Unit, position: int) -> Tensor | None:
         if not self._calls:
             if not _autograd_is_running():
                 return None
             self.begin_backward()
-        if self._returning is not None and self._returning.unit is unit:  # checkpointing inside a block
-            assert self._returning.weights is not None
-            return self._returning.weights[position]
-        return self._lend_for_the_pass(unit)[position]
+        if self._in_backward_of is not None and self._in_backward_of.unit is unit:  # checkpointing inside a block
+            assert self._in_backward_of.weights is not None
+            return self._in_backward_of.weights[position]
+        return self._unshard_for_the_pass(unit)[position]
 
     def _warn_of_outside_use(self, unit: Unit) -> None:
         if not self._warned and self.ranks.everyone.rank == 0:
@@ -248,15 +250,15 @@ class Runtime:
             )
         self._warned = True
 
-    def _return_to(self, call: _Call, gradients: object) -> None:
-        assert call.unit is not None and call.loan is not None
+    def _pre_backward(self, call: _Call, gradients: object) -> None:
+        assert call.unit is not None and call.state is not None
         self.begin_backward()
-        call.loan.task, self._returning = torch._C._current_graph_task_id(), call
+        call.state.task, self._in_backward_of = torch._C._current_graph_task_id(), call
         self.gatherer.fetch(call.unit, self.gatherer.before)
         self.gatherer.wait(call.unit)
 
     def _finish_backward(self) -> None:
-        self._in_backward, self._returning = False, None
+        self._in_backward, self._in_backward_of = False, None
         if not self._calls:
             self._end_pass()
         self.gatherer.stream.join()

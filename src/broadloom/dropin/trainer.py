@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from broadloom.dropin.api import shard
-from broadloom.dropin.manifest import FILE_NAME
 from broadloom.dropin.optimizers import clip_grad_norm_
 from broadloom.dropin.runtime import ATTRIBUTE, Runtime
-from broadloom.dropin.saving import load_sharded, save_sharded
-from broadloom.dropin.whole import full_state_dict
+from broadloom.dropin.state.dicts import full_state_dict
+from broadloom.dropin.state.manifest import FILE_NAME
+from broadloom.dropin.state.saving import load_sharded, save_sharded
 from broadloom.errors import BroadloomError
 
 try:

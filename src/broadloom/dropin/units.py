@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from broadloom.dropin.flat import Flat
+from broadloom.dropin.buffers import FlatBuffer
 from broadloom.errors import BroadloomError
 
 BlockChoice = Iterable[nn.Module | type[nn.Module]]
@@ -20,10 +20,10 @@ BlockChoice = Iterable[nn.Module | type[nn.Module]]
 class Unit:
     modules: list[nn.Module]  # those whose own parameters are in this unit
     block: nn.Module | None = None
-    flats: list[Flat] = field(default_factory=list)
+    flats: list[FlatBuffer] = field(default_factory=list)
 
     @property
-    def trained(self) -> list[Flat]:
+    def trained(self) -> list[FlatBuffer]:
         return [flat for flat in self.flats if flat.trained]
 
 

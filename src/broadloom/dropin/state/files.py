@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from broadloom.dropin.flat import Entry
+from broadloom.dropin.buffers import Entry
 from broadloom.errors import BroadloomError, suggestion
 
 logger = logging.getLogger(__name__)

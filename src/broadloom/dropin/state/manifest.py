@@ -14,7 +14,7 @@ FILE_NAME = "shards.json"
 FORMAT_VERSION = 1
 
 
-class Place(BaseModel):
+class SavedParameter(BaseModel):
     shape: list[NonNegativeInt]
     offset: NonNegativeInt
     shard_size: NonNegativeInt
@@ -25,7 +25,7 @@ class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
     save: Annotated[str, StringConstraints(pattern="^[0-9a-f]{16}$")]  # tells these files from an earlier save's
     shards: PositiveInt
-    parameters: dict[str, Place]
+    parameters: dict[str, SavedParameter]
     rest: Any  # packed; its tensors are in shard 0's file
 
     def file(self, folder: Path, shard: int) -> Path:

@@ -1,12 +1,21 @@
-"""Parameters laid end to end in one buffer, of which a rank keeps one contiguous shard."""
+"""The memory of a sharded model.
+
+Parameters lie end to end in flat buffers, of which a rank keeps one contiguous shard. Whole weights and whole gradients
+live in slots, which are allocated once, and in which the blocks take turns.
+"""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from broadloom.comm.group import Group
+from broadloom.comm.streams import Event
 from broadloom.plan.layout.buffers import ALIGNMENT, round_up
+
+if TYPE_CHECKING:
+    from broadloom.dropin.units import Unit
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +44,7 @@ class Entry:
         return len(self.own), *(1 for _ in self.shape[1:])
 
 
-class Flat:
+class FlatBuffer:
     """The parameters of a unit that agree in dtype and in whether they are trained."""
 
     def __init__(self, named: dict[str, nn.Parameter], dtype: torch.dtype, group: Group, device: torch.device) -> None:
@@ -77,3 +86,43 @@ class Flat:
 def elements_of(rank: int, shard_size: int, offset: int, size: int) -> range:
     """The elements that a rank holds of a parameter of `size` elements, which lies at `offset` in a flat buffer."""
     return range(size)[max(rank * shard_size - offset, 0) : max((rank + 1) * shard_size - offset, 0)]
+
+
+@dataclass(eq=False)
+class Slot:
+    memory: Tensor  # bytes
+    holder: "Unit | None" = None
+    idle: Event = None  # where the side stream's last collective on it ends
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """A unit's place in a slot. It never moves, so what autograd saved in the forward pass is found there again."""
+
+    slot: Slot
+    buffers: list[Tensor]  # each with a version counter of its own
+
+
+def allocate_slots(
+    needs: dict["Unit", list[tuple[int, torch.dtype]]],
+    shared: int | None,
+    device: torch.device,
+    outer_too: bool = False,
+) -> dict["Unit", Allocation]:
+    """Give each unit the buffers that it needs. Blocks share `shared` slots, or have one each if it is None.
+
+    With `outer_too`, the outer units then share a further one.
+    """
+    blocks = [unit for unit in needs if unit.block is not None and shared is not None]
+    sharers = [blocks[turn::shared] for turn in range(min(shared or 0, len(blocks)))]
+    rest = [unit for unit in needs if unit not in blocks]
+    sharers += [rest] if rest and outer_too and shared else [[unit] for unit in rest]
+    allocations = {}
+    for units in sharers:
+        sizes = {unit: [size * dtype.itemsize for size, dtype in needs[unit]] for unit in units}
+        slot = Slot(torch.zeros(max(map(sum, sizes.values())), dtype=torch.uint8, device=device))
+        for unit in units:
+            parts = slot.memory[: sum(sizes[unit])].split(sizes[unit])
+            typed = [part.view(dtype).data for part, (_, dtype) in zip(parts, needs[unit], strict=True)]
+            allocations[unit] = Allocation(slot, typed)
+    return allocations

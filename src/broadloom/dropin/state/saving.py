@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from broadloom.disk import sync
-from broadloom.dropin.files import open_tensors
-from broadloom.dropin.flat import Entry, elements_of
-from broadloom.dropin.manifest import FILE_NAME, Manifest, Place, pack, read_manifest, unpack
+from broadloom.dropin.buffers import Entry, elements_of
 from broadloom.dropin.ranks import Ranks
 from broadloom.dropin.runtime import Runtime
-from broadloom.dropin.whole import local_state
+from broadloom.dropin.state.dicts import local_state
+from broadloom.dropin.state.files import open_tensors
+from broadloom.dropin.state.manifest import FILE_NAME, Manifest, SavedParameter, pack, read_manifest, unpack
 from broadloom.errors import BroadloomError
 
 Shards = dict[str, dict[str, Tensor]]
@@ -115,9 +115,9 @@ def _collect(runtime: Runtime, optimizer: Optimizer | None, weights: bool) -> tu
     return shards, {"buffers": buffers, "optimizer": {"kind": kind, "groups": options, "scalars": scalars}}
 
 
-def _places(runtime: Runtime, shards: Shards) -> dict[str, Place]:
+def _places(runtime: Runtime, shards: Shards) -> dict[str, SavedParameter]:
     return {
-        entry.name: Place(
+        entry.name: SavedParameter(
             shape=list(entry.shape), offset=entry.offset, shard_size=flat.shard_size, sharded=list(shards[entry.name])
         )
         for flat in runtime.flats
@@ -182,7 +182,7 @@ def _read(runtime: Runtime, manifest: Manifest, folder: Path, weights: bool, sta
         }
 
 
-def _overlaps(entry: Entry, place: Place) -> Iterator[tuple[int, slice]]:
+def _overlaps(entry: Entry, place: SavedParameter) -> Iterator[tuple[int, slice]]:
     """The saved shards that hold this rank's elements, and where in each."""
     position = entry.own.start
     while position < entry.own.stop and place.shard_size:

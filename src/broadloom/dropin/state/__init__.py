@@ -1,0 +1,1 @@
+"""How values get into the shards of a model, and out of them."""
