@@ -1,7 +1,24 @@
-"""Making what was written outlive a crash."""
+"""Making what was written outlive a crash, and noticing if it didn't."""
 
 import os
+import zlib
 from pathlib import Path
+from typing import NamedTuple
+
+_CHUNK = 1 << 24
+
+
+class Checksum(NamedTuple):
+    size: int
+    crc32: int
+
+
+def checksum(path: Path) -> Checksum:
+    size = crc = 0
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK):
+            size, crc = size + len(chunk), zlib.crc32(chunk, crc)
+    return Checksum(size, crc)
 
 
 def sync(path: Path) -> None:

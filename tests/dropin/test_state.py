@@ -3,6 +3,7 @@
 import copy
 import errno
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -64,11 +65,28 @@ def fill_the_disk_of_rank_one(folder):
         saving.save_file = fail
     with pytest.raises(BroadloomError, match="No space" if dist.get_rank() == 1 else "rank 1 failed"):
         broadloom.save_sharded(folder, model, extra="second")
-    return broadloom.load_sharded(folder, model)
+    assert broadloom.load_sharded(folder, model) == "first"
+    if dist.get_rank() == 0:
+        (last,) = (path for path in folder.glob("shard-00001-*"))
+        last.write_bytes(last.read_bytes()[:-1] + b"?")
+    dist.barrier()
+    with pytest.raises(BroadloomError, match="its checksum" if dist.get_rank() == 1 else "rank 1 failed"):
+        broadloom.load_sharded(folder, model)
 
 
-def test_a_failed_save_raises_everywhere_and_keeps_the_last_one(tmp_path):
-    assert run_ranks(fill_the_disk_of_rank_one, 2, tmp_path) == ["first", "first"]
+def test_a_failed_save_or_load_raises_everywhere_and_the_last_save_is_kept(tmp_path):
+    run_ranks(fill_the_disk_of_rank_one, 2, tmp_path)
+
+
+def test_a_save_of_the_first_release_loads():
+    """Two ranks wrote it, after one step from weights that count upwards, with gradients of three times that."""
+    model = broadloom.shard(nn.Sequential(nn.Linear(9, 17), nn.Linear(17, 3)))
+    optimizer = torch.optim.SGD(model.parameters())
+    assert broadloom.load_sharded(Path(__file__).parent / "samples/without-checksums", model, optimizer) == {"step": 1}
+    for parameter in model.parameters():
+        counting = torch.arange(parameter.numel()).view(parameter.shape)
+        assert torch.equal(parameter, -2.0 * counting)
+        assert torch.equal(optimizer.state[parameter]["momentum_buffer"], 3.0 * counting)
 
 
 def edit_manifest(folder, **changes):
@@ -76,11 +94,20 @@ def edit_manifest(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+def flip_a_bit(folder):
+    path = max(folder.glob("*.safetensors"))
+    content = bytearray(path.read_bytes())
+    content[-5] ^= 1
+    path.write_bytes(content)
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
         (lambda folder: (folder / "shards.json").unlink(), "never finished"),
-        (lambda folder: next(folder.glob("*.safetensors")).write_bytes(b"cut"), "can't be read"),
+        (lambda folder: next(folder.glob("*.safetensors")).write_bytes(b"cut"), "match its checksum"),
+        (flip_a_bit, r"safetensors is damaged: it doesn't match its checksum"),
+        (lambda folder: edit_manifest(folder, shards=2), r"json is damaged: it doesn't match its checksum"),
         (lambda folder: edit_manifest(folder, format_version=2), "Upgrade"),
         (lambda folder: edit_manifest(folder, save="../elsewhere"), "damaged at save"),
         (lambda folder: edit_manifest(folder, rest=3), "damaged"),

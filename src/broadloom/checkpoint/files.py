@@ -12,15 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from broadloom.disk import sync
+from broadloom.disk import Checksum, sync
 
 _CHUNK = 1 << 24
 _DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
-
-
-class Checksum(NamedTuple):
-    size: int
-    crc32: int
 
 
 class Planned(NamedTuple):
@@ -71,14 +66,6 @@ def publish(partial: Path, folder: Path) -> None:
     sync(partial)
     partial.rename(folder)
     sync(folder.parent)
-
-
-def checksum(path: Path) -> Checksum:
-    size = crc = 0
-    with path.open("rb") as file:
-        while chunk := file.read(_CHUNK):
-            size, crc = size + len(chunk), zlib.crc32(chunk, crc)
-    return Checksum(size, crc)
 
 
 def _write(path: Path, chunks: Iterable[bytes | memoryview]) -> Checksum:

@@ -10,10 +10,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
-from broadloom.checkpoint.files import Checksum, write_text
+from broadloom.checkpoint.files import write_text
 from broadloom.config.hub import MANIFEST, MANIFEST_BYTES, is_inside
 from broadloom.config.jsonfile import read_json
 from broadloom.config.schema import LoraConfig, Precision
+from broadloom.disk import Checksum
 from broadloom.engine.pieces import Quantity
 from broadloom.errors import BroadloomError
 from broadloom.plan.layout.buffers import Box

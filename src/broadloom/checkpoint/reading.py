@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from broadloom.checkpoint.agreement import on_every_rank, on_first_rank
-from broadloom.checkpoint.files import Checksum, checksum
 from broadloom.checkpoint.manifest import Content, DamageError, file_name, read_manifest, tensor_name
 from broadloom.comm.group import ALONE, Group
 from broadloom.config.hub import MANIFEST, WEIGHTS, WEIGHTS_INDEX, checkpoint_folders, is_run_folder
+from broadloom.disk import Checksum, checksum
 from broadloom.engine.pieces import Piece, Quantity
 from broadloom.errors import BroadloomError
 from broadloom.model.tensorfile import TensorFile

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from broadloom.checkpoint.agreement import exchange, on_every_rank, on_first_rank
-from broadloom.checkpoint.files import Checksum, checksum, publish
+from broadloom.checkpoint.files import publish
 from broadloom.checkpoint.manifest import Manifest, Setup, StoredParameter, file_name, write_manifest
 from broadloom.checkpoint.retention import Retention
 from broadloom.checkpoint.snapshot import Snapshot
 from broadloom.comm.group import Group
-from broadloom.disk import sync
+from broadloom.disk import Checksum, checksum, sync
 from broadloom.engine.pieces import Piece
 from broadloom.errors import BroadloomError
 

@@ -89,8 +89,11 @@ def shard(
 
 
 def whole_weights(model: nn.Module) -> AbstractContextManager[None]:
-    """Inside this context, a weight that is read by name is whole, as it is in `forward`. Enter it on every rank."""
-    return Runtime.of(model).passing()
+    """Inside this context, a weight that is read by name is whole, as it is in `forward`. Enter it on every rank.
+
+    Changes to such a weight are kept, and must be the same on every rank.
+    """
+    return Runtime.of(model).whole_weights()
 
 
 class _RefusalOfDDP:

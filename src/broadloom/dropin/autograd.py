@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from broadloom.dropin.changes import replaced
 from broadloom.dropin.units import Unit, own_parameters
 from broadloom.ops.weight import Weight
 
@@ -28,14 +29,18 @@ class ShardedParameters(dict[str, Tensor | None]):
 
     def __init__(self, module: nn.Module, unit: Unit, unshard_weight: Callable[[Unit, int], Tensor | None]) -> None:
         super().__init__(module._parameters)
-        entries = [entry for flat in unit.flats for entry in flat.entries]
-        positions = {id(entry.parameter): position for position, entry in enumerate(entries)}
+        positions = {id(entry.parameter): position for position, entry in enumerate(unit.entries)}
         self.positions = {name: positions[id(parameter)] for name, parameter in own_parameters(module).items()}
         self._unit, self._unshard_weight = unit, unshard_weight
 
     def __getitem__(self, name: str) -> Tensor | None:
         whole = self._unshard_weight(self._unit, self.positions[name]) if name in self.positions else None
         return super().__getitem__(name) if whole is None else whole
+
+    def __setitem__(self, name: str, value: Tensor | None) -> None:
+        if name in self.positions and value is not self.get(name):
+            raise replaced(self._unit.entries[self.positions[name]])
+        super().__setitem__(name, value)
 
 
 class BackwardState:
@@ -95,8 +100,9 @@ def swap_parameters(tables: dict[nn.Module, ShardedParameters], unit: Unit, weig
 
 def write_gradients_directly(module: nn.Module) -> None:
     """Let a plain `nn.Linear` put its weight gradient straight into the slot, which saves copying it there."""
-    plain = type(module) is nn.Linear and "forward" not in vars(module) and "weight" in module._parameters
-    if plain and isinstance(module, nn.Linear) and module.in_features * module.out_features >= SMALLEST:
+    if not isinstance(module, nn.Linear) or type(module).forward is not nn.Linear.forward or "forward" in vars(module):
+        return
+    if "weight" in module._parameters and module.in_features * module.out_features >= SMALLEST:
         module.forward = MethodType(_forward, module)  # type: ignore[method-assign]
 
 

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import _foreach_supported_types as optimizer_foreach_types
+from torch.utils._foreach_utils import _foreach_supported_types as foreach_types
 
 from broadloom.comm.group import Group
 from broadloom.comm.streams import Event
@@ -16,6 +18,23 @@ from broadloom.plan.layout.buffers import ALIGNMENT, round_up
 
 if TYPE_CHECKING:
     from broadloom.dropin.units import Unit
+
+
+class Shard(nn.Parameter):
+    """A parameter whose `.data` shares its version counter, so that a write through it is noticed."""
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+
+
+# Optimizers and clipping choose their fast kernels by a tensor's exact type.
+for _types in (optimizer_foreach_types, foreach_types):
+    _types.append(Shard)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +95,7 @@ class FlatBuffer:
             torch.utils.swap_tensors(parameter, real)
         else:
             parameter.data = shard
+        parameter.__class__ = Shard
 
     def _place(self, name: str, parameter: nn.Parameter, offset: int, rank: int) -> Entry:
         own = elements_of(rank, self.shard_size, offset, parameter.numel())

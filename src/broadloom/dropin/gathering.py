@@ -23,6 +23,7 @@ class Gatherer:
         self.stream = SideStream(ranks.device)
         self.after: Order = dict(pairwise(units))
         self.before: Order = {}
+        self.writable: dict[Unit, list[Tensor]] = {}  # whole weights that the user holds, and may have changed
         self._group = ranks.shards
         self._window = prefetch + 1
         self._current: set[Unit] = set()  # their slots hold, or are about to hold, the latest weights
@@ -56,6 +57,9 @@ class Gatherer:
         """Order the compute stream behind the unit's gather, and return its weights."""
         self._request(unit)
         self.stream.wait(self.allocations[unit].slot.idle)
+        if unit in self.writable:
+            for view, weight in zip(self._views[unit], self.writable[unit], strict=True):
+                view.copy_(weight.detach())
         self._set_version(unit, 0)
         return self._views[unit]
 
@@ -63,6 +67,10 @@ class Gatherer:
         """The unit's weights in new memory, for a use whose backward pass can't be foreseen."""
         wholes = tuple(self._group.all_gather(flat.shadow.new_empty(flat.size), flat.shadow) for flat in unit.flats)
         return _entries_in(unit, wholes)
+
+    def forget_writable(self) -> None:
+        self._current.difference_update(self.writable)
+        self.writable.clear()
 
     def _request(self, unit: Unit) -> None:
         if unit in self._current:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from broadloom.dropin.autograd import BackwardState, ShardedParameters, swap_parameters
 from broadloom.dropin.calls import calls_on_the_stack, cast_floats, copy_out_of, nodes_of
-from broadloom.dropin.changes import ChangeTracker
+from broadloom.dropin.changes import ChangeTracker, WriteBack, replaced
 from broadloom.dropin.gathering import Gatherer
 from broadloom.dropin.ranks import Ranks
 from broadloom.dropin.reducing import Reducer
@@ -57,12 +57,14 @@ class Runtime:
         self._tables = {
             module: ShardedParameters(module, unit, self._unshard_weight) for unit in units for module in unit.modules
         }
+        self._hooked: dict[nn.Module, Unit | None] = {}
         self._calls: list[_Call] = []
         self._for_the_pass: dict[Unit, list[Tensor]] = {}
         self._nested: set[Unit] = set()  # blocks that another block has called, whose slot may be the caller's
         self._last: Unit = units[0]  # that the forward pass has begun
         self._last_block: Unit | None = None
         self._in_backward_of: _Call | None = None  # the block whose backward pass is running
+        self._write_back: WriteBack | None = None  # inside `whole_weights`
         self._in_backward = self._syncing_off = self._warned = False
         self._install()
 
@@ -86,14 +88,30 @@ class Runtime:
             self._syncing_off = previous
 
     @contextmanager
-    def passing(self) -> Iterator[None]:
-        depth = len(self._calls)
+    def whole_weights(self) -> Iterator[None]:
+        """A pass of the user's own. The outermost one keeps what is written to its weights, unless it raises."""
+        self.recover()
+        depth, stale = len(self._calls), True
         try:
+            if not depth:
+                self._write_back = WriteBack(self.changes, self.ranks)
             self._push(None)
             yield
+            if not depth and self._write_back is not None:
+                self._check_not_replaced()
+                stale = self._write_back.commit()
         finally:
             while len(self._calls) > depth:
                 self._pop()
+            if not depth:
+                self._write_back = None
+                self.gatherer.forget_writable()
+                if stale:
+                    self.gatherer.refresh()
+
+    def unshard(self, unit: Unit) -> None:
+        """Inside `whole_weights`, make the unit's `parameters()` whole too."""
+        swap_parameters(self._tables, unit, self._unshard_for_the_pass(unit))
 
     def recover(self, entering: bool = False) -> None:
         """End a pass that Ctrl-C has cut short, since that skips even the hooks that exceptions don't."""
@@ -123,19 +141,22 @@ class Runtime:
 
     def _install(self) -> None:
         homes = {module: unit for unit in self.units if unit.block is None for module in unit.modules}
-        hooked: dict[nn.Module, Unit | None] = {unit.block: unit for unit in self.units if unit.block is not None}
+        self._hooked = {unit.block: unit for unit in self.units if unit.block is not None}
         for module in outside_blocks(self.model, self.units):
             if next(module.parameters(), None) is not None:
-                hooked[module] = homes.get(module)
-        for module, unit in hooked.items():
-            module.register_forward_pre_hook(partial(self._enter, unit), prepend=True, with_kwargs=True)
+                self._hooked[module] = homes.get(module)
+        for module in self._hooked:
+            module.register_forward_pre_hook(self.enter, prepend=True, with_kwargs=True)
             module.register_forward_hook(self._leave, always_call=True)
         for unit in self.units:
             swap_parameters(self._tables, unit, None)
         vars(self.model)[ATTRIBUTE] = self
 
     @torch.compiler.disable
-    def _enter(self, unit: Unit | None, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if module not in self._hooked:
+            return None
+        unit = self._hooked[module]
         self._push(module)
         if unit is not None and unit.block is not None:
             self._begin_block(unit)
@@ -166,6 +187,8 @@ class Runtime:
         if module is self.model and not _autograd_is_running():
             self.recover(entering=True)
         self._calls.append(_Call(module))
+        if len(self._calls) == 2 and module is not None and self._write_back is not None:
+            self._write_back.check_before_forward()
         if len(self._calls) > 1:
             return
         first = self.units[0]
@@ -223,13 +246,27 @@ class Runtime:
             if unit.block is None:
                 self._learn_order(unit)
                 weights = self.gatherer.wait(unit)
+                if self._write_back is not None:  # `.data = ...` must not move the slot's own views
+                    weights = [weight.detach() for weight in weights]
             else:
                 self._warn_of_outside_use(unit)
                 weights = self.gatherer.gather_apart(unit)
-            self._for_the_pass[unit] = BackwardState(self, unit).track(weights)
+            weights = self._for_the_pass[unit] = BackwardState(self, unit).track(weights)
             if unit.block is None:
-                swap_parameters(self._tables, unit, self._for_the_pass[unit])
+                swap_parameters(self._tables, unit, weights)
+            if self._write_back is not None:
+                self._write_back.watch(unit, weights)
+                if unit.block is not None:
+                    self.gatherer.writable[unit] = weights
         return self._for_the_pass[unit]
+
+    def _check_not_replaced(self) -> None:
+        for unit, weights in self._for_the_pass.items():
+            for module in unit.modules:
+                table = self._tables[module]
+                for name, position in table.positions.items() if module._parameters is not table else ():
+                    if module._parameters.get(name) is not weights[position]:
+                        raise replaced(unit.entries[position])
 
     @torch.compiler.disable
     def _unshard_weight(self, unit: Unit, position: int) -> Tensor | None:
@@ -243,9 +280,11 @@ class Runtime:
         return self._unshard_for_the_pass(unit)[position]
 
     def _warn_of_outside_use(self, unit: Unit) -> None:
+        if self._write_back is not None:
+            return
         if not self._warned and self.ranks.everyone.rank == 0:
             logger.warning(
-                f"The block that holds {unit.flats[0].entries[0].name} is used outside its own forward, which costs "
+                f"The block that holds {unit.entries[0].name} is used outside its own forward, which costs "
                 "an extra gather into new memory. To avoid that, leave it out of shard(blocks=...)."
             )
         self._warned = True

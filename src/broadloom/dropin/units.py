@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from broadloom.dropin.buffers import FlatBuffer
+from broadloom.dropin.buffers import Entry, FlatBuffer
 from broadloom.errors import BroadloomError
 
 BlockChoice = Iterable[nn.Module | type[nn.Module]]
@@ -21,6 +21,10 @@ class Unit:
     modules: list[nn.Module]  # those whose own parameters are in this unit
     block: nn.Module | None = None
     flats: list[FlatBuffer] = field(default_factory=list)
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for flat in self.flats for entry in flat.entries]
 
     @property
     def trained(self) -> list[FlatBuffer]:

@@ -1,6 +1,8 @@
 """The JSON file that describes a sharded save, and the nested values in it."""
 
+import json
 import re
+import zlib
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,6 +10,7 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt, StringConstraints, 
 from torch import Tensor
 
 from broadloom.config.jsonfile import read_json
+from broadloom.disk import Checksum
 from broadloom.errors import BroadloomError
 
 FILE_NAME = "shards.json"
@@ -27,6 +30,11 @@ class Manifest(BaseModel):
     shards: PositiveInt
     parameters: dict[str, SavedParameter]
     rest: Any  # packed; its tensors are in shard 0's file
+    checksums: list[Checksum] | None = None  # of each shard's file; the first release wrote none
+
+    def text(self) -> str:
+        content = self.model_dump(mode="json")
+        return json.dumps(content | {"crc32": _crc32(content)})
 
     def file(self, folder: Path, shard: int) -> Path:
         return folder / f"shard-{shard:05}-{self.save}.safetensors"
@@ -44,10 +52,17 @@ def read_manifest(folder: Path) -> Manifest:
     if (version := content.get("format_version")) != FORMAT_VERSION:
         raise BroadloomError(f"{path} has format {version}, and this Broadloom reads {FORMAT_VERSION}. Upgrade it.")
     try:
-        return Manifest.model_validate(content)
+        manifest = Manifest.model_validate(content)
     except ValidationError as error:
         problem = error.errors()[0]
         raise BroadloomError(f"{path} is damaged at {'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from None
+    if content.keys() & {"checksums", "crc32"} and content.pop("crc32", None) != _crc32(content):
+        raise BroadloomError(f"{path} is damaged: it doesn't match its checksum. Load another save, or copy it again.")
+    return manifest
+
+
+def _crc32(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
 
 
 def pack(value: Any, tensors: dict[str, Tensor]) -> Any:

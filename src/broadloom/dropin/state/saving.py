@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from broadloom.disk import sync
+from broadloom.disk import Checksum, checksum, sync
 from broadloom.dropin.buffers import Entry, elements_of
 from broadloom.dropin.ranks import Ranks
 from broadloom.dropin.runtime import Runtime
@@ -42,6 +42,7 @@ def save_sharded(
     runtime, folder = Runtime.of(model), Path(folder)
     ranks = runtime.ranks
     token = ranks.broadcast(torch.tensor(secrets.randbits(63), device=ranks.device))
+    checksums = torch.zeros(ranks.shards.size, 2, dtype=torch.int64, device=ranks.device)
     with _together(ranks, f"save to {folder}"):
         shards, rest = _collect(runtime, optimizer, weights)
         tensors = {
@@ -55,8 +56,11 @@ def save_sharded(
         )
         if ranks.replicas.rank == 0:
             folder.mkdir(parents=True, exist_ok=True)
-            save_file(tensors, manifest.file(folder, ranks.shards.rank))
-            sync(manifest.file(folder, ranks.shards.rank))
+            path = manifest.file(folder, ranks.shards.rank)
+            save_file(tensors, path)
+            sync(path)
+            checksums[ranks.shards.rank] = torch.tensor(checksum(path))
+    manifest.checksums = [Checksum(*row) for row in ranks.everyone.max(checksums).tolist()]
     with _together(ranks, f"save to {folder}"):
         if ranks.everyone.rank == 0:
             _publish(manifest, folder)
@@ -70,6 +74,7 @@ def load_sharded(
     with _together(runtime.ranks, f"load {folder}"):
         manifest = read_manifest(folder)
         _check_shapes(runtime, manifest, folder, weights)
+        _check_files(runtime.ranks, manifest, folder)
         shards = _read(runtime, manifest, folder, weights, optimizer is not None)
         try:
             with open_tensors(manifest.file(folder, 0)) as file:
@@ -136,12 +141,21 @@ def _publish(manifest: Manifest, folder: Path) -> None:
     if missing := [shard for shard in range(manifest.shards) if not manifest.file(folder, shard).exists()]:
         raise BroadloomError(f"Rank 0 can't see the files of ranks {missing}. Use a folder that all ranks share.")
     draft = folder / f"{FILE_NAME}.partial"
-    draft.write_text(manifest.model_dump_json())
+    draft.write_text(manifest.text())
     sync(draft)
     draft.replace(folder / FILE_NAME)
     sync(folder)
     for path in manifest.stale_files(folder):
         path.unlink()
+
+
+def _check_files(ranks: Ranks, manifest: Manifest, folder: Path) -> None:
+    """Each file is read whole by one rank."""
+    for shard, expected in list(enumerate(manifest.checksums or ()))[ranks.everyone.rank :: ranks.everyone.size]:
+        if checksum(path := manifest.file(folder, shard)) != expected:
+            raise BroadloomError(
+                f"{path} is damaged: it doesn't match its checksum. Load another save, or copy it again."
+            )
 
 
 def _check_shapes(runtime: Runtime, manifest: Manifest, folder: Path, weights: bool) -> None:
