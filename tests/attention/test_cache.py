@@ -28,7 +28,9 @@ LARGE = {
 
 def cache_for(case, dtype=torch.float32, device="cpu"):
     sizes = {"batch": case.batch, "max_tokens": case.lengths, "kv_heads": case.kv_heads, "head_dim": case.dim}
-    return KVCache(case.pattern, window=case.window, dtype=dtype, device=device, **sizes)
+    cache = KVCache(case.pattern, window=case.window, dtype=dtype, device=device, **sizes)
+    cache._paged.pools[0].fill_(torch.nan)  # what was never written must never be read
+    return cache
 
 
 def check(case, cache, prompts, steps, chunk, decode=None, dtype=torch.float32, device="cpu"):
@@ -56,17 +58,17 @@ def test_every_position_matches_full_attention_also_after_a_reset(case):
     check(case, cache, [131, 64, 1][: case.batch], steps=19, chunk=100)
 
 
-@pytest.mark.parametrize("name", ["stride", "uneven heads", "stride in a window", "blocks"])
-def test_the_kernels_match_full_attention(name, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "splits"), [("stride", 1), ("uneven heads", 3), ("stride in a window", 2), ("blocks", 3)]
+)
+def test_the_kernels_match_full_attention(name, splits, monkeypatch):
     kernels = pytest.importorskip("broadloom.attention.decode_kernels")
     device = "cuda" if torch.cuda.is_available() else "cpu"  # on a CPU, Triton's interpreter runs them
+    monkeypatch.setattr(kernels, "TUNING", kernels.Tuning(tile_bytes=2048))
+    monkeypatch.setattr(kernels, "STORED_TOGETHER", 128)
     case, cache = CASES[name], cache_for(CASES[name], device=device)
-    monkeypatch.setattr(kernels, "_splits", lambda *_: 3)
-
-    def decode(q, k, v):
-        return kernels.decode(cache._store, q, k, v, case.dim**-0.5, kernels.Tuning(tile_bytes=2048))
-
-    check(case, cache, [127, 0, 47][: case.batch], steps=2, chunk=200, decode=decode, device=device)
+    cache._paged.implementation, cache._splits = kernels, splits
+    check(case, cache, [127, 0, 47][: case.batch], steps=2, chunk=200, device=device)
 
 
 @pytest.mark.gpu
@@ -103,7 +105,7 @@ def test_rows_are_prefilled_together_and_reset_alone():
 def test_a_head_has_as_many_slots_as_it_ever_needs_at_once(case):
     mask = defined_mask(case.pattern, 160, case.kv_heads, case.window).view(-1, 10, 16, 10, 16).any(4).any(2)
     read_from_now_on = mask.flip(1).cummax(dim=1).values.flip(1).tril()
-    assert cache_for(case)._store.slots.counts == read_from_now_on.sum(2).amax(1).tolist()
+    assert cache_for(case)._paged.slots.counts == read_from_now_on.sum(2).amax(1).tolist()
 
 
 def requested_bytes():

@@ -1,17 +1,14 @@
 """A KV cache that holds only the keys that some later query will read."""
 
-from importlib import import_module
-
 import torch
 from torch import Tensor
 
-from broadloom.attention import decode
+from broadloom.attention.cache_pages import PagedCache
 from broadloom.attention.cache_slots import shared_slots
 from broadloom.attention.checks import check_tensors, checked_mask, checked_scale
-from broadloom.attention.interface import prefill_attention
+from broadloom.attention.decode import Tokens
 from broadloom.attention.patterns import Pattern, check_count
 from broadloom.errors import BroadloomError
-from broadloom.ops import uses_kernels
 
 
 class KVCache:
@@ -45,29 +42,28 @@ class KVCache:
         self.lengths = torch.zeros(batch, dtype=torch.int32, device=device)
         device = self.lengths.device
         slots = shared_slots(pattern, window, kv_heads, max_tokens, device)
-        count = max(1, sum(slots.counts))
-        # Zeros, because a key that is masked out is still multiplied, and so must be finite.
-        keys, values = torch.zeros(2, batch, count, slots.block, head_dim, dtype=dtype, device=device)
-        owners = torch.full((batch, count), -1, dtype=torch.int32, device=device)
-        self._store = decode.Store(slots, keys, values, owners, self.lengths, max_tokens)
-        self._kernels = uses_kernels(device) and dtype != torch.float64 and head_dim <= 256
+        self._paged = PagedCache(slots, layers=1, rows=batch, head_dim=head_dim, dtype=dtype)
+        for row in range(batch):
+            self._paged.extend(row, max_tokens)
+        self._paged.commit()
+        self._all_rows, self._splits = torch.arange(batch, device=device), self._paged.splits()
 
     @property
     def nbytes(self) -> int:
         """The bytes of this cache. Its tables, 12 bytes for each block and head, are shared with its like."""
-        store = self._store
-        return store.keys.nbytes + store.values.nbytes + store.owners.nbytes + store.lengths.nbytes
+        return self._paged.nbytes + self.lengths.nbytes
 
     @property
     def capturable(self) -> bool:
         """Whether `decode` runs the Triton kernels, and so can be captured in a CUDA graph."""
-        return self._kernels
+        return self._paged.capturable
 
     def reset(self, row: int | None = None) -> None:
         """Empty one row, or all, for a new sequence."""
         rows = slice(None) if row is None else self._rows(row, 1)
         self.lengths[rows].zero_()
-        self._store.owners[rows].fill_(-1)
+        if (owners := self._paged.table.owners) is not None:
+            owners[rows].fill_(-1)
 
     @torch.no_grad()
     def prefill(self, q: Tensor, k: Tensor, v: Tensor, *, row: int = 0, scale: float | None = None) -> Tensor:
@@ -94,27 +90,18 @@ class KVCache:
             )
         if not (q.is_cuda and torch.cuda.is_current_stream_capturing()):
             self._check_room(int(self.lengths.max()) + 1)
-        implementation = import_module("broadloom.attention.decode_kernels") if self._kernels else decode
-        return implementation.decode(self._store, q, k, v, checked_scale(scale, q))
+        step = self._paged.step(self._all_rows, self.lengths.clamp(max=self.max_tokens - 1), self._splits)
+        output = step(self._paged.pools[0], q, k, v, checked_scale(scale, q))
+        self.lengths.add_(1)
+        return output
 
     def _prefill_row(self, row: int, start: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        store, slots, stop = self._store, self._store.slots, start + len(q)
-        first, last = start // slots.block, (stop - 1) // slots.block
-        heads, blocks = (slots.host_last_reader[:, first : last + 1] >= last).nonzero().T
-        kept = torch.stack([heads, blocks + first, slots.host_slot[heads, blocks + first]])
-        heads, blocks, homes = kept.to(q.device)
-
-        # The row is laid out in order for the training kernels. A dropped block shows its slot's newer keys, unread.
-        sequences = []
-        for stored, new in ((store.keys[row], k), (store.values[row], v)):
-            in_order = stored[slots.slot[:, : last + 1]]  # [kv heads, blocks, block, dim]
-            sequence = in_order.flatten(1, 2).transpose(0, 1)[None, :stop]
-            sequence[0, start:] = new
-            stored[homes] = in_order[heads, blocks]
-            sequences.append(sequence)
-        store.owners[row, homes] = blocks.int()
+        output, stop = self._paged.attend_after(0, row, start, q, k, v, scale), start + len(q)
+        positions = torch.arange(start, stop, device=q.device)
+        rows, ends = torch.full_like(positions, row), torch.full_like(positions, stop - 1)
+        self._paged.store(0, k, v, Tokens(rows, positions, ends))
         self.lengths[row].fill_(stop)
-        return prefill_attention(q[None], sequences[0], sequences[1], self.pattern, window=self.window, scale=scale)[0]
+        return output[None]
 
     def _rows(self, first: int, count: int) -> slice:
         if not 0 <= first <= len(self.lengths) - count:
@@ -122,8 +109,8 @@ class KVCache:
         return slice(first, first + count)
 
     def _check(self, q: Tensor, k: Tensor, v: Tensor, packed: bool) -> None:
-        keys = self._store.keys
-        expected = (len(self._store.slots.counts), keys.shape[-1], keys.dtype, keys.device)
+        keys = self._paged.pools[0]
+        expected = (len(self._paged.slots.counts), keys.shape[-1], keys.dtype, keys.device)
         if q.ndim != (3 if packed else 4) or (*k.shape[-2:], k.dtype, k.device) != expected:
             raise BroadloomError(
                 f"This KVCache takes k and v as [{'batch' if packed else 'rows, tokens'}, {expected[0]}, {expected[1]}]"

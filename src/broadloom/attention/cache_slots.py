@@ -10,12 +10,15 @@ from collections import defaultdict
 from itertools import accumulate
 from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from broadloom.attention.patterns import BlockPattern, LocalStride, Pattern
 
-PLAIN_BLOCK = 16  # tokens in a slot when there is no pattern
+# Tokens in a slot when there is no pattern. Short rows waste little in small slots, and long rows need few large ones.
+SHORT_BLOCK, LONG_BLOCK, LONG_ROW = 16, 64, 4096
 
 
 class Slots:
@@ -24,8 +27,8 @@ class Slots:
     def __init__(
         self, pattern: Pattern | None, window: int | None, kv_heads: int, max_tokens: int, device: torch.device
     ) -> None:
-        self.block = PLAIN_BLOCK if pattern is None else pattern.block
-        self.window = window
+        self.block = pattern.block if pattern else SHORT_BLOCK if max_tokens <= LONG_ROW else LONG_BLOCK
+        self.pattern, self.window = pattern, window
         blocks = -(-max_tokens // self.block)
         last_reader = _last_readers(pattern, window, kv_heads, blocks, self.block)
         own = _assign_all(last_reader)
@@ -33,11 +36,11 @@ class Slots:
         self.counts: list[int] = used[:, -1].tolist()
         first = torch.tensor([0, *accumulate(self.counts)][:-1])
 
-        self.host_slot = torch.where(own >= 0, own + first[:, None], -1)  # -1: no query reads this block
-        self.host_last_reader = last_reader  # the last block of queries that reads this block
-        self.slot, self.last_reader = self.host_slot.to(device, torch.int32), last_reader.to(device, torch.int32)
+        self.slot = torch.where(own >= 0, own + first[:, None], -1).to(device, torch.int32)  # -1: no query reads it
+        self.last_reader = last_reader.to(device, torch.int32)  # the last block of queries that reads this block
         self.used = used.to(device, torch.int32)  # how many of its slots a head has filled by this block
         self.first = first.to(device, torch.int32)  # [kv heads]
+        self._host_used, self._host_first = used.T.tolist(), first.tolist()
         self.mask = None  # a BlockPattern's, as [kv heads, blocks, blocks]
         if isinstance(pattern, BlockPattern):
             self.mask = pattern.mask[:, :blocks, :blocks].contiguous().to(device).expand(kv_heads, -1, -1)
@@ -46,6 +49,20 @@ class Slots:
     def all_read(self) -> bool:
         """Whether a query reads every filled slot. It does if each freed slot goes straight to the newest block."""
         return self.window is None and self.mask is None
+
+    @property
+    def all_kept(self) -> bool:
+        """Whether every block keeps its slot for good."""
+        return self.window is None and self.pattern is None
+
+    def filled(self, tokens: int) -> list[int]:
+        """How many slots each head has filled in a row of this length."""
+        return self._host_used[(tokens - 1) // self.block] if tokens else [0] * len(self.counts)
+
+    def between(self, shorter: int, longer: int) -> NDArray[np.int64]:
+        """The slots that a row fills for the first time as it grows from one length to the other."""
+        heads = zip(self._host_first, self.filled(shorter), self.filled(longer), strict=True)
+        return np.concatenate([np.arange(first + start, first + stop) for first, start, stop in heads])
 
 
 _shared: WeakValueDictionary[tuple[object, ...], Slots] = WeakValueDictionary()

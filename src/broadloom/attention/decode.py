@@ -1,59 +1,90 @@
-"""One step of attention over a KV cache, in plain torch. `decode_kernels` holds its namesake in Triton."""
+"""Writing to a paged KV cache and attending over it, in plain torch. `decode_kernels` holds the same in Triton."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from broadloom.attention.cache_slots import Slots
 
 
 @dataclass(frozen=True)
-class Store:
+class Table:
     slots: Slots
-    keys: Tensor  # [batch, slots, block, dim]
-    values: Tensor
-    owners: Tensor  # int32 [batch, slots]: the block that each slot holds, or -1
-    lengths: Tensor  # int32 [batch]
-    max_tokens: int
+    pages: Tensor  # int32 [rows, slots]
+    owners: Tensor | None  # int32 [rows, slots]: the block that a slot holds, or -1. None if every slot is read
 
 
-def decode(store: Store, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    """Store each row's new k and v, attend from its q, and count the token."""
-    slots, position = store.slots, store.lengths.long()
-    block = position // slots.block
-    homes = slots.slot[:, block].T
-    rows, heads = (homes >= 0).nonzero().T
-    homes, offsets = homes[rows, heads], position[rows] % slots.block
-    store.keys[rows, homes, offsets], store.values[rows, homes, offsets] = k[rows, heads], v[rows, heads]
-    store.owners[rows, homes] = block[rows].int()
-    store.lengths.add_(1)
+class Tokens(NamedTuple):
+    """Where new tokens belong. Each field has an integer for each token."""
 
-    width = max(1, int(slots.used[:, block].max()))
-    precise = torch.promote_types(q.dtype, torch.float32)
-    keys, values = (_by_head(x, slots, width).flatten(2, 3).to(precise) for x in (store.keys, store.values))
-    hidden = ~_visible(store, position, width).flatten(2)[:, :, None]
-    scores = q.unflatten(1, (k.shape[1], -1)).to(precise) @ keys.mT * scale
-    weights = scores.masked_fill_(hidden, -torch.inf).softmax(dim=-1).masked_fill_(hidden, 0)  # no keys give zeros
-    return (weights @ values).flatten(1, 2).to(q.dtype)
+    rows: Tensor
+    positions: Tensor
+    ends: Tensor  # the position of the last token that its row is given with it
 
 
-def _by_head(stored: Tensor, slots: Slots, width: int) -> Tensor:
-    """[batch, slots, ...] as [batch, kv heads, width, ...]. A head with fewer slots runs on into its neighbour's."""
-    if min(slots.counts) == max(slots.counts) > 0:
-        return stored.unflatten(1, (len(slots.counts), -1))[:, :, :width]
-    index = slots.first[:, None] + torch.arange(width, device=stored.device)
-    return stored[:, index.clamp(max=stored.shape[1] - 1)]
+def store(table: Table, pool: Tensor, k: Tensor, v: Tensor, tokens: Tokens) -> None:
+    """`pool` is [keys and values, pages, block, dim], and k and v are [tokens, kv heads, dim]."""
+    _write(pool, k, v, *_claim(table, tokens))
 
 
-def _visible(store: Store, position: Tensor, width: int) -> Tensor:
-    """Bool [batch, kv heads, width, block]."""
-    slots, device = store.slots, position.device
-    block, heads = position // slots.block, torch.arange(len(slots.counts), device=device)[:, None]
-    owner = _by_head(store.owners, slots, width)
-    read = (owner >= 0) & (torch.arange(width, device=device) < slots.used[:, block].T[:, :, None])
-    read &= slots.last_reader[heads, owner] >= block[:, None, None]
-    if slots.mask is not None:
-        read &= slots.mask[heads, block[:, None, None], owner]
-    age = position[:, None, None, None] - (owner[..., None] * slots.block + torch.arange(slots.block, device=device))
-    return read[..., None] & (age >= 0) & (age < (slots.window or store.max_tokens))
+def splits(pool: Tensor, longest: int, total: int) -> int:
+    return 1
+
+
+class Step:
+    """Stores one new k and v for each row, and attends from its q. The layers share what is worked out here."""
+
+    def __init__(self, table: Table, rows: Tensor, positions: Tensor, splits: int) -> None:
+        self._new = _claim(table, Tokens(rows, positions, positions))
+        places, visible = _past(table, rows.long(), positions.long())
+        # A hidden token is still multiplied, by zero, so a visible one stands in for what may be another row's NaN.
+        self._places = places.where(visible, places.gather(2, visible.byte().argmax(dim=2, keepdim=True))).flatten()
+        self._visible = visible[:, :, None]
+        self._blind = ~self._visible.any(dim=3, keepdim=True)
+
+    def __call__(self, pool: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        _write(pool, k, v, *self._new)
+        keys, values = (x.index_select(0, self._places).unflatten(0, (*k.shape[:2], -1)) for x in pool.flatten(1, 2))
+        output = scaled_dot_product_attention(
+            q.unflatten(1, (k.shape[1], -1)), keys, values, self._visible, scale=scale
+        )
+        return output.masked_fill(self._blind, 0).flatten(1, 2)
+
+
+def _claim(table: Table, tokens: Tokens) -> tuple[Tensor, Tensor, Tensor]:
+    """The token, the head and the place in a pool of each key that will be read again."""
+    slots, blocks = table.slots, tokens.positions // table.slots.block
+    heads, kept = (slots.last_reader[:, blocks] >= tokens.ends // slots.block).nonzero().T
+    homes = tokens.rows[kept], slots.slot[heads, blocks[kept]]
+    if table.owners is not None:
+        table.owners[homes] = blocks[kept].int()
+    return kept, heads, table.pages[homes].long() * slots.block + tokens.positions[kept] % slots.block
+
+
+def _write(pool: Tensor, k: Tensor, v: Tensor, tokens: Tensor, heads: Tensor, places: Tensor) -> None:
+    for stored, new in zip(pool.flatten(1, 2), (k, v), strict=True):
+        stored.index_copy_(0, places, new[tokens, heads])
+
+
+def _past(table: Table, rows: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """For each row's query and each KV head, places in a pool and whether it reads them: [rows, kv heads, tokens]."""
+    slots, device = table.slots, rows.device
+    block, heads = (positions // slots.block)[:, None, None], torch.arange(len(slots.counts), device=device)[:, None]
+    used, offsets = slots.used[heads, block], torch.arange(slots.block, device=device)
+    own = torch.arange(max(1, int(used.max())), device=device)
+    homes = rows[:, None, None], (slots.first[:, None] + own).clamp(max=table.pages.shape[1] - 1)
+    read = own < used
+    if table.owners is None:  # all but the unwritten end of the newest block
+        newest = homes[1] == slots.slot[heads, block]
+        visible = read[..., None] & ~(newest[..., None] & (offsets > (positions % slots.block)[:, None, None, None]))
+    else:
+        owner = table.owners[homes]
+        read &= (owner >= 0) & (slots.last_reader[heads, owner] >= block)
+        if slots.mask is not None:
+            read &= slots.mask[heads, block, owner]
+        age = positions[:, None, None, None] - (owner[..., None] * slots.block + offsets)
+        visible = read[..., None] & (age >= 0) & (age < (slots.window or torch.inf))
+    return (table.pages[homes].long()[..., None] * slots.block + offsets).flatten(2), visible.flatten(2)

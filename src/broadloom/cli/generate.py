@@ -64,13 +64,14 @@ def generate(
         ignore_end=ignore_end,
     )
     generator = load_generator(model, device, precision)
-    updates, started = generator.stream(requests, batch_size, **asdict(sampling)), time.monotonic()
+    streams = prompts is None and not as_json
+    updates, started = generator.run(generator.samples(requests, sampling), batch_size, streams), time.monotonic()
     if as_json:
         results = _in_order(updates, [])
         print_json(asdict(results[0]) if prompts is None else [asdict(result) for result in results])
     else:
         lead_ins = [one if isinstance(one, str) else "" for one in requests]
-        results = _stream(updates, lead_ins[0]) if prompts is None else _in_order(updates, lead_ins)
+        results = _stream(updates, lead_ins[0]) if streams else _in_order(updates, lead_ins)
     _report(results, time.monotonic() - started)
 
 
@@ -123,5 +124,5 @@ def _report(results: list["Generation"], seconds: float) -> None:
     prefill = sum(one.prefill_seconds for one in results)
     decoded = written - len(results)  # each first token comes from the prefill
     speed = f" at {decoded / max(seconds - prefill, 1e-9):,.1f} tokens/s" if decoded else ""
-    cache = results[0].cache_bytes / 2**20
+    cache = max(one.cache_bytes for one in results) / 2**20
     log.info(f"{read:,} prompt tokens in {prefill:.2f} s, {written:,} new tokens{speed}, KV cache {cache:,.2f} MiB")

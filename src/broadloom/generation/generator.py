@@ -1,27 +1,25 @@
-"""The generation loop. Each row of the batch takes the next prompt as soon as it has finished its last."""
+"""From prompts to text: checks them, runs them through a scheduler, and decodes what comes back."""
 
 import logging
-import time
-from collections import deque
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from broadloom.errors import BroadloomError
-from broadloom.generation.decoder import Decoder
-from broadloom.generation.sampling import NOT_FINITE, Sampling
-from broadloom.generation.transcript import Transcript
+from broadloom.generation.native_decoder import NativeDecoder
+from broadloom.generation.sampling import Finish, Sample, Sampling
+from broadloom.generation.scheduler import Scheduler
+from broadloom.generation.transcript import Reader
 from broadloom.model.standalone import Transformer
 from broadloom.text import Conversation, Tokenizer
 
 log = logging.getLogger(__name__)
 
 Prompt = str | Conversation | Sequence[int] | NDArray[np.integer[Any]]
-Finish = Literal["stop_token", "stop_text", "max_new_tokens", "context"]
 
 
 @dataclass(frozen=True)
@@ -31,8 +29,9 @@ class Generation:
     finish: Finish
     prompt_tokens: int
     cache_bytes: int  # of the whole batch
-    prefill_seconds: float
+    prefill_seconds: float  # its share of the prefill that it was in
     decode_seconds: float  # from its first token to its last
+    logprobs: list[float] = field(default_factory=list)  # of each new token at the temperature, before top-k and top-p
 
 
 @dataclass(frozen=True)
@@ -44,25 +43,8 @@ class Update:
     result: Generation | None  # comes with the last token
 
 
-@dataclass(frozen=True)
-class _Request:
-    index: int
-    tokens: NDArray[np.integer[Any]]
-    budget: int  # new tokens
-    stops: frozenset[int]
-
-
-@dataclass
-class _Row:
-    request: _Request
-    transcript: Transcript
-    randomness: torch.Generator
-    times: list[float]  # before the prefill, and at each token
-    tokens: list[int] = field(default_factory=list)
-
-
 class Generator:
-    """A loaded model and its tokenizer."""
+    """A model and its tokenizer. A call's KV cache is freed when the call ends."""
 
     def __init__(self, model: Transformer, tokenizer: Tokenizer) -> None:
         self.model, self.tokenizer = model, tokenizer
@@ -71,73 +53,77 @@ class Generator:
         stretched = int(rope.original_positions * rope.factor) if rope.kind == "yarn" else 0
         self.max_positions = max(model.architecture.max_positions, stretched)
 
-    def generate(self, prompts: Sequence[Prompt], batch_size: int = 8, **sampling: Any) -> list[Generation]:
-        """A result for each prompt, in order. `sampling` holds the fields of `Sampling`."""
-        results = {update.prompt: update.result for update in self.stream(prompts, batch_size, **sampling)}
+    def generate(
+        self, prompts: Sequence[Prompt], batch_size: int = 8, *, samples: int = 1, **sampling: Any
+    ) -> list[Generation]:
+        """A result for each prompt, in order. `sampling` holds the fields of `Sampling`.
+
+        `samples` is the same as giving each prompt that many times in a row. Either way they share one prefill.
+        """
+        wanted = self.samples(prompts, Sampling(**sampling), samples)
+        results = {update.prompt: update.result for update in self.run(wanted, batch_size)}
         return [result for _, result in sorted(results.items()) if result is not None]
 
-    def stream(self, prompts: Sequence[Prompt], batch_size: int = 8, **sampling: Any) -> Iterator[Update]:
-        """Each token as it is chosen. All prompts are checked before any is run."""
-        settings = Sampling(**sampling)
+    def stream(
+        self, prompts: Sequence[Prompt], batch_size: int = 8, *, samples: int = 1, **sampling: Any
+    ) -> Iterator[Update]:
+        """Each token as it reaches the host. All prompts are checked before any is run."""
+        return self.run(self.samples(prompts, Sampling(**sampling), samples), batch_size, each_token=True)
+
+    def samples(self, prompts: Sequence[Prompt], sampling: Sampling, each: int = 1, first: int = 0) -> list[Sample]:
+        """Checked prompts, ready to `run`. Their places, which decide their random numbers, count from `first`."""
         if isinstance(prompts, str | Conversation):
             prompts = [prompts]
+        if each < 1:
+            raise BroadloomError(f"samples must be at least 1, not {each}.")
+        self._check_ids("stop_tokens", np.asarray(sampling.stop_tokens))
+        samples: list[Sample] = []
+        for index, prompt in enumerate(prompts):
+            tokens = self._tokens("The prompt" if len(prompts) == 1 else f"Prompt {index + 1}", prompt)
+            own = () if sampling.ignore_end else self.tokenizer.stops(chat=isinstance(prompt, Conversation))
+            budget = min(sampling.max_new_tokens, self.max_positions - len(tokens) + 1)
+            stops, places = frozenset([*own, *sampling.stop_tokens]), range(index * each, (index + 1) * each)
+            samples += [Sample(tokens, sampling, sampling.key(first + place), budget, stops) for place in places]
+        return samples
+
+    def run(self, samples: Sequence[Sample], batch_size: int, each_token: bool = False) -> Iterator[Update]:
+        """An update as each sample ends, with all of its text, or else one for each token."""
         if batch_size < 1:
             raise BroadloomError(f"batch_size must be at least 1, not {batch_size}.")
-        self._check_ids("stop_tokens", np.asarray(settings.stop_tokens))
-        requests = [self._request(index, prompt, settings, len(prompts)) for index, prompt in enumerate(prompts)]
-        return self._run(deque(requests), min(batch_size, len(requests)), settings) if requests else iter(())
+        return self._run(samples, min(batch_size, len(samples)), each_token) if samples else iter(())
 
-    def _run(self, waiting: deque[_Request], batch: int, sampling: Sampling) -> Iterator[Update]:
-        device = self.model.device
-        # The last token is chosen but never fed back, so it needs no room.
-        decoder = Decoder(self.model, batch, max(len(request.tokens) + request.budget - 1 for request in waiting))
-        rows: list[_Row | None] = [None] * batch
-        logits = torch.zeros(batch, self.model.architecture.vocab_size, device=device)
-        while True:
-            for index in range(batch):
-                if rows[index] is None and waiting:
-                    request = waiting.popleft()
-                    transcript = Transcript(self.tokenizer, request.tokens[-8:].tolist(), sampling.stop)
-                    rows[index] = _Row(
-                        request, transcript, sampling.randomness(request.index, device), [time.monotonic()]
-                    )
-                    decoder.reset(index)
-                    logits[index] = decoder.prefill(index, torch.from_numpy(request.tokens.astype(np.int64)))
-            tokens = sampling.choose(logits, [row.randomness if row else None for row in rows])
-            for index, (row, token) in enumerate(zip(rows, tokens.tolist(), strict=True)):
-                if row is not None:
-                    update = self._advance(row, token, sampling, decoder.cache_bytes)
-                    if update.result is not None:
-                        rows[index] = None
-                        decoder.reset(index)  # an idle row still takes steps, and must not run out of room
-                    yield update
-            if any(rows):
-                logits = decoder.step(tokens.clamp(min=0))
-            elif not waiting:
-                return
+    def scheduler(
+        self, rows: int, max_tokens: int, cache_limit: int | None = None, prefill_tokens: float = math.inf
+    ) -> Scheduler:
+        return Scheduler(NativeDecoder(self.model, rows, max_tokens, cache_limit), rows, prefill_tokens)
 
-    def _advance(self, row: _Row, token: int, sampling: Sampling, cache_bytes: int) -> Update:
-        request, transcript = row.request, row.transcript
-        if token == NOT_FINITE:
-            raise BroadloomError("The model's logits aren't finite. Its weights are damaged, or its run had diverged.")
-        row.tokens.append(token)
-        row.times.append(time.monotonic())
-        is_stop = token in request.stops
-        text = "" if is_stop else transcript.add(token)
-        if not (is_stop or transcript.stopped or len(row.tokens) == request.budget):
-            return Update(request.index, text, None)
+    def _run(self, samples: Sequence[Sample], rows: int, each_token: bool) -> Iterator[Update]:
+        scheduler = self.scheduler(rows, max(len(sample.prompt) + sample.budget - 1 for sample in samples))
+        scheduler.waiting += samples
+        readers = {sample: (index, Reader(self.tokenizer, sample)) for index, sample in enumerate(samples)}
+        while scheduler.busy:
+            for sample in scheduler.advance():
+                if sample.error:
+                    raise sample.error
+                index, reader = readers[sample]
+                while reader.behind and (each_token or sample.done or sample.sampling.stop):
+                    text = reader.read(1 if each_token else None)
+                    if reader.finish:
+                        scheduler.cancel(sample)
+                        result = self._result(reader, reader.finish, scheduler.decoder.cache_bytes)
+                        yield Update(index, text if each_token else result.text, result)
+                    elif each_token:
+                        yield Update(index, text, None)
 
-        text += transcript.close()
-        finish: Finish = "max_new_tokens" if request.budget == sampling.max_new_tokens else "context"
-        finish = "stop_text" if transcript.stopped else "stop_token" if is_stop else finish
+    def _result(self, reader: Reader, finish: Finish, cache_bytes: int) -> Generation:
         if finish == "context":
             log.warning("Generation stopped at the model's limit of %d positions.", self.max_positions)
-        prefill, decode = row.times[1] - row.times[0], row.times[-1] - row.times[1]
-        result = Generation(transcript.text, row.tokens, finish, len(request.tokens), cache_bytes, prefill, decode)
-        return Update(request.index, text, result)
+        sample, count = reader.sample, reader.count
+        times = sample.prefill_seconds, sample.last_time - sample.first_time
+        tokens, logprobs = sample.tokens[:count], sample.logprobs[:count]
+        return Generation(reader.transcript.text, tokens, finish, len(sample.prompt), cache_bytes, *times, logprobs)
 
-    def _request(self, index: int, prompt: Prompt, sampling: Sampling, count: int) -> _Request:
-        name = "The prompt" if count == 1 else f"Prompt {index + 1}"
+    def _tokens(self, name: str, prompt: Prompt) -> NDArray[np.int64]:
         tokens = np.asarray(self._encode(name, prompt))
         if len(tokens) == 0:
             raise BroadloomError(
@@ -149,9 +135,7 @@ class Generator:
                 "(its max_position_embeddings). Shorten it."
             )
         self._check_ids(name, tokens)
-        own = () if sampling.ignore_end else self.tokenizer.stops(chat=isinstance(prompt, Conversation))
-        budget = min(sampling.max_new_tokens, self.max_positions - len(tokens) + 1)
-        return _Request(index, tokens, budget, frozenset([*own, *sampling.stop_tokens]))
+        return tokens.astype(np.int64)
 
     def _encode(self, name: str, prompt: Prompt) -> Sequence[int] | NDArray[np.integer[Any]]:
         if not isinstance(prompt, Conversation):

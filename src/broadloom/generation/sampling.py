@@ -1,16 +1,17 @@
-"""How the next token is chosen."""
+"""What is asked of a sample, and what it has become so far."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from broadloom.errors import BroadloomError
 
-NOT_FINITE = -1  # stands for a token where the logits hold NaN or infinity
+Finish = Literal["stop_token", "stop_text", "max_new_tokens", "context"]
+MAX_ALTERNATIVES = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,30 +39,46 @@ class Sampling:
             if not is_valid:
                 raise BroadloomError(f"{name} must be {rule}, not {getattr(self, name)!r}.")
 
-    def randomness(self, prompt: int, device: torch.device) -> torch.Generator:
-        """Each prompt draws from its own stream, so its sample doesn't depend on the rest of the batch."""
-        seed = np.random.SeedSequence(self.seed, spawn_key=(prompt,)).generate_state(1, np.uint64)[0]
-        return torch.Generator(device).manual_seed(int(seed))
+    @property
+    def truncates(self) -> bool:
+        """Whether some tokens are left out of the draw."""
+        return self.temperature > 0 and (self.top_k is not None or self.top_p < 1)
 
-    def choose(self, logits: Tensor, streams: Sequence[torch.Generator | None]) -> Tensor:
-        """A token for each row of logits [rows, vocabulary]. A row with no stream is idle."""
-        highest, tokens = logits.max(dim=-1)
-        if self.temperature > 0:
-            # Whichever token's exponential clock, run at the rate of its probability, rings first is a fair sample.
-            clocks = torch.ones_like(logits)
-            for clock, stream in zip(clocks, streams, strict=True):
-                if stream is not None:
-                    clock.exponential_(generator=stream)
-            tokens = (self.probabilities(logits) / clocks.clamp_(min=1e-30)).argmax(dim=-1)
-        return torch.where(highest.isfinite(), tokens, NOT_FINITE)
+    def key(self, place: int) -> int:
+        """Each place among the prompts has its own random numbers, so a sample doesn't depend on the batch."""
+        return int(np.random.SeedSequence(self.seed, spawn_key=(place,)).generate_state(1, np.uint64).view(np.int64)[0])
 
-    def probabilities(self, logits: Tensor) -> Tensor:
-        """Temperature, then top-k, then top-p, as transformers orders them."""
-        logits = (logits - logits.amax(dim=-1, keepdim=True)) / max(self.temperature, 1e-30)
-        if self.top_k is None and self.top_p == 1:
-            return logits.softmax(dim=-1)
-        best, tokens = logits.topk(min(self.top_k or logits.shape[-1], logits.shape[-1]))
-        if self.top_p < 1:
-            shares = best.softmax(dim=-1)
-            best[..., 1:].masked_fill_(shares.cumsum(dim=-1)[..., :-1] >= self.top_p, -torch.inf)
-        return torch.zeros_like(logits).scatter_(-1, tokens, best.softmax(dim=-1))
+
+class Score(NamedTuple):
+    """The model's own log-probabilities at one position, whatever the sampling settings."""
+
+    logprob: float  # of the token that stands there
+    alternatives: list[tuple[int, float]]  # the likeliest tokens, best first
+
+
+@dataclass(eq=False)
+class Sample:
+    """One continuation of one prompt. The scheduler fills in the fields from `tokens` on."""
+
+    prompt: NDArray[np.int64]
+    sampling: Sampling
+    key: int
+    budget: int  # new tokens
+    stops: frozenset[int]
+    alternatives: int | None = None  # if set, each new token gets a `Score` with this many
+    scores_prompt: bool = False  # so does each token of the prompt but the first
+
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)  # at the sampling temperature, before top-k and top-p
+    scores: list[Score] = field(default_factory=list)
+    prompt_scores: list[Score] = field(default_factory=list)
+    finish: Finish | None = None
+    error: BroadloomError | None = None
+    cancelled: bool = False
+    prefill_seconds: float = 0.0  # its share of the prefill that it was in
+    first_time: float = 0.0  # when the host saw its first token
+    last_time: float = 0.0
+
+    @property
+    def done(self) -> bool:
+        return self.finish is not None or self.error is not None or self.cancelled

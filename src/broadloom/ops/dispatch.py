@@ -4,9 +4,10 @@ import functools
 import importlib
 import logging
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from broadloom.ops.cards import why_no_kernels
@@ -46,3 +47,9 @@ def has_kernel(
 def widened(tensor: Tensor) -> Tensor:
     """The references, like the kernels, compute in at least fp32 and round once."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    """An array on the device. Through pinned memory, the host doesn't wait for the work that is queued there."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

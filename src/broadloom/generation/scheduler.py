@@ -1,0 +1,196 @@
+"""Continuous batching: a waiting sample takes a row as soon as one is free and the cache has room for it.
+
+On a GPU the host queues several steps at once, and reads what they drew while the next ones run. A row that draws a
+stop token goes idle by itself meanwhile.
+"""
+
+import math
+import time
+from collections import deque
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from broadloom.errors import BroadloomError
+from broadloom.generation.batch import Batch, Draws, score, to_scores
+from broadloom.generation.decoder import Decoder, Prefill
+from broadloom.generation.sampling import Sample
+from broadloom.ops.dispatch import upload
+
+STEPS_AT_ONCE = 8
+LOOKAHEAD = 256  # tokens of room that a row is given at a time
+NOT_FINITE = "The model's logits aren't finite. Its weights are damaged, or its run had diverged."
+
+
+@dataclass
+class _Seat:
+    row: int
+    room: int  # tokens
+    length: int  # tokens in the row once the queued steps have run
+
+
+class Scheduler:
+    """Call `advance` while it is `busy`. Dropping it frees the cache.
+
+    Running samples take steps between prefills of `prefill_tokens`, or of one prompt if that is longer.
+    """
+
+    def __init__(self, decoder: Decoder, rows: int, prefill_tokens: float = math.inf) -> None:
+        self.decoder, self._batch, self._prefill_tokens = decoder, Batch(decoder, rows), prefill_tokens
+        self.waiting: deque[Sample] = deque()  # neighbours with the same prompt share its prefill
+        self.running: dict[Sample, _Seat] = {}  # oldest first
+        self._free = list(reversed(range(rows)))
+        self._unread: Draws | None = None
+        self._just_prefilled = False
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting or self.running or self._unread)
+
+    def cancel(self, sample: Sample) -> None:
+        """End a sample, wherever it is."""
+        if sample in self.running:
+            self._release(sample)
+        elif not sample.done and sample in self.waiting:
+            self.waiting.remove(sample)
+        sample.cancelled = True
+
+    @torch.no_grad()
+    def advance(self) -> list[Sample]:
+        """Run a prefill or some steps. Returns the samples that have gained tokens or are done."""
+        changed = [] if self._just_prefilled and self.running else self._admit()
+        self._just_prefilled = bool(changed)
+        return changed or self._step()
+
+    def _admit(self) -> list[Sample]:
+        admitted: list[Sample] = []
+        tokens = 0
+        while self.waiting and self._free and tokens < self._prefill_tokens:
+            sample, row = self.waiting[0], self._free[-1]
+            length = len(sample.prompt) + len(sample.tokens)
+            room = _room_after(sample, length)
+            if not self.decoder.reserve(row, room):
+                if self.running:
+                    break
+                sample.error = BroadloomError(
+                    f"There isn't enough memory for a KV cache of {room:,} tokens. "
+                    "Shorten the prompt, or lower the number of new tokens."
+                )
+                return [self.waiting.popleft()]
+            self.running[self.waiting.popleft()] = _Seat(self._free.pop(), room, length)
+            admitted.append(sample)
+            tokens += length
+        return self._prefill(admitted) if admitted else []
+
+    def _prefill(self, samples: list[Sample]) -> list[Sample]:
+        started, rows = time.monotonic(), {sample: self.running[sample].row for sample in samples}
+        groups = [list(group) for _, group in groupby(samples, _prefill_of)]
+        prompts = [_to_prefill(group, [rows[sample] for sample in group]) for group in groups]
+        logits = self.decoder.prefill(prompts)
+        if len(groups) < len(samples):
+            logits = logits[upload(np.repeat(np.arange(len(groups)), list(map(len, groups))), logits.device)]
+        first, (earlier, self._unread) = self._batch.start(rows, logits), (self._unread, None)
+        changed = self._read(earlier) + self._read(first)
+        each = (time.monotonic() - started) / sum(len(sample.prompt) for sample in samples)
+        for sample in samples:
+            sample.prefill_seconds += each * len(sample.prompt)
+        return changed
+
+    def _step(self) -> list[Sample]:
+        # If the cache is full, the newest sample gives way. It waits, and is prefilled again with what it has drawn.
+        while not all(self._make_room(sample, seat) for sample, seat in self.running.items()):
+            if self._unread:
+                earlier, self._unread = self._unread, None
+                return self._read(earlier)
+            self.waiting.appendleft(next(reversed(self.running)))
+            self._release(self.waiting[0])
+        earlier, self._unread = self._unread, None
+        if not self.running:
+            return self._read(earlier)
+
+        graph_key = self.decoder.prepare()
+        left = max(_final_length(sample) - seat.length for sample, seat in self.running.items())
+        steps = 1 if graph_key is None else min(STEPS_AT_ONCE, left)
+        draws = self._batch.run({sample: seat.row for sample, seat in self.running.items()}, steps, graph_key)
+        for sample, seat in list(self.running.items()):
+            seat.length += steps
+            if seat.length >= _final_length(sample):  # whatever takes the row next is queued behind these steps
+                self._release(sample)
+        self._unread, ready = (None, draws) if graph_key is None else (draws, earlier)
+        return self._read(ready)
+
+    def _make_room(self, sample: Sample, seat: _Seat) -> bool:
+        if seat.room >= min(seat.length + STEPS_AT_ONCE, _final_length(sample)):
+            return True
+        room = _room_after(sample, seat.length)
+        if reserved := self.decoder.reserve(seat.row, room):
+            seat.room = room
+        return reserved
+
+    def _read(self, draws: Draws | None) -> list[Sample]:
+        if draws is None:
+            return []
+        values, changed, now = draws.wait(), [], time.monotonic()
+        tokens, logprobs = values[..., 0].astype(np.int64).tolist(), values[..., 1].tolist()
+        for index, sample in enumerate(draws.samples):
+            if sample.done:
+                continue
+            sample.first_time, sample.last_time = sample.first_time or now, now
+            count = _take(sample, tokens[index], logprobs[index])
+            if sample.alternatives is not None:
+                sample.scores += to_scores(values[index, :count, 2:].tolist(), sample.alternatives)
+            if sample.done and sample in self.running:
+                self._release(sample)
+            changed.append(sample)
+        return changed
+
+    def _release(self, sample: Sample) -> None:
+        self._free.append(self.running.pop(sample).row)
+        self.decoder.free(self._free[-1])
+
+
+def _final_length(sample: Sample) -> int:
+    """The last token is drawn but never fed back, so it needs no room."""
+    return len(sample.prompt) + sample.budget - 1
+
+
+def _room_after(sample: Sample, length: int) -> int:
+    return min(length + LOOKAHEAD, _final_length(sample))
+
+
+def _prefill_of(sample: Sample) -> object:
+    return sample if sample.tokens else (sample.prompt.tobytes(), sample.scores_prompt, sample.alternatives)
+
+
+def _to_prefill(group: list[Sample], rows: list[int]) -> Prefill:
+    first = group[0]
+    tokens: NDArray[np.int64] = np.concatenate([first.prompt, np.array(first.tokens, np.int64)])
+    if first.tokens or not first.scores_prompt:
+        return Prefill(tokens, rows)
+
+    def watch(logits: Tensor) -> None:
+        following, count = tokens[len(first.prompt_scores) + 1 :][: len(logits)], first.alternatives or 0
+        scores = to_scores(score(logits[: len(following)], upload(following, logits.device), count).tolist(), count)
+        for sample in group:
+            sample.prompt_scores += scores
+
+    return Prefill(tokens, rows, watch)
+
+
+def _take(sample: Sample, tokens: list[int], logprobs: list[float]) -> int:
+    """Append draws up to the sample's end, after which its row was idle. Returns how many."""
+    count = min(len(tokens), sample.budget - len(sample.tokens))
+    if not sample.stops.isdisjoint(tokens[:count]):
+        count = 1 + next(index for index, token in enumerate(tokens) if token in sample.stops)
+        sample.finish = "stop_token"
+    elif len(sample.tokens) + count == sample.budget:
+        sample.finish = "max_new_tokens" if sample.budget == sample.sampling.max_new_tokens else "context"
+    if not math.isfinite(sum(logprobs[:count])):
+        sample.error = BroadloomError(NOT_FINITE)
+    sample.tokens += tokens[:count]
+    sample.logprobs += logprobs[:count]
+    return count
