@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from broadloom.cli.doctor import doctor
 from broadloom.cli.evaluate import evaluate
 from broadloom.cli.export import export
 from broadloom.cli.generate import generate
@@ -29,6 +30,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "prepare": prepare,
     "inspect": inspect,
     "plan": plan,
+    "doctor": doctor,
     "rehearse": rehearse,
     "report": report,
     "recall": recall,

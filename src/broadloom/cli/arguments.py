@@ -34,6 +34,7 @@ Overrides = Annotated[
 ModelName = Annotated[
     str, typer.Argument(metavar="MODEL", callback=_not_blank, help="A hub name, a Hugging Face folder or a run folder.")
 ]
+Ranks = Annotated[int | None, typer.Option(min=1, help="Start this many ranks on this machine.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 
 

@@ -22,6 +22,12 @@ _GLOO_GROUPS = 2  # the host's and the saver's; each holds a socket for every ot
 _OTHER_FILES = 256
 
 
+def node_name() -> str:
+    """torchrun numbers its nodes, which tells them apart even where they have one hostname."""
+    number = os.environ.get("GROUP_RANK")
+    return f"node {number} ({socket.gethostname()})" if number else f"node {socket.gethostname()}"
+
+
 def configure_nccl(device: torch.device, rank: int, gather: Gather) -> None:
     # A collective's kernels must start ahead of queued products, or they can't hide behind them.
     os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from broadloom.config import Config, ConfigSource, open_config
@@ -22,17 +22,21 @@ def train(config: ConfigSource, overrides: Iterable[str] = ()) -> None:
 
 
 def launch(config: ConfigSource, overrides: Iterable[str], ranks: int | None) -> None:
+    with open_config(config, overrides) as checked:
+        check_trackers(checked.logging)
+        on_ranks(partial(_train, checked), ranks)
+
+
+def on_ranks(job: Callable[[], None], ranks: int | None) -> None:
     """`ranks` fork from this process, which therefore must not have computed anything with torch."""
     if ranks is not None and os.environ.get("WORLD_SIZE", "1") not in ("", "1"):
         raise BroadloomError("WORLD_SIZE is set, so a launcher such as torchrun started the ranks. Leave out --ranks.")
-    with open_config(config, overrides) as checked:
-        check_trackers(checked.logging)
-        if ranks is None or ranks == 1:
-            _train(checked)
-        else:
-            from broadloom.training.launch.local_ranks import run_on_local_ranks
+    if ranks is None or ranks == 1:
+        job()
+    else:
+        from broadloom.training.launch.local_ranks import run_on_local_ranks
 
-            run_on_local_ranks(partial(_train, checked), ranks)
+        run_on_local_ranks(job, ranks)
 
 
 def _train(config: Config) -> None:

@@ -1,0 +1,1 @@
+"""Checks and measures a machine, or a whole job, before hours are spent on it."""

@@ -1,0 +1,174 @@
+"""Runs each family of kernels forward and backward on the device, and its reference in fp32 on the CPU."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from broadloom import ops
+from broadloom.attention import KVCache, LocalStride, Pattern, attention
+from broadloom.ops import float8
+from broadloom.ops.cards import has_float8
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """By default just enough for the kernels that must fill a Hopper card, so that the CPU keeps up."""
+
+    tokens: int = 4096
+    width: int = 256
+    inner: int = 4608
+    heads: int = 24
+    kv_heads: int = 6
+    dim: int = 128
+    vocabulary: int = 5000
+
+
+class Inputs:
+    """The same values on any device and in any type, since all are drawn on the CPU and rounded to bf16."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self._generator = torch.Generator().manual_seed(0)
+        self._leaves: list[Tensor | ops.Weight] = []
+
+    def random(self, *shape: int, std: float = 1.0) -> Tensor:
+        return (torch.randn(shape, generator=self._generator) * std).bfloat16().to(self.device, self.dtype)
+
+    def tokens(self, count: int, vocabulary: int) -> Tensor:
+        return torch.randint(vocabulary, (count,), generator=self._generator).to(self.device)
+
+    def activation(self, *shape: int) -> Tensor:
+        self._leaves.append(leaf := self.random(*shape).requires_grad_())
+        return leaf
+
+    def weight(self, *shape: int) -> ops.Weight:
+        data = self.random(*shape, std=shape[-1] ** -0.5 if len(shape) > 1 else 1.0)
+        self._leaves.append(weight := ops.Weight(data, torch.zeros_like(data, dtype=torch.float32)))
+        return weight
+
+    def with_gradients(self, *outputs: Tensor) -> list[Tensor]:
+        """The outputs, and the gradients of all activations and weights that were made."""
+        torch.autograd.backward(outputs, [self.random(*output.shape) for output in outputs])
+        return [*outputs, *(leaf.grad for leaf in self._leaves if leaf.grad is not None)]
+
+
+Case = Callable[[Inputs, Sizes], Sequence[Tensor]]
+
+
+def _norms(make: Inputs, s: Sizes) -> list[Tensor]:
+    stream, update = make.activation(s.tokens, s.width), make.activation(s.tokens, s.width)
+    rms = ops.add_norm(stream, update, make.weight(s.width), None, 1e-5)
+    return make.with_gradients(*rms, ops.add_norm(update, None, make.weight(s.width), make.weight(s.width), 1e-5)[1])
+
+
+def _rotation(make: Inputs, s: Sizes, head_norms: bool) -> list[Tensor]:
+    angles = make.random(s.tokens, s.dim // 2).float()
+    rotation, x = ops.Rotation(angles.cos(), angles.sin()), make.activation(s.tokens, s.width)
+    qkv = make.weight((s.heads + 2 * s.kv_heads) * s.dim, s.width)
+    if not head_norms:
+        return make.with_gradients(*ops.rotated_heads(x, qkv, rotation, s.heads, s.kv_heads))
+    norms = ops.HeadNorms(make.weight(s.dim), make.weight(s.dim), 1e-5)
+    return make.with_gradients(*ops.split_and_rotate(ops.linear(x, qkv), rotation, s.heads, s.kv_heads, norms))
+
+
+def _feed_forward(make: Inputs, s: Sizes) -> list[Tensor]:
+    x, up, down = make.activation(s.tokens, s.width), make.weight(2 * s.inner, s.width), make.weight(s.width, s.inner)
+    return make.with_gradients(ops.gated_feed_forward(x, up, down), ops.swiglu(make.activation(64, 2 * s.inner) * 1))
+
+
+def _float8(make: Inputs, s: Sizes) -> list[Tensor]:
+    up, down = make.weight(2 * s.width, s.width), make.weight(s.width, s.width)
+    for weight in (up, down):
+        scale = float8.scale_for(weight.data.abs().max(), float8.VALUES)
+        weight.float8 = float8.Float8Weight(torch.empty_like(weight.data, dtype=float8.VALUES.dtype), scale)
+        float8.narrow_into(weight.data.flatten(), scale, weight.float8.data.flatten())
+    x = ops.add_norm(make.activation(s.tokens, s.width), None, make.weight(s.width), None, 1e-5, float8.ScaleGuess())[1]
+    return make.with_gradients(ops.gated_feed_forward(x, up, down))
+
+
+def _embedding(make: Inputs, s: Sizes) -> list[Tensor]:
+    table = make.weight(s.vocabulary, s.width)
+    ops.embed_backward(make.tokens(s.tokens, s.vocabulary), make.random(s.tokens, s.width), table)
+    return [table.running_sum()]
+
+
+def _losses(make: Inputs, s: Sizes) -> list[Tensor]:
+    hidden, labels = make.random(s.tokens, s.width), make.tokens(s.tokens, s.vocabulary)
+    head, teacher = (ops.Vocabulary(make.weight(s.vocabulary, s.width), 0, s.vocabulary) for _ in range(2))
+    scale, few = torch.ones(s.tokens, device=make.device), slice(256)
+    results = (
+        *ops.cross_entropy(hidden, head, labels, scale),
+        *ops.cross_entropy(hidden[few], head, labels[few], scale[few], z_loss=1e-4),
+        *ops.distillation(hidden[few], head, hidden[few], teacher, labels[few], scale[few], 2.0, 0.5),
+    )
+    return [*(result for result in results if result is not None), head.weight.running_sum()]
+
+
+def _optimizer(make: Inputs, s: Sizes) -> list[Tensor]:
+    size = s.tokens * s.width
+    master, gradient, one = make.random(size).float(), make.random(size).float(), torch.ones((), device=make.device)
+    step = ops.AdamWStep(0.5, (0.9, 0.95), 1e-8, 0.1, count=one, gradient_scale=one)
+    shadow, offloaded, mean, square = master.bfloat16(), master.bfloat16(), master * 0, master * 0
+    on_host = [torch.zeros(size, dtype=dtype) for dtype in (torch.float32, torch.float32, torch.int16)]
+    host_mean, host_square, lower = (x.pin_memory() if master.is_cuda else x.to(master.device) for x in on_host)
+    ops.adamw(master, gradient, mean, square, shadow, size // 2, step)
+    ops.offloaded_adamw(offloaded, gradient, host_mean, host_square, lower, size // 2, step)
+    if master.is_cuda:
+        torch.cuda.synchronize()  # the kernel writes to the host's memory
+    return [master, mean, square, shadow, offloaded, host_mean, ops.squared_norm(gradient)]
+
+
+def attend(make: Inputs, s: Sizes, pattern: Pattern | None = None) -> list[Tensor]:
+    tokens = s.tokens // 4
+    q, k, v = (make.activation(tokens, heads, s.dim) for heads in (s.heads, s.kv_heads, s.kv_heads))
+    documents = torch.tensor([0, tokens // 5, tokens], dtype=torch.int32, device=make.device)
+    return make.with_gradients(attention(q, k, v, pattern, cu_seqlens=documents))
+
+
+def _decoding(make: Inputs, s: Sizes) -> list[Tensor]:
+    cache = KVCache(batch=2, max_tokens=256, kv_heads=s.kv_heads, head_dim=s.dim, dtype=make.dtype, device=make.device)
+    heads = (s.heads, s.kv_heads, s.kv_heads)
+    return [cache.decode(*(make.random(2, count, s.dim) for count in heads)) for _ in range(3)]
+
+
+CASES: dict[str, Case] = {
+    "norms": _norms,
+    "RoPE": partial(_rotation, head_norms=False),
+    "RoPE with head norms": partial(_rotation, head_norms=True),
+    "SwiGLU": _feed_forward,
+    "FP8": _float8,
+    "embedding": _embedding,
+    "losses": _losses,
+    "AdamW": _optimizer,
+    "attention": attend,
+    "sparse attention": partial(attend, pattern=LocalStride(local_blocks=4, stride=2)),
+    "decoding": _decoding,
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    name: str
+    error: float | None  # the largest relative one, of any output or gradient
+    problem: str | None
+
+
+def check_kernels(device: torch.device, sizes: Sizes = Sizes()) -> list[Verdict]:
+    return [_check(name, device, sizes) for name in CASES if name != "FP8" or has_float8(device)]
+
+
+def _check(name: str, device: torch.device, sizes: Sizes) -> Verdict:
+    expected = CASES[name](Inputs(torch.device("cpu"), torch.float32), sizes)
+    try:
+        found = [tensor.detach().cpu().float() for tensor in CASES[name](Inputs(device, torch.bfloat16), sizes)]
+    except Exception as error:  # a compiler's or a driver's, of any type
+        return Verdict(name, None, f"fails with {type(error).__name__}: {str(error).strip()[-300:]}")
+    errors = [(ours - wanted).norm() / wanted.float().norm() for ours, wanted in zip(found, expected, strict=True)]
+    worst = float(torch.stack(errors).detach().max())
+    # bf16 has 8 bits and an FP8 gradient 3, so two right results differ by a few such roundings.
+    if worst <= (0.15 if name == "FP8" else 0.02):
+        return Verdict(name, worst, None)
+    return Verdict(name, None, f"differs from its reference by {worst:.1%}")

@@ -1,0 +1,74 @@
+"""What one rank's device, host and disk sustain. All ranks measure at the same time, as they would train."""
+
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from broadloom.comm.streams import SideStream
+from broadloom.errors import BroadloomError
+from broadloom.model.precision import DTYPES, default_precision
+
+SECONDS = 1.0  # for each measurement
+_DISK_CHUNK, _DISK_BYTES = 2**22, 2**29
+
+
+def seconds_for(work: Callable[[], object], device: torch.device, times: int) -> float:
+    """The mean, not the best: a rank that stalls now and then holds up the others."""
+    torch.get_device_module(device).synchronize()
+    start = time.perf_counter()
+    for _ in range(times):
+        work()
+    torch.get_device_module(device).synchronize()
+    return (time.perf_counter() - start) / times
+
+
+def _sustained(work: Callable[[], object], device: torch.device) -> float:
+    """Calls in a second."""
+    seconds_for(work, device, 2)
+    return 1 / seconds_for(work, device, max(2, round(SECONDS / seconds_for(work, device, 2))))
+
+
+def matmul_tflops(device: torch.device) -> float:
+    side = 8192 if device.type == "cuda" else 512
+    left, right, out = torch.randn(3, side, side, device=device, dtype=DTYPES[default_precision(device)])
+    return 2 * side**3 * _sustained(lambda: torch.mm(left, right.T, out=out), device) / 1e12
+
+
+def memory_gbs(device: torch.device) -> float:
+    """Read and written, by a copy that no cache holds."""
+    source, target = torch.zeros(2, 2**27 if device.type == "cuda" else 2**23, device=device)
+    return 2 * source.nbytes * _sustained(lambda: target.copy_(source), device) / 1e9
+
+
+def host_gbs(device: torch.device) -> float | None:
+    """Each way, to and from pinned memory at once, as `optimizer.offload` uses the bus."""
+    if device.type != "cuda":
+        return None
+    side, (arrived, leaving) = SideStream(device), torch.zeros(2, 2**25, device=device)
+    sent, received = torch.zeros(2, 2**25, pin_memory=True)
+
+    def cross() -> None:
+        arrived.copy_(sent, non_blocking=True)
+        with side.after(None):
+            received.copy_(leaving, non_blocking=True)
+
+    return sent.nbytes * _sustained(cross, device) / 1e9
+
+
+def disk_gbs(folder: Path) -> float:
+    """Written and synced, as a checkpoint is. The bytes are random, since a file system may compress."""
+    chunk, written = os.urandom(_DISK_CHUNK), 0
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            start = time.perf_counter()
+            while not written or (written < _DISK_BYTES and time.perf_counter() - start < SECONDS):
+                written += file.write(chunk)
+            file.flush()
+            os.fsync(file.fileno())
+            return written / (time.perf_counter() - start) / 1e9
+    except OSError as error:
+        raise BroadloomError(f"Can't write to {folder}: {error.strerror}.") from None

@@ -1,0 +1,16 @@
+"""A sample of what `python -m benchmarks.cards` compiles: the kernels that come nearest to each card's limits."""
+
+import pytest
+
+from benchmarks.cards import compile_apart, fits
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("card", "cases"), [("sm_86", ["sparse attention", "norms"]), ("sm_90", ["sparse attention"])])
+def test_the_kernels_compile_and_fit_shared_memory(card, cases):
+    kernels = compile_apart(card, ["8b"], cases)
+    attention = [kernel["tma"] for kernel in kernels if kernel["kernel"].startswith(("attention", "hopper"))]
+    assert attention == [card == "sm_90"] * 4 + [False]
+    assert [kernel for kernel in kernels if not fits(card, kernel)] == []
