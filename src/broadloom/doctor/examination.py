@@ -63,9 +63,8 @@ def examine(config: Config | None) -> Findings | None:
         with unhurried(host):
             verdicts = _check_kernels(device)
         own = Rank(node_name(), device_name(device), memory_bytes(device) / 2**30, _choices(device), verdicts, rates)
-        ranks = [
-            Rank(**one | {"verdicts": [Verdict(**v) for v in one["verdicts"]]}) for one in exchange(host, asdict(own))
-        ]
+        gathered = exchange(host, asdict(own))
+    ranks = [Rank(**one | {"verdicts": [Verdict(**verdict) for verdict in one["verdicts"]]}) for one in gathered]
     usual = {name: statistics.median_high(seen) for name in RATES if (seen := _rates(ranks, name))}
     return Findings(ranks, usual, job, checked, list(_problems(ranks, usual))) if host.rank == 0 else None
 

@@ -91,7 +91,8 @@ def _try_writing(path: Path) -> str | None:
     deadline = time.monotonic() + DISK_PATIENCE_SECONDS
     while True:
         try:
-            return path.touch()
+            path.touch()
+            return None
         except FileNotFoundError:
             if time.monotonic() > deadline:
                 return f"{node_name()} doesn't see what the first node wrote there"
