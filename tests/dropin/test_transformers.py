@@ -1,18 +1,18 @@
 """transformers' models end with a plain loop's weights, in the user's loop and under `Trainer`."""
 
 import copy
-import os
 from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers import AutoConfig, AutoModelForCausalLM, Trainer
 
 import broadloom
 from broadloom.dropin.runtime import Runtime
+from tests.dropin import trainers
 from tests.dropin.loops import VOCABULARY, assert_same_weights, compare, tokens
+from tests.families import FAMILIES, tiny_model
 from tests.ranks import run_ranks
 
 SHAPES = {
@@ -50,9 +50,9 @@ def in_the_users_loop(device):
 def generate():
     torch.manual_seed(0)
     plain = build("llama").eval()
-    prompt, options = tokens(0, dist.get_rank()), {"max_new_tokens": 4, "min_new_tokens": 4, "use_cache": True}
+    prompt, options = tokens(0, dist.get_rank()), {"min_new_tokens": 2, "max_new_tokens": 2 + 3 * dist.get_rank()}
     sharded = broadloom.shard(copy.deepcopy(plain))
-    assert torch.equal(sharded.generate(prompt, **options), plain.generate(prompt, **options))
+    assert torch.equal(*(model.generate(prompt, use_cache=True, **options) for model in (sharded, plain)))
 
 
 def compiled():
@@ -91,16 +91,62 @@ def from_meta(folder):
             )
 
 
+def merge_an_adapter():
+    torch.manual_seed(0)
+    plain = with_lora()
+    sharded = broadloom.shard(copy.deepcopy(plain), zero=2)
+    with broadloom.whole_weights(sharded):
+        sharded.merge_adapter()
+        torch.testing.assert_close(sharded(tokens(0, 0)).logits, plain(tokens(0, 0)).logits)
+    torch.testing.assert_close(sharded(tokens(0, 0)).logits, plain(tokens(0, 0)).logits)
+
+
+def train_four_steps(folder, make, kind, resume=None):
+    torch.manual_seed(0)
+    changes = {"gradient_accumulation_steps": 2, "max_steps": 4, "save_steps": 2, "eval_strategy": "steps"}
+    return trainers.train(kind, folder, make(), resume, eval_steps=2, **changes)
+
+
+def with_trainers(folder):
+    trainer = train_four_steps(folder / "sharded", build, broadloom.ShardedTrainer)
+    assert Runtime.of(trainer.model_wrapped).ranks.shards.size == 2
+    train_four_steps(folder / "sharded-lora", with_lora, broadloom.ShardedTrainer)
+    trainers.refuse_the_plain_trainer(folder / "refused")
+    trainers.load_the_best_model(folder / "best")
+    for family in ("mixtral", "qwen2_5_vl"):
+        trainers.load_from_meta_and_resume(family, folder / family)
+    return trainers.figures(trainer)
+
+
+def with_trl(folder):
+    for name in trainers.TRL_TRAINERS:
+        trainers.match_trl(name, folder / name)
+    trainers.match_trl("DPO", folder / "DPO-lora", lora=True)
+
+
 def everything_on_two_ranks(folder):
     """One set of ranks serves them all, because each must import transformers."""
     in_the_users_loop("cpu")
     generate()
+    merge_an_adapter()
     from_meta(folder)
     compiled()
+    trainers.pose_as_torchrun()
+    with_trl(folder)
+    return with_trainers(folder)
 
 
-def test_llama_and_gpt2(tmp_path):
-    run_ranks(everything_on_two_ranks, 2, tmp_path)
+@pytest.mark.slow
+def test_loops_and_trainers_match_plain_ones_on_two_ranks_and_resume_on_one(tmp_path):
+    found = run_ranks(everything_on_two_ranks, 2, tmp_path)[0]
+    assert found == pytest.approx(trainers.figures(train_four_steps(tmp_path / "plain", build, Trainer)), rel=1e-3)
+    train_four_steps(tmp_path / "plain-lora", with_lora, Trainer)
+    for suffix, make in (("", build), ("-lora", with_lora)):
+        sharded, resumed, plain = (tmp_path / f"{name}{suffix}" for name in ("sharded", "resumed", "plain"))
+        train_four_steps(resumed, make, broadloom.ShardedTrainer, sharded / "checkpoint-2")
+        for ours in (sharded, resumed):
+            found, expected = (trainers.weights_in(folder / "final") for folder in (ours, plain))
+            torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.gpu
@@ -108,56 +154,13 @@ def test_llama_and_gpt2_on_nccl():
     run_ranks(in_the_users_loop, 2, "cuda", device="cuda")
 
 
-def train(kind, folder, ranks, make=build, resume=None):
-    rows = [{"input_ids": row, "labels": row} for step in range(16) for row in tokens(step, 0)]
-    arguments = TrainingArguments(
-        folder,
-        per_device_train_batch_size=4 // ranks,
-        gradient_accumulation_steps=2,
-        max_steps=4,
-        learning_rate=1e-2,
-        adam_epsilon=1e-3,
-        weight_decay=0.1,
-        max_grad_norm=0.3,
-        logging_steps=1,
-        save_steps=2,
-        eval_strategy="steps",
-        eval_steps=2,
-        use_cpu=True,
-        disable_tqdm=True,
-    )
-    torch.manual_seed(0)
-    trainer = kind(model=make(), args=arguments, train_dataset=rows, eval_dataset=rows[:16])
-    trainer.train(resume_from_checkpoint=resume)
-    trainer.save_model(str(folder / "final"))
-    return trainer
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_loads_from_the_meta_device_and_resumes_exactly(family, tmp_path):
+    trainers.load_from_meta_and_resume(family, tmp_path)
 
 
-def figures(trainer):
-    return [entry[key] for entry in trainer.state.log_history for key in ("loss", "grad_norm") if key in entry]
-
-
-def train_sharded(folder):
-    rank, ranks = dist.get_rank(), dist.get_world_size()
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
-    os.environ.update(MASTER_ADDR="127.0.0.1")
-    trainer = train(broadloom.ShardedTrainer, folder / "sharded", ranks)
-    assert Runtime.of(trainer.model_wrapped).ranks.shards.size == ranks
-    train(broadloom.ShardedTrainer, folder / "sharded-lora", ranks, with_lora)
-    with pytest.raises(broadloom.BroadloomError, match="ShardedTrainer"):
-        train(Trainer, folder / "refused", ranks, lambda: broadloom.shard(build("llama")))
-    return figures(trainer)
-
-
-def train_alone(folder):
-    train(broadloom.ShardedTrainer, folder / "resumed", 1, resume=str(folder / "sharded" / "checkpoint-2"))
-    train(Trainer, folder / "plain-lora", 1, with_lora)
-    return figures(train(Trainer, folder / "plain", 1))
-
-
-def test_a_trainer_run_matches_a_plain_one_and_resumes_on_other_ranks(tmp_path):
-    sharded = run_ranks(train_sharded, 2, tmp_path)[0]
-    assert sharded == pytest.approx(run_ranks(train_alone, 1, tmp_path)[0], rel=1e-3)
-    for ours, theirs in [("sharded", "plain"), ("resumed", "plain"), ("sharded-lora", "plain-lora")]:
-        found, expected = (load_file(*(tmp_path / name / "final").glob("*.safetensors")) for name in (ours, theirs))
-        torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-6)
+def test_a_head_of_its_own_is_not_dropped_for_a_tie(tmp_path):
+    tiny_model("llama", tie_word_embeddings=False).save_pretrained(tmp_path)
+    with pytest.raises(broadloom.BroadloomError, match="tie_word_embeddings=False"):
+        broadloom.shard(tiny_model("llama", tie_word_embeddings=True), weights=tmp_path)

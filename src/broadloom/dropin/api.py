@@ -1,8 +1,10 @@
 """`shard()`: turn a model into this rank's share of it, in place."""
 
 import logging
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TypeVar
@@ -21,6 +23,7 @@ from broadloom.dropin.state.files import WeightFiles
 from broadloom.dropin.state.filling import Initialiser, fill_shards, require_set
 from broadloom.dropin.units import BlockChoice, Unit, find_units, keeps_own_dtype, own_parameters
 from broadloom.errors import BroadloomError
+from broadloom.model.conversion import Conversion
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +66,8 @@ def shard(
     settings = Settings(zero, prefetch, reduce_dtype, dtype if cast_inputs else None, tuple(elementwise))
     _check_settings(settings, dtype)
     units = find_units(model, blocks)
-    files = None if weights is None else WeightFiles(Path(weights), model)
+    conversion = Conversion(model)
+    files = None if weights is None else WeightFiles(Path(weights), conversion)
     ranks = join_ranks(_present_device(model) if device is None else torch.device(device), group, shard_ranks)
     names = {parameter: name for name, parameter in model.named_parameters()}
     unset_buffers = {name for name, buffer in model.named_buffers() if buffer.is_meta}
@@ -71,7 +75,7 @@ def shard(
         unit.flats = _lay_out(unit, names, dtype, ranks)
     fill_shards(model, units, ranks, init, values=files is None)
 
-    runtime = Runtime(model, units, ranks, settings)
+    runtime = Runtime(model, units, ranks, settings, conversion)
     if files is not None:
         files.load(model, runtime.entries)
     for name in unset_buffers:
@@ -80,6 +84,7 @@ def shard(
         write_gradients_directly(module)
     watch_optimizers(runtime)
     adapt_state_dicts(runtime)
+    _generate_in_step(model, ranks)
     vars(model).update(no_sync=runtime.no_sync, _ddp_params_and_buffers_to_ignore=_RefusalOfDDP())
     if zero == 3 and blocks is None and len(units) == 1 and ranks.everyone.rank == 0 and ranks.shards.size > 1:
         logger.warning(
@@ -104,6 +109,15 @@ class _RefusalOfDDP:
             "A sharded model averages its own gradients, and can't be wrapped in DistributedDataParallel. "
             "With transformers, use broadloom.ShardedTrainer in place of Trainer."
         )
+
+
+def _generate_in_step(model: nn.Module, ranks: Ranks) -> None:
+    """A rank whose samples have ended must go on gathering weights for the others. transformers asks the whole job."""
+    generation = sys.modules.get("transformers.generation.utils")
+    if generation and ranks.everyone.size > 1 and ranks.everyone.size == dist.get_world_size():
+        for module in model.modules():
+            if isinstance(module, generation.GenerationMixin):
+                module.generate = partial(module.generate, synced_gpus=True)
 
 
 def _check_model(model: nn.Module) -> None:

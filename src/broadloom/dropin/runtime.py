@@ -18,6 +18,7 @@ from broadloom.dropin.ranks import Ranks
 from broadloom.dropin.reducing import Reducer
 from broadloom.dropin.units import Unit, keeps_own_dtype, outside_blocks
 from broadloom.errors import BroadloomError
+from broadloom.model.conversion import Conversion
 
 logger = logging.getLogger(__name__)
 
@@ -46,8 +47,11 @@ class _Call:
 class Runtime:
     """A pass lasts from the outermost call of any of the model's modules until it returns. Recomputation is one too."""
 
-    def __init__(self, model: nn.Module, units: list[Unit], ranks: Ranks, settings: Settings) -> None:
+    def __init__(
+        self, model: nn.Module, units: list[Unit], ranks: Ranks, settings: Settings, conversion: Conversion
+    ) -> None:
         self.model, self.units, self.ranks, self.settings = model, units, ranks, settings
+        self.conversion = conversion  # made while the parameters had their whole shapes
         self.flats = [flat for unit in units for flat in unit.flats]
         self.entries = [entry for flat in self.flats for entry in flat.entries]
         slots = settings.prefetch + 1

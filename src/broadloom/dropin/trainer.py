@@ -1,5 +1,6 @@
 """transformers' `Trainer` for a sharded model."""
 
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from broadloom.dropin.api import shard
 from broadloom.dropin.optimizers import clip_grad_norm_
 from broadloom.dropin.runtime import ATTRIBUTE, Runtime
 from broadloom.dropin.state.dicts import full_state_dict
+from broadloom.dropin.state.files import WeightFiles
 from broadloom.dropin.state.manifest import FILE_NAME
 from broadloom.dropin.state.saving import load_sharded, save_sharded
 from broadloom.errors import BroadloomError
@@ -20,7 +22,9 @@ try:
 except ImportError as error:
     raise BroadloomError("ShardedTrainer needs transformers: pip install 'broadloom[transformers]'.") from error
 
-_CONFLICTS = ("fp16", "fp16_full_eval", "bf16_full_eval", "fsdp", "deepspeed", "save_on_each_node")
+_CONFLICTS: tuple[str, ...] = ("fp16", "fp16_full_eval", "bf16_full_eval", "fsdp", "deepspeed", "save_on_each_node")
+# These options of TRL read `parameters()` as whole weights, or generate on each rank at its own pace.
+_CONFLICTS += ("sync_ref_model", "use_vllm", "use_transformers_paged", "use_transformers_continuous_batching")
 _OPTIMIZER_FOLDER = "optimizer"
 
 
@@ -47,13 +51,13 @@ class ShardedTrainer(Trainer):
         if self.args.n_gpu > 1:
             raise BroadloomError("ShardedTrainer needs a process for each GPU. Start the script with torchrun.")
         super().create_accelerator_and_postprocess()
-        # For accelerate, "evaluation" means autocast and compilation without DDP.
-        prepare = partial(self.accelerator.prepare_model, device_placement=False, evaluation_mode=True)
-        self.accelerator.prepare_model = lambda model, **_: prepare(model)
+        self.accelerator.prepare_model = partial(_prepare_model, self.accelerator.prepare_model)
         self.accelerator.clip_grad_norm_ = lambda parameters, *limits: clip_grad_norm_(self.model, *limits)
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        """Only the shards go to the device, when they are made."""
+        """Only the shards go to the device, when they are made, unless TRL runs the model before that."""
+        if getattr(self.args, "precompute_ref_log_probs", False) and not hasattr(model, ATTRIBUTE):
+            super()._move_model_to_device(model, device)
 
     def _wrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         if not hasattr(model, ATTRIBUTE):
@@ -66,8 +70,9 @@ class ShardedTrainer(Trainer):
         )
         return model
 
-    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
-        tokens = inputs.get(getattr(self.model, "main_input_name", "input_ids"))
+    def floating_point_ops(self, inputs: Any) -> int:
+        name = getattr(self.model, "main_input_name", "input_ids")
+        tokens = inputs.get(name) if isinstance(inputs, Mapping) else None  # GRPO's are a list of prompts
         return 0 if tokens is None else 6 * tokens.numel() * self._multiplied_weights
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -79,6 +84,17 @@ class ShardedTrainer(Trainer):
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         super()._save(output_dir, self._whole if state_dict is None else state_dict)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        runtime = Runtime.of(self._wrap_model(self.model))
+        if hasattr(self.model, "peft_config"):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        else:  # Trainer's own loading knows nothing of tensors that have other names or shapes in the files
+            WeightFiles(Path(resume_from_checkpoint), runtime.conversion).load(self.model, runtime.entries)
+
+    def _load_best_model(self) -> None:
+        self.accelerator.wait_for_everyone()
+        self._load_from_checkpoint(self.state.best_model_checkpoint)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         folder = Path(output_dir, _OPTIMIZER_FOLDER)
@@ -94,3 +110,10 @@ class ShardedTrainer(Trainer):
                 "To start anew from its weights, load them with from_pretrained."
             )
         self.lr_scheduler.load_state_dict(load_sharded(folder, self.model, self.optimizer, weights=False))
+
+
+def _prepare_model(prepare: Callable[..., nn.Module], model: nn.Module, **options: Any) -> nn.Module:
+    """For accelerate, "evaluation" means autocast and compilation without DDP. A reference model is left to it."""
+    if hasattr(model, ATTRIBUTE):
+        options = {"device_placement": False, "evaluation_mode": True}
+    return prepare(model, **options)

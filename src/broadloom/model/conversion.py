@@ -66,7 +66,8 @@ class Conversion:
         names: dict[int, list[str]] = {}
         for name, tensor in tensors.items():
             names.setdefault(id(tensor), []).append(name)
-        self._tied = {name: names[id(tensor)] for name, tensor in tensors.items()}
+        self.tied = {name: names[id(tensor)] for name, tensor in tensors.items()}
+        self.never_saved = frozenset(getattr(model, "_keys_to_ignore_on_save", None) or ())
         modeling = sys.modules.get("transformers.modeling_utils")
         self._model = (
             _Unsharded(model, self.shapes) if modeling and isinstance(model, modeling.PreTrainedModel) else None
@@ -77,7 +78,7 @@ class Conversion:
         groups = self._groups_in_files(shapes)
         found = {name for group in groups for name in group.shapes}
         for group in groups:
-            ties = {tied: name for name in group.shapes for tied in self._tied[name] if tied not in found}
+            ties = {tied: name for name in group.shapes for tied in self.tied[name] if tied not in found}
             found.update(ties)
             group.shapes |= {tied: group.shapes[name] for tied, name in ties.items()}
             if ties and group.convert:
@@ -88,7 +89,7 @@ class Conversion:
         """The files' tensors, given the module's. They come in the order of the tensors that they are made from."""
         if self._model is None:
             return Converted([_Group([name], {name: tuple(shape)}) for name, shape in shapes.items()], shapes, read)
-        names = [name for name in shapes if name not in (self._model._keys_to_ignore_on_save or ())]
+        names = [name for name in shapes if name not in self.never_saved]
         stand_ins = {name: _meta(shapes[name]) for name in names}
         origins = {id(tensor): name for name, tensor in stand_ins.items()}
         written = self._revert(names, stand_ins.__getitem__)
@@ -96,7 +97,7 @@ class Conversion:
         # transformers doesn't say which tensors it converted together, but loading them again does.
         converted = {key: tuple(tensor.shape) for key, tensor in written.items() if id(tensor) not in origins}
         for loaded in self._groups_in_files(converted):
-            sources = [next((tied for tied in self._tied[name] if tied in shapes), name) for name in loaded.shapes]
+            sources = [next((tied for tied in self.tied[name] if tied in shapes), name) for name in loaded.shapes]
             group_shapes = {key: converted.pop(key) for key in loaded.sources}
             groups.append(_Group(sources, group_shapes, partial(self._revert, sources)))
         if odd := [*converted, *(name for group in groups for name in group.sources if name not in shapes)]:
@@ -164,7 +165,7 @@ class Conversion:
     def _stored_name(self, name: str) -> str:
         """Of a tied weight's names, the one that transformers keeps."""
         kept = getattr(self._model, "all_tied_weights_keys", {}).get(name, name)
-        return kept if kept in self._tied.get(name, ()) else name
+        return kept if kept in self.tied.get(name, ()) else name
 
 
 class _Unsharded:

@@ -1,6 +1,7 @@
 """Read a rank's own elements out of safetensors files of whole weights."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,10 +11,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from broadloom.config.jsonfile import read_json
 from broadloom.dropin.buffers import Entry
 from broadloom.errors import BroadloomError, suggestion
+from broadloom.model.conversion import Conversion
 
 logger = logging.getLogger(__name__)
+
+_INDEX = "model.safetensors.index.json"
+_COMPARED = 2**16  # elements of a tied weight that is stored twice
 
 
 @contextmanager
@@ -26,58 +32,72 @@ def open_tensors(path: Path) -> Iterator[Any]:
 
 
 class WeightFiles:
-    """A safetensors file, or a folder of them, matched with a model that isn't sharded yet."""
+    """A safetensors file, or a folder of them, that holds all of a model's tensors."""
 
-    def __init__(self, path: Path, model: nn.Module) -> None:
-        files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
-        if not files or not files[0].is_file():
-            raise BroadloomError(f"There are no weights at {path}. Give a .safetensors file, or a folder with some.")
+    def __init__(self, path: Path, conversion: Conversion) -> None:
         self._homes: dict[str, Path] = {}
-        shapes: dict[str, list[int]] = {}
-        for home in files:
+        shapes: dict[str, tuple[int, ...]] = {}
+        for home in _list_files(path):
             with open_tensors(home) as file:
                 for key in file.keys():  # noqa: SIM118 (it is no dict)
                     if self._homes.setdefault(key, home) != home:
                         raise BroadloomError(f"{key} is in {self._homes[key]} and in {home}. Remove the stale file.")
-                    shapes[key] = file.get_slice(key).get_shape()
-        self._keys = _match(model, shapes, path)
+                    shapes[key] = tuple(file.get_slice(key).get_shape())
+        self._tensors = conversion.load(shapes, self._read)
+        self._check(conversion, path)
 
     @torch.no_grad()
     def load(self, model: nn.Module, entries: list[Entry]) -> None:
-        for entry in entries:
-            if entry.own:
-                entry.parameter.copy_(self._own_elements(entry).view(entry.shard_shape))
+        for entry in (entry for entry in entries if entry.name in self._tensors.shapes):
+            # An empty shard is written too, so that all ranks see a change.
+            entry.parameter.copy_(self._elements(entry.name, entry.own).view(entry.shard_shape))
         for name, buffer in model.named_buffers():
-            if key := self._keys.get(name):
-                with open_tensors(self._homes[key]) as file:
-                    buffer.copy_(file.get_tensor(key))
+            if name in self._tensors.shapes:
+                buffer.copy_(self._tensors.read(name))
 
-    def _own_elements(self, entry: Entry) -> Tensor:
-        key, width = self._keys[entry.name], entry.shape[1:].numel()
-        first, skipped = divmod(entry.own.start, width)
+    def _check(self, conversion: Conversion, path: Path) -> None:
+        found, unused = self._tensors.shapes, self._tensors.unused
+        for name, shape in conversion.shapes.items():
+            if name not in found and name in conversion.never_saved:
+                continue
+            if name not in found:
+                raise BroadloomError(f"{path} has no {name}.{suggestion(name, unused)} Is it another model's?")
+            if found[name] != shape:
+                raise BroadloomError(f"{name} is {list(found[name])} in {path}, but {list(shape)} in the model.")
+            first, start = conversion.tied[name][0], range(min(math.prod(shape), _COMPARED))
+            if first != name and not torch.equal(self._elements(first, start), self._elements(name, start)):
+                raise BroadloomError(
+                    f"{first} and {name} differ in {path}, but are tied in the model. "
+                    "Build the model with tie_word_embeddings=False."
+                )
+        if unused:
+            logger.warning(f"The model has no place for {len(unused)} tensors of {path}, such as {min(unused)}.")
+
+    def _read(self, key: str) -> Tensor:
         with open_tensors(self._homes[key]) as file:
-            rows = file.get_slice(key)[first : -(-entry.own.stop // width)] if entry.shape else file.get_tensor(key)
-            return rows.reshape(-1)[skipped : skipped + len(entry.own)]
+            return file.get_tensor(key)
+
+    def _elements(self, name: str, span: range) -> Tensor:
+        """Of a tensor that is stored as the model has it, only the rows that hold them are read."""
+        key, shape = self._tensors.origin(name), self._tensors.shapes[name]
+        if not span:
+            return torch.empty(0)
+        if key is None or not shape:
+            return self._tensors.read(name).reshape(-1)[span.start : span.stop]
+        width = math.prod(shape[1:])
+        first, skipped = divmod(span.start, width)
+        with open_tensors(self._homes[key]) as file:
+            return file.get_slice(key)[first : -(-span.stop // width)].reshape(-1)[skipped : skipped + len(span)]
 
 
-def _match(model: nn.Module, shapes: dict[str, list[int]], path: Path) -> dict[str, str]:
-    """The key in the files for each name. A tied weight needs only one of its names there."""
-    names: dict[Tensor, list[str]] = {}
-    for name, value in model.state_dict(keep_vars=True).items():
-        if isinstance(value, Tensor):
-            names.setdefault(value, []).append(name)
-    # transformers saves some models without the name of their body, such as "transformer.".
-    prefix = f"{getattr(model, 'base_model_prefix', '')}."
-    keys: dict[str, str] = {}
-    unused = set(shapes)
-    for tensor, aliases in names.items():
-        found = [key for name in aliases for key in (name, name.removeprefix(prefix)) if key in shapes]
-        if not found:
-            raise BroadloomError(f"{path} has no {aliases[0]}.{suggestion(aliases[0], shapes)} Is it another model's?")
-        if shapes[found[0]] != list(tensor.shape):
-            raise BroadloomError(f"{found[0]} is {shapes[found[0]]} in {path}, but {list(tensor.shape)} in the model.")
-        keys |= dict.fromkeys(aliases, found[0])
-        unused -= set(found)
-    if unused:
-        logger.warning(f"The model has no place for {len(unused)} tensors of {path}, such as {min(unused)}.")
-    return keys
+def _list_files(path: Path) -> list[Path]:
+    """Where there is an index, other files beside it may be the same weights in another tool's format."""
+    if (path / _INDEX).is_file():
+        listed = read_json(path / _INDEX).get("weight_map")
+        if not isinstance(listed, dict):
+            raise BroadloomError(f"{path / _INDEX} has no weight_map. Save or download it again.")
+        return sorted({path / Path(str(name)).name for name in listed.values()})
+    files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
+    if not files or not files[0].is_file():
+        raise BroadloomError(f"There are no weights at {path}. Give a .safetensors file, or a folder with some.")
+    return files
