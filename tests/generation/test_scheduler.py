@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -70,11 +71,11 @@ def test_log_probabilities_are_those_of_a_full_pass(generator, monkeypatch):
     monkeypatch.setitem(native_decoder.PREFILL_CHUNK, generator.model.device.type, 16)
     samples = generator.samples(PROMPTS[:3], Sampling(max_new_tokens=11, temperature=0.7, top_k=9, seed=0), each=2)
     for sample in samples:
-        sample.alternatives, sample.scores_prompt = 3, True
+        sample.alternatives, sample.targets = 3, np.roll(sample.prompt, -1)
     finish(generator, samples, rows=4)
     for sample in samples:
         tokens = torch.tensor([*sample.prompt, *sample.tokens])
-        logits, scores = generator.model(tokens[None])[0, :-1].cpu(), sample.prompt_scores + sample.scores
+        logits, scores = generator.model(tokens[None])[0, :-1].cpu(), sample.target_scores[:-1] + sample.scores
         plain, tempered = ((logits / t).log_softmax(dim=1).gather(1, tokens[1:, None])[:, 0] for t in (1, 0.7))
         assert sample.logprobs == pytest.approx(tempered[len(sample.prompt) - 1 :].tolist(), abs=1e-4)
         assert [score.logprob for score in scores] == pytest.approx(plain.tolist(), abs=1e-4)

@@ -18,6 +18,7 @@ from broadloom.cli.prepare import prepare
 from broadloom.cli.recall import recall, recall_data
 from broadloom.cli.rehearse import rehearse
 from broadloom.cli.report import report
+from broadloom.cli.serve import lm_eval, serve
 from broadloom.cli.train import train
 from broadloom.errors import BroadloomError
 from broadloom.terminal import print_error, show_log
@@ -26,6 +27,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "train": train,
     "eval": evaluate,
     "generate": generate,
+    "serve": serve,
+    "lm-eval": lm_eval,
     "export": export,
     "prepare": prepare,
     "inspect": inspect,
@@ -39,7 +42,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for name, command in COMMANDS.items():
-    app.command(name)(command)
+    app.command(name, context_settings={"ignore_unknown_options": command is lm_eval})(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -14,7 +14,8 @@ from torch import Tensor
 class Prefill:
     tokens: NDArray[np.int64]
     rows: list[int]  # all of these start with the tokens
-    watch: Callable[[Tensor], None] | None = None  # is given the logits after every token, in order, some at a time
+    watch: Callable[[Tensor], None] | None = None  # is given the logits after each token, in order, some at a time
+    watch_from: int = 0  # the first of those tokens
 
 
 class Decoder(Protocol):

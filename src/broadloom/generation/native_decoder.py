@@ -39,6 +39,7 @@ class NativeDecoder:
         self._model, self._size, self.device = model, (rows, max_tokens), model.device
         self._limit = cache_limit or _spare_bytes(model.device)
         self._promised: dict[int, int] = {}  # tokens, by row
+        self._promised_pages: np.ndarray  # by cache
         self._owed: set[int] = set()  # rows that don't have all their pages yet
         self._moves = 0
         self._make_caches()
@@ -118,7 +119,8 @@ class NativeDecoder:
 
         features = self._model.features(tokens, where.positions, attend)
         for piece, start, stop in zip(pack, borders, borders[1:], strict=False):
-            if piece.prompt.watch:
+            start += max(0, piece.prompt.watch_from - piece.start)
+            if piece.prompt.watch and start < stop:
                 for some in features[start:stop].split(WATCHED_TOGETHER):
                     piece.prompt.watch(self._model.logits(some))
         return features[bounds[1:] - 1] if pack[-1].stop == len(pack[-1].prompt.tokens) else features[:0].clone()
@@ -135,7 +137,8 @@ class NativeDecoder:
             slots = shared_slots(pattern, window, kv_heads, max_tokens, self.device)
             self.caches.append(PagedCache(slots, layers=len(layers), rows=rows, head_dim=head_dim, dtype=model.dtype))
             self._homes |= {layer: (self.caches[-1], index) for index, layer in enumerate(layers)}
-        self._promised_pages, self._moves = self._pages(0), self._moves + 1
+        self._promised_pages = self._pages(0)
+        self._moves += 1
 
     def _commit(self) -> None:
         for cache in self.caches:

@@ -66,12 +66,12 @@ class Sample:
     budget: int  # new tokens
     stops: frozenset[int]
     alternatives: int | None = None  # if set, each new token gets a `Score` with this many
-    scores_prompt: bool = False  # so does each token of the prompt but the first
+    targets: NDArray[np.int64] | None = None  # so does each of these, as if it followed one of the prompt's last tokens
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)  # at the sampling temperature, before top-k and top-p
     scores: list[Score] = field(default_factory=list)
-    prompt_scores: list[Score] = field(default_factory=list)
+    target_scores: list[Score] = field(default_factory=list)
     finish: Finish | None = None
     error: BroadloomError | None = None
     cancelled: bool = False

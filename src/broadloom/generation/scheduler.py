@@ -12,7 +12,6 @@ from itertools import groupby
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from broadloom.errors import BroadloomError
@@ -93,8 +92,8 @@ class Scheduler:
         logits = self.decoder.prefill(prompts)
         if len(groups) < len(samples):
             logits = logits[upload(np.repeat(np.arange(len(groups)), list(map(len, groups))), logits.device)]
-        first, (earlier, self._unread) = self._batch.start(rows, logits), (self._unread, None)
-        changed = self._read(earlier) + self._read(first)
+        first = self._batch.start(rows, logits)
+        changed = self._catch_up() + self._read(first)
         each = (time.monotonic() - started) / sum(len(sample.prompt) for sample in samples)
         for sample in samples:
             sample.prefill_seconds += each * len(sample.prompt)
@@ -104,13 +103,11 @@ class Scheduler:
         # If the cache is full, the newest sample gives way. It waits, and is prefilled again with what it has drawn.
         while not all(self._make_room(sample, seat) for sample, seat in self.running.items()):
             if self._unread:
-                earlier, self._unread = self._unread, None
-                return self._read(earlier)
+                return self._catch_up()
             self.waiting.appendleft(next(reversed(self.running)))
             self._release(self.waiting[0])
-        earlier, self._unread = self._unread, None
         if not self.running:
-            return self._read(earlier)
+            return self._catch_up()
 
         graph_key = self.decoder.prepare()
         left = max(_final_length(sample) - seat.length for sample, seat in self.running.items())
@@ -120,8 +117,7 @@ class Scheduler:
             seat.length += steps
             if seat.length >= _final_length(sample):  # whatever takes the row next is queued behind these steps
                 self._release(sample)
-        self._unread, ready = (None, draws) if graph_key is None else (draws, earlier)
-        return self._read(ready)
+        return self._read(draws) if graph_key is None else self._catch_up(draws)
 
     def _make_room(self, sample: Sample, seat: _Seat) -> bool:
         if seat.room >= min(seat.length + STEPS_AT_ONCE, _final_length(sample)):
@@ -131,9 +127,12 @@ class Scheduler:
             seat.room = room
         return reserved
 
-    def _read(self, draws: Draws | None) -> list[Sample]:
-        if draws is None:
-            return []
+    def _catch_up(self, queued: Draws | None = None) -> list[Sample]:
+        """Read the draws that were left for later, and leave these instead."""
+        earlier, self._unread = self._unread, queued
+        return self._read(earlier) if earlier else []
+
+    def _read(self, draws: Draws) -> list[Sample]:
         values, changed, now = draws.wait(), [], time.monotonic()
         tokens, logprobs = values[..., 0].astype(np.int64).tolist(), values[..., 1].tolist()
         for index, sample in enumerate(draws.samples):
@@ -163,22 +162,22 @@ def _room_after(sample: Sample, length: int) -> int:
 
 
 def _prefill_of(sample: Sample) -> object:
-    return sample if sample.tokens else (sample.prompt.tobytes(), sample.scores_prompt, sample.alternatives)
+    targets = None if sample.targets is None else (sample.targets.tobytes(), sample.alternatives)
+    return sample if sample.tokens else (sample.prompt.tobytes(), targets)
 
 
 def _to_prefill(group: list[Sample], rows: list[int]) -> Prefill:
-    first = group[0]
-    tokens: NDArray[np.int64] = np.concatenate([first.prompt, np.array(first.tokens, np.int64)])
-    if first.tokens or not first.scores_prompt:
-        return Prefill(tokens, rows)
+    first, targets, count = group[0], group[0].targets, group[0].alternatives or 0
+    if first.tokens or targets is None:
+        return Prefill(np.concatenate([first.prompt, np.array(first.tokens, np.int64)]), rows)
 
     def watch(logits: Tensor) -> None:
-        following, count = tokens[len(first.prompt_scores) + 1 :][: len(logits)], first.alternatives or 0
-        scores = to_scores(score(logits[: len(following)], upload(following, logits.device), count).tolist(), count)
+        following = upload(targets[len(first.target_scores) :][: len(logits)], logits.device)
+        scores = to_scores(score(logits, following, count).tolist(), count)
         for sample in group:
-            sample.prompt_scores += scores
+            sample.target_scores += scores
 
-    return Prefill(tokens, rows, watch)
+    return Prefill(first.prompt, rows, watch, len(first.prompt) - len(targets))
 
 
 def _take(sample: Sample, tokens: list[int], logprobs: list[float]) -> int:

@@ -1,1 +1,1 @@
-"""Loading a model to generate with, and the files that hold its prompts."""
+"""Loading a model to generate with, its prompt files, the server, and lm-eval."""

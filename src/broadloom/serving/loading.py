@@ -19,7 +19,7 @@ from broadloom.text import Conversation, load_tokenizer
 
 def load_generator(model: str | Path, device: str | None = None, precision: str | None = None) -> Generator:
     """Load a hub name, a Hugging Face folder or a run folder: by default in bf16 on a GPU, else in fp32 on the CPU."""
-    place = _device(device)
+    place = choose_device(device)
     precision = precision or default_precision(place)
     if precision not in ("fp32", "bf16"):
         raise BroadloomError(f"precision must be fp32 or bf16, not {precision!r}.")
@@ -49,7 +49,7 @@ def generate(
     return load_generator(model, device, precision).generate([request], **sampling)[0]
 
 
-def _device(name: str | None) -> torch.device:
+def choose_device(name: str | None) -> torch.device:
     if name not in (None, "cpu", "cuda"):
         raise BroadloomError(f"device must be cpu or cuda, not {name!r}. Choose a GPU with CUDA_VISIBLE_DEVICES.")
     if name == "cuda" and not torch.cuda.is_available():

@@ -1,0 +1,106 @@
+"""`broadloom serve` and `broadloom lm-eval`."""
+
+import ipaddress
+import json
+import logging
+import socket
+import sys
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from broadloom.cli.arguments import Device, ModelName, Precision
+from broadloom.errors import BroadloomError
+
+log = logging.getLogger(__name__)
+
+BATCH_SIZES = {"cuda": 256, "cpu": 32}
+
+
+def serve(
+    model: ModelName,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="BROADLOOM_API_KEY", help="The key that clients must send.")
+    ] = None,
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, help="Samples that run at once: by default 256 on a GPU and 32 on a CPU.")
+    ] = None,
+    queue: Annotated[int, typer.Option(min=0, help="Samples that may wait besides.")] = 1024,
+    max_body_mib: Annotated[int, typer.Option(min=1, help="The size of the largest request.")] = 4,
+    cache_gib: Annotated[
+        float | None, typer.Option(min=0.001, max=1e6, help="The most KV cache. By default most of the free memory.")
+    ] = None,
+    device: Device = None,
+    precision: Precision = None,
+) -> None:
+    """Answer OpenAI's completion and chat requests with a model."""
+    _need("serve", "starlette", "uvicorn")
+    if api_key is not None and not (api_key.isascii() and api_key.split() == [api_key]):
+        raise BroadloomError("The API key must be ASCII, with no spaces, and not empty.")
+    with _listen(host, port) as listener:  # first, so that a port in use shows before a model has loaded
+        from broadloom.serving.loading import load_generator
+        from broadloom.serving.server import Limits, Server
+
+        generator = load_generator(model, device, precision)
+        rows = batch_size or BATCH_SIZES[generator.model.device.type]
+        limits = Limits(rows, queue, max_body_mib * 2**20, int(cache_gib * 2**30) if cache_gib else None)
+        address, port = listener.getsockname()[:2]
+        if not api_key and not ipaddress.ip_address(address).is_loopback:
+            log.warning("Anyone who can reach this machine can use the model. Set BROADLOOM_API_KEY to require a key.")
+        log.info(
+            f"Serving {model} at http://{f'[{address}]' if ':' in address else address}:{port}/v1\n"
+            f"Limits: a context of {generator.max_positions:,} tokens, bodies of {max_body_mib} MiB, "
+            f"{rows:,} samples at once and {queue:,} waiting."
+        )
+        Server(generator, model, limits, api_key).web_server().run([listener])
+
+
+def lm_eval(
+    model: ModelName,
+    options: Annotated[
+        list[str], typer.Argument(metavar="OPTIONS", help="lm-eval's own, such as --tasks hellaswag --limit 100.")
+    ],
+    device: Device = None,
+    precision: Precision = None,
+) -> None:
+    """Score a model on the tasks of EleutherAI's lm-eval."""
+    _need("lm-eval", "lm_eval")
+    if model.startswith("-") or any(option.partition("=")[0] in ("--model", "-M") for option in options):
+        raise BroadloomError("Give the model first, with no option: broadloom lm-eval MODEL --tasks NAME.")
+
+    from lm_eval.__main__ import cli_evaluate
+
+    import broadloom.serving.harness  # noqa: F401 - registers the model
+    from broadloom.serving.loading import choose_device
+
+    ours = ["--model", "broadloom", "--model_args", json.dumps({"pretrained": model, "precision": precision})]
+    sys.argv = [
+        "broadloom lm-eval",
+        "run",
+        *ours,
+        "--device",
+        choose_device(device).type,
+        "--batch_size",
+        "auto",
+        *options,
+    ]
+    cli_evaluate()
+
+
+def _need(extra: str, *modules: str) -> None:
+    if not all(map(find_spec, modules)):
+        raise BroadloomError(f"`broadloom {extra}` needs more packages. Run: pip install 'broadloom[{extra}]'")
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+        )
+    except OSError as error:
+        raise BroadloomError(
+            f"Can't listen on {host}:{port}: {error.strerror}. Choose another --port or --host."
+        ) from None
