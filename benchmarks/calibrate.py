@@ -19,9 +19,10 @@ import numpy as np
 from benchmarks.cases import Case, Figures, run_cases
 from benchmarks.workloads import SHAPES
 from broadloom.config import Config, load_config
-from broadloom.plan.estimate.kernels import Load, amounts, unit_load, update_load
+from broadloom.plan.estimate.costs import update_load
 from broadloom.plan.job import Job
 from broadloom.plan.layout.grid import Grid
+from broadloom.spec.cost import Load, amounts
 from broadloom.spec.huggingface import resolve_architecture
 
 FP8 = "training.precision=fp8"
@@ -73,7 +74,7 @@ def time_units(config: Config, seconds: float) -> dict[str, list[float]]:
         return result
 
     def act(action: Any, *arguments: Any, original: Any = runner._act) -> None:
-        return timed(f"{trainer.setup.units[action.unit].kind} {action.kind}", original, action, *arguments)
+        return timed(f"{trainer.job.units[action.unit].kind} {action.kind}", original, action, *arguments)
 
     def update(*arguments: Any, start: Any = trainer.optimizer.step) -> None:
         start(*arguments)
@@ -122,7 +123,7 @@ def time_group(group: str, seconds: float) -> Figures:
 
 def loads_of(config: Config) -> dict[str, Load]:
     job = Job.of(config, resolve_architecture(config.model, None), Grid(), "bf16")
-    embedding, block, head = (unit_load(job, unit, job.tokens()) for unit in (0, 1, len(job.model.units) - 1))
+    embedding, block, head = (job.cost(unit) for unit in (0, 1, len(job.units) - 1))
     sizes = [layout.trained.size for layout in job.layouts]
     return {
         "embedding forward": embedding.forward,

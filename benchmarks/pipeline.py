@@ -153,7 +153,7 @@ def shared_costs(source: Ours, micro_batches: int) -> Costs:
     """From the times of a case that defers, so that one table predicts every schedule. Every rank calls this."""
     of_ranks: list[Any] = [None] * RANKS
     dist.all_gather_object(of_ranks, {key: statistics.median(times) for key, times in source.times.items()})
-    times, units = of_ranks[0] | of_ranks[1], source.trainer.setup.units
+    times, units = of_ranks[0] | of_ranks[1], source.trainer.job.units
     table = tuple(UnitCosts(*(Computation(times.get((kind, u.index), 0.0)) for kind in COMPUTATIONS)) for u in units)
     # Stage 0 never defers, so its blocks' backwards are split as the last block's are.
     table = tuple(

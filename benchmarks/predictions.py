@@ -8,10 +8,11 @@ from pathlib import Path
 
 from benchmarks.workloads import SHAPES
 from broadloom.config import Config, load_config
+from broadloom.plan.choice import configured
 from broadloom.plan.estimate.hardware import GIB, HARDWARE
 from broadloom.plan.estimate.memory import memory_by_rank
 from broadloom.plan.estimate.timing import time_step
-from broadloom.plan.forecast import configured_job
+from broadloom.plan.forecast import open_job
 from broadloom.spec.huggingface import resolve_architecture
 
 
@@ -63,7 +64,7 @@ def predict(run: Run) -> tuple[float, int]:
     """Seconds and bytes. As in a rehearsal, all traffic shares one link and no other rank is ever late."""
     config = run.config("cuda")
     hardware = replace(HARDWARE["h100"], node_size=run.ranks, node_link_gbs=run.link_gbs)
-    job = configured_job(config, resolve_architecture(config.model, None), run.ranks, hardware)
+    job = configured(open_job(config, resolve_architecture(config.model, None), run.ranks, hardware), hardware)
     stage = job.grid.coordinates(run.rank)[0]
     return time_step(job, hardware, only=stage).seconds, memory_by_rank(job)[stage].total
 

@@ -9,7 +9,6 @@ from broadloom.config import load_config
 from broadloom.plan.estimate.formulas import Scope
 from broadloom.plan.estimate.hardware import HARDWARE, Hardware
 from broadloom.plan.forecast import open_job
-from broadloom.plan.layout.grid import Grid
 from broadloom.plan.search import Found, search
 from broadloom.spec.huggingface import resolve_architecture
 
@@ -37,7 +36,7 @@ def best_layout(line: str, batch_size: int, hardware: Hardware) -> Found:
             "parallel": {"pipeline": 2, "defer_weight_gradients": defers},
         }
     )
-    job = open_job(config, resolve_architecture(config.model, None), Grid(data=RANKS, shards=RANKS), hardware)
+    job = open_job(config, resolve_architecture(config.model, None), RANKS, hardware)
     return search(job, hardware, count=4, scope=scope)[0]
 
 

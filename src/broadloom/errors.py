@@ -20,6 +20,14 @@ class ConfigError(BroadloomError):
         return f"{self.key}: {self.problem}"
 
 
+class UnsupportedError(ConfigError):
+    """A key of a config.json asks for something that transformers' layers have, and the native ones don't."""
+
+
+class NotNativeError(BroadloomError):
+    """The same, once the key's place has been added."""
+
+
 class RankError(BroadloomError):
     """A rank failed, died or stalled. The message names it."""
 

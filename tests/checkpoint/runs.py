@@ -11,10 +11,10 @@ import broadloom
 from broadloom.checkpoint import Run
 from broadloom.config import load_config
 from broadloom.config.hub import checkpoint_folders
-from broadloom.engine.pieces import Piece
+from broadloom.engine.state import Piece
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.huggingface import resolve_architecture
-from broadloom.spec.parameters import declare_units, parameters_of
+from broadloom.spec.units import declare_units, parameters_of
 from broadloom.text import load_tokenizer
 from tests.data.fixtures import write_lines
 

@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 
 import pytest
 import torch
@@ -12,11 +11,11 @@ from broadloom.model.pretrained import PretrainedWeights, SafetensorsFolder
 from broadloom.model.tensorfile import TensorFile
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.huggingface import architecture_from, config_json
-from broadloom.spec.parameters import declare_units, parameters_of
+from broadloom.spec.units import declare_units, parameters_of
 
 SIZES = {"vocab_size": 10, "hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2}
 UNTIED = architecture_from(SIZES | {"model_type": "llama"})
-TIED = replace(UNTIED, tied=True)
+TIED = architecture_from(UNTIED.settings | {"tie_word_embeddings": True})
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
@@ -43,7 +42,7 @@ def read_whole(source, parameter):
 
 
 def test_any_box_of_a_grown_embedding(open_stored):
-    tensors, grown = random_weights(UNTIED), replace(UNTIED, vocab_size=13)
+    tensors, grown = random_weights(UNTIED), architecture_from(UNTIED.settings | {"vocab_size": 13})
     source = open_stored(tensors, wanted=grown)
     for name in (EMBEDDING, HEAD):
         old = tensors[name].float()
@@ -70,7 +69,10 @@ def test_a_tied_weight_under_any_of_its_names_and_untied_on_request(open_stored,
     assert not caplog.text
 
 
-@pytest.mark.parametrize(("wanted", "unused"), [(TIED, HEAD), (replace(UNTIED, layers=1), "model.layers.1")])
+@pytest.mark.parametrize(
+    ("wanted", "unused"),
+    [(TIED, HEAD), (architecture_from(UNTIED.settings | {"num_hidden_layers": 1}), "model.layers.1")],
+)
 def test_unused_weights_are_reported(open_stored, caplog, wanted, unused):
     open_stored(random_weights(UNTIED), wanted=wanted)
     assert "unused" in caplog.text and unused in caplog.text

@@ -1,25 +1,36 @@
 """Models and schedules for the planner's tests."""
 
-from dataclasses import replace
-
 from broadloom.config import load_config
 from broadloom.config.schema import ParallelConfig
-from broadloom.plan import build_schedule, make_grid, place
 from broadloom.plan.job import Job
-from broadloom.spec.architecture import Architecture
-from broadloom.spec.parameters import declare_units
+from broadloom.plan.layout.feasibility import make_grid
+from broadloom.plan.layout.placement import place
+from broadloom.plan.schedule.build import build_schedule
+from broadloom.spec.huggingface import architecture_from
+from broadloom.spec.units import declare_units
 
-TINY = Architecture("llama", 64, 32, 64, layers=4, heads=4, kv_heads=2, head_dim=8)
-LLAMA_1B = Architecture("llama", 128_256, 2048, 8192, layers=16, heads=32, kv_heads=8, head_dim=64, tied=True)
-LLAMA_8B = Architecture("llama", 128_256, 4096, 14336, layers=32, heads=32, kv_heads=8, head_dim=128)
-LLAMA_70B = replace(LLAMA_8B, hidden_size=8192, intermediate_size=28672, layers=80, heads=64)
+
+def llama(vocabulary, hidden, intermediate, layers, heads, kv_heads, head_dim, **keys):
+    sizes = {"vocab_size": vocabulary, "hidden_size": hidden, "intermediate_size": intermediate, "head_dim": head_dim}
+    counts = {"num_hidden_layers": layers, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    return architecture_from({"model_type": "llama"} | sizes | counts | keys)
+
+
+def changed(architecture, **keys):
+    return architecture_from(architecture.settings | keys)
+
+
+TINY = llama(64, 32, 64, layers=4, heads=4, kv_heads=2, head_dim=8)
+LLAMA_1B = llama(128_256, 2048, 8192, layers=16, heads=32, kv_heads=8, head_dim=64, tie_word_embeddings=True)
+LLAMA_8B = llama(128_256, 4096, 14336, layers=32, heads=32, kv_heads=8, head_dim=128)
+LLAMA_70B = llama(128_256, 8192, 28672, layers=80, heads=64, kv_heads=8, head_dim=128)
 
 
 def scheduled(architecture=TINY, micro_batches=1, data=2, training=True, recompute=0, lora=None, freeze=(), **keys):
     parallel = ParallelConfig(**keys)
     units = declare_units(architecture, lora, freeze)
     grid = make_grid(parallel, architecture, data * parallel.pipeline)
-    placement = place(architecture, units, parallel, grid, 64, recompute)
+    placement = place(units, parallel, grid, 64, recompute)
     return build_schedule(placement, units, parallel, grid, micro_batches, training), units
 
 

@@ -7,21 +7,22 @@ import torch
 
 import broadloom
 from broadloom.errors import BroadloomError
-from broadloom.plan.choice import Choice, choose, fits, out_of_memory_advice
+from broadloom.plan.choice import fastest_fit, fits, out_of_memory_advice
 from broadloom.plan.estimate.hardware import GIB, HARDWARE, hardware_of
 from broadloom.plan.estimate.memory import peak_memory
 from broadloom.plan.estimate.timing import time_step
+from broadloom.plan.job import Choice
 from broadloom.plan.search import search
 from broadloom.training.trainer import Trainer
 from tests.commands import write_small_run
-from tests.plan.jobs import LLAMA_1B, LLAMA_8B, job_of
+from tests.plan.jobs import LLAMA_1B, LLAMA_8B, changed, job_of
 
 H100 = "NVIDIA H100 80GB HBM3"
 
 
 def chosen(gib, *overrides, architecture=LLAMA_1B):
     job = job_of(architecture, "training.batch_size=16", *overrides)
-    return choose(job, hardware_of(H100, int(gib * GIB)))
+    return fastest_fit(job, hardware_of(H100, int(gib * GIB))).choice
 
 
 def test_the_configs_own_values_stand_even_if_they_dont_fit():
@@ -81,7 +82,7 @@ def test_training_turns_running_out_of_memory_into_advice(tmp_path, monkeypatch)
 
 def test_the_search_comes_close_to_the_best_of_an_exhaustive_one():
     hardware = replace(HARDWARE["h100"], memory_gib=24, node_size=2, network_gbs=10)
-    keys, model = ["training.batch_size=8"], replace(LLAMA_8B, layers=8, vocab_size=32_000)
+    keys, model = ["training.batch_size=8"], changed(LLAMA_8B, num_hidden_layers=8, vocab_size=32_000)
     layouts = [
         f"parallel={{tensor: {tensor}, pipeline: {pipeline}, stages_per_rank: {loops}, zero: {zero}, breadth: {wave}}}"
         for tensor, pipeline, loops in [(1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 2, 4), (2, 2, 2), (2, 2, 4), (1, 4, 2)]

@@ -11,8 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from broadloom.comm.link import emulated_link
-from broadloom.plan.estimate.memory import block_bytes, memory_by_rank
-from broadloom.plan.job import Job
+from broadloom.plan.estimate.memory import memory_by_rank
 from broadloom.plan.schedule.actions import Kind
 from broadloom.training import setup
 from broadloom.training.rehearsal import rehearsal_trainer
@@ -28,6 +27,8 @@ CASES = {
     "cheap recomputation": (1, ["training.recompute_activations=true"], {}),
     "LoRA": (2, ["model.lora={rank: 8}"], {"tie_word_embeddings": True}),
     "frozen products": (2, ["model.freeze=['*.mlp']", "parallel.zero=2"], {}),
+    "a frozen gate": (1, ["model.freeze=['*.gate_proj']"], {}),
+    "a frozen gate in fp8": (1, ["model.freeze=['*.gate_proj']", "training.precision=fp8"], {}),
     "offload": (1, ["optimizer.offload=true"], STARCODER),
     "head norms": (4, ["parallel={zero: 1, shard_ranks: 2, reduce_precision: bf16}"], {"model_type": "qwen3"}),
     "tensor": (8, ["parallel.tensor=4", "training.recompute_activations=true"], {}),
@@ -69,9 +70,9 @@ def test_state_and_kept_activations_are_what_the_engine_holds(case):
 
         runner._act = act
         trainer.step(task, 1, 1e-3)
-    job = Job.of(config, trainer.setup.architecture, trainer.setup.grid, "bf16")
+    job = trainer.job
     planned = replace(memory_by_rank(job)[0], activations=0, other=0).total
     on_host = 12 * sum(layout.trained.size for layout in job.layouts) * config.optimizer.offload
     assert planned + on_host == pytest.approx(state, rel=2e-3)
     if job.grid.pipeline == 1:
-        assert block_bytes(job, 4).kept == pytest.approx(after_forward[4] - after_forward[3], rel=0.01)
+        assert job.cost(4).kept == pytest.approx(after_forward[4] - after_forward[3], rel=0.01)

@@ -1,7 +1,6 @@
 import pytest
 
 from broadloom.plan.estimate.hardware import HARDWARE
-from broadloom.plan.estimate.memory import block_bytes
 from broadloom.plan.estimate.offload import early_moments
 from tests.plan.jobs import LLAMA_8B, job_of
 
@@ -12,4 +11,4 @@ def test_early_moments_fit_where_the_activations_were(length, ranks):
     counts = early_moments(job, HARDWARE["h100"])
     assert counts.keys() == set(range(1, 33)) - job.placement.recomputed
     for unit, count in counts.items():
-        assert 0 < count <= min(block_bytes(job, unit).kept // 4, job.layouts[unit].trained.shard_size)
+        assert 0 < count <= min(job.cost(unit).kept // 4, job.layouts[unit].trained.shard_size)

@@ -1,5 +1,4 @@
 import re
-from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -7,9 +6,9 @@ from hypothesis import strategies as st
 
 from broadloom.config.schema import LoraConfig, ParallelConfig
 from broadloom.errors import ConfigError
-from broadloom.plan import make_grid
+from broadloom.plan.layout.feasibility import make_grid
 from broadloom.plan.layout.grid import Grid
-from tests.plan.jobs import LLAMA_1B, LLAMA_70B, TINY, scheduled
+from tests.plan.jobs import LLAMA_1B, LLAMA_70B, TINY, changed, scheduled
 
 
 def test_ranks_that_are_left_over_are_data_parallel():
@@ -39,7 +38,7 @@ def test_an_impossible_layout_is_refused_with_the_nearest(keys, ranks, message):
     st.integers(1, 48), st.lists(st.integers(1, 8), min_size=5, max_size=5), st.sampled_from(["depth_first", "1f1b"])
 )
 def test_every_suggested_layout_works(ranks, sizes, schedule):
-    architecture = replace(TINY, heads=12, kv_heads=3, intermediate_size=60)
+    architecture = changed(TINY, num_attention_heads=12, num_key_value_heads=3, intermediate_size=60)
     keys = dict(zip(("tensor", "context", "pipeline", "stages_per_rank", "shard_ranks"), sizes, strict=True))
     try:
         options = [{}] if make_grid(ParallelConfig(schedule=schedule, **keys), architecture, ranks) else []
@@ -62,7 +61,7 @@ def test_the_head_counts_towards_its_stage():
 
 def test_frozen_blocks_count_for_less():
     frozen = ("model.embed_tokens", *(f"model.layers.{layer}" for layer in range(6)))
-    schedule, _ = scheduled(replace(TINY, layers=12, vocab_size=8), pipeline=2, freeze=frozen)
+    schedule, _ = scheduled(changed(TINY, num_hidden_layers=12, vocab_size=8), pipeline=2, freeze=frozen)
     assert sizes_of(schedule) == [1 + 8, 4 + 1]
 
 
@@ -73,7 +72,7 @@ def test_frozen_blocks_count_for_less():
         ({"zero": 2}, [0, 1, 2, 3, 4, 5], [0, 1, 2, 1, 2, 0]),
         ({"zero": 3}, [0, 1, 2, 3, 1, 0], [0, 1, 2, 1, 2, 0]),
         ({"zero": 3, "data": 1}, [0, 1, 2, 3, 4, 5], [0, 1, 2, 3, 4, 5]),
-        ({"architecture": replace(TINY, tied=True)}, [0, 1, 2, 3, 1], [0, 1, 2, 1, 2]),
+        ({"architecture": changed(TINY, tie_word_embeddings=True)}, [0, 1, 2, 3, 1], [0, 1, 2, 1, 2]),
         ({"lora": LoraConfig(layers=(0, 2))}, [0, 1, 2, 3, 1, 0], [0, 1]),
     ],
 )
@@ -83,7 +82,7 @@ def test_the_zero_stage_is_the_number_of_slots(keys, weights, gradients):
 
 
 def test_a_tied_table_lives_at_both_ends_of_a_pipeline():
-    holdings = scheduled(replace(TINY, tied=True), pipeline=3)[0].placement.holdings
+    holdings = scheduled(changed(TINY, tie_word_embeddings=True), pipeline=3)[0].placement.holdings
     assert [0 in holding.gradient_slots for holding in holdings] == [True, False, True]
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from broadloom.config.schema import LoraConfig
 from broadloom.plan.schedule.actions import Kind
 from broadloom.plan.schedule.check import OTHER_END, find_faults
-from tests.plan.jobs import TINY, scheduled
+from tests.plan.jobs import TINY, changed, scheduled
 
 
 @st.composite
@@ -20,7 +20,12 @@ def jobs(draw):
     layers = max(1, pipeline * loops - 2 + draw(st.integers(0, 7)))
     frozen = [f"model.layers.{layer}" for layer in draw(st.sets(st.integers(0, layers - 1), max_size=layers))]
     return {
-        "architecture": replace(TINY, layers=layers, tied=draw(st.booleans()), vocab_size=draw(st.integers(8, 2000))),
+        "architecture": changed(
+            TINY,
+            num_hidden_layers=layers,
+            tie_word_embeddings=draw(st.booleans()),
+            vocab_size=draw(st.integers(8, 2000)),
+        ),
         "micro_batches": draw(st.integers(1, 11)),
         "data": draw(st.integers(1, 2)),
         "training": draw(st.sampled_from([True, True, True, False])),
@@ -51,7 +56,7 @@ def with_actions(schedule, rank, actions):
 
 @pytest.fixture(scope="module")
 def looped():
-    return scheduled(replace(TINY, layers=7), micro_batches=2, pipeline=2, stages_per_rank=3)
+    return scheduled(changed(TINY, num_hidden_layers=7), micro_batches=2, pipeline=2, stages_per_rank=3)
 
 
 @pytest.mark.parametrize("copies", [0, 2])
@@ -104,7 +109,7 @@ def test_zero_3_prefetches_and_gathers_ahead_of_the_reduce():
     ],
 )
 def test_a_wave_shares_one_gather_and_one_reduce(keys, gathers, reduces):
-    schedule, _ = scheduled(replace(TINY, layers=18), micro_batches=6, **keys)
+    schedule, _ = scheduled(changed(TINY, num_hidden_layers=18), micro_batches=6, **keys)
     counts = Counter(action.kind for actions in schedule.actions for action in actions if action.unit == 9)
     assert (counts[Kind.GATHER], counts[Kind.CLAIM], counts[Kind.REDUCE]) == (gathers, reduces, reduces)
 
@@ -116,7 +121,9 @@ def test_1f1b_has_the_textbook_order():
 
 
 def test_a_receive_is_posted_before_the_computation_that_hides_it():
-    schedule, _ = scheduled(replace(TINY, layers=6, vocab_size=8), micro_batches=4, pipeline=3, training=False)
+    schedule, _ = scheduled(
+        changed(TINY, num_hidden_layers=6, vocab_size=8), micro_batches=4, pipeline=3, training=False
+    )
     order = [(action.kind, action.unit, action.micro_batch) for action in schedule.actions[1]]
     first = schedule.placement.stages[1].start
     for batch in range(1, 4):

@@ -1,4 +1,4 @@
-from dataclasses import astuple, replace
+from dataclasses import astuple
 from itertools import pairwise
 
 import pytest
@@ -8,14 +8,14 @@ from broadloom.plan.estimate.hardware import HARDWARE
 from broadloom.plan.estimate.simulator import simulate
 from broadloom.plan.estimate.timeline import make_timeline
 from broadloom.plan.estimate.timing import time_step
-from tests.plan.jobs import LLAMA_8B, LLAMA_70B, TINY, job_of, scheduled
+from tests.plan.jobs import LLAMA_8B, LLAMA_70B, TINY, changed, job_of, scheduled
 
 H100 = HARDWARE["h100"]
 
 
 def unit_time(layers, micro_batches, gather=0.0, reduce=0.0, host=0.0, transfer=0.0, **keys):
     """A block's forward, input gradient and weight gradient take a second each. The other units take none."""
-    schedule, units = scheduled(replace(TINY, layers=layers, vocab_size=1), micro_batches, **keys)
+    schedule, units = scheduled(changed(TINY, num_hidden_layers=layers, vocab_size=1), micro_batches, **keys)
     second, free = Computation(1.0, host=host), UnitCosts(Computation())
     table = (free, *[UnitCosts(second, second, second)] * layers, free)
     owners = (OwnerCosts(), *[OwnerCosts(Collective(gather), reduce=Collective(reduce))] * layers, OwnerCosts())
@@ -70,8 +70,8 @@ def test_a_slow_host_bounds_the_step():
     ],
 )
 def test_a_long_step_is_extrapolated_to_half_a_percent(parallel):
-    job = job_of(replace(LLAMA_8B, layers=8), f"parallel={parallel}", "training.batch_size=100", ranks=4)
-    whole = simulate(job.schedule, job.model.units, job_costs(job, H100))
+    job = job_of(changed(LLAMA_8B, num_hidden_layers=8), f"parallel={parallel}", "training.batch_size=100", ranks=4)
+    whole = simulate(job.schedule, job.units, job_costs(job, H100))
     assert job.periods >= 8
     assert time_step(job, H100).seconds == pytest.approx(whole.seconds, rel=5e-3)
     assert sum(astuple(whole)[1:-1]) == pytest.approx(whole.seconds)

@@ -3,13 +3,14 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from broadloom.config.schema import LoraConfig
-from broadloom.plan import peak_flops, step_flops
-from broadloom.spec.parameters import declare_units
+from broadloom.plan.estimate.hardware import peak_flops
+from broadloom.plan.estimate.work import step_flops
+from broadloom.spec.units import declare_units
 from tests.plan.jobs import LLAMA_1B, TINY
 
 
 def test_llama_1b_has_its_known_flops():
-    assert step_flops(LLAMA_1B, declare_units(LLAMA_1B), [4096] * 3) / (3 * 4096) == pytest.approx(8.22e9, rel=1e-3)
+    assert step_flops(declare_units(LLAMA_1B), [4096] * 3) / (3 * 4096) == pytest.approx(8.22e9, rel=1e-3)
 
 
 @pytest.mark.parametrize(("lora", "headless"), [(None, 0), (None, 5), (LoraConfig(rank=4), 0)])
@@ -26,8 +27,8 @@ def test_products_are_counted_as_torch_counts_them_in_transformers(lora, headles
     with FlopCounterMode(display=False) as counter:
         model(torch.zeros(1, 16, dtype=torch.long), logits_to_keep=16 - headless).logits.sum().backward()
     products = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
-    attention = 12 * TINY.head_dim * TINY.heads * TINY.layers * 16**2 / 2
-    assert step_flops(TINY, declare_units(TINY, lora), [16], headless) == products + attention
+    attention = 12 * config.hidden_size * TINY.layers * 16**2 / 2
+    assert step_flops(declare_units(TINY, lora), [16], headless) == products + attention
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,12 @@ from broadloom.comm.connect import connect
 from broadloom.config import load_config
 from broadloom.data import IGNORED, Rows
 from broadloom.model.initial import InitialWeights
+from broadloom.model.opening import open_architecture
 from broadloom.plan.layout.buffers import Box
-from broadloom.spec.huggingface import resolve_architecture
-from broadloom.spec.parameters import declare_units, parameters_of
-from broadloom.training.objectives import Distillation, NextToken, Preference, ReferencePass
-from broadloom.training.setup import make_setup
-from broadloom.training.task import Task
+from broadloom.spec.units import declare_units, parameters_of
+from broadloom.training.objectives import Distillation, NextToken, Preference
+from broadloom.training.objectives.preference import ReferencePass, Task
+from broadloom.training.setup import plan_job
 from broadloom.training.trainer import Trainer
 
 VOCABULARY = 259
@@ -54,7 +54,7 @@ class LivelyWeights:
         return InitialWeights(self.seed).read(replace(parameter, init="normal", scale=scale), box) + mean
 
     def state_dict(self, config):
-        units = declare_units(resolve_architecture(config.model, None), config.model.lora)
+        units = declare_units(open_architecture(config.model), config.model.lora)
         return {p.name: self.read(p, Box.whole(p)).view(p.shape) for p in parameters_of(units)}
 
 
@@ -115,9 +115,8 @@ def teacher_config(config):
 
 
 def make_trainer(config, connection):
-    without_teacher = config.model_copy(update={"distill": None})  # `make_task` brings one that has no files
-    setup = make_setup(without_teacher, resolve_architecture(config.model, None), connection)
-    return Trainer(replace(setup, config=config), setup.world(connection))
+    teacher = open_architecture(teacher_config(config).model) if config.distill else None  # it has no files
+    return Trainer(plan_job(config, open_architecture(config.model), connection, teacher), connection)
 
 
 def make_task(trainer, length):
@@ -130,13 +129,8 @@ def make_task(trainer, length):
         trainer.evaluate(Task(rows, ReferencePass(table, world.context)))
         objective = Preference(world.everyone.max(table), config.dpo.beta, world.context)
     if config.objective == "distill":
-        own = teacher_config(config)
-        architecture = resolve_architecture(own.model, None)
-        units = declare_units(architecture, freeze=("*",))
-        setup = replace(trainer.setup, config=own, architecture=architecture, units=units, recompute_layers=0)
-        teacher = setup.engine(world)
-        teacher.load(LivelyWeights(seed=1))
-        objective = Distillation(teacher, config.distill)
+        objective = Distillation(trainer)
+        objective.teacher.load(LivelyWeights(seed=1))
     trainer.load(LivelyWeights())
     return Task(rows, objective)
 
@@ -169,7 +163,7 @@ def take_steps(config, steps=2):
         trainer.optimizer.finish()
         record.metrics = [{name: float(value) for name, value in result.values.items()} for result in results]
         record.gradients = list(map(_copies, gradients))
-        record.weights = _copies(engine.pieces(trainer.optimizer))
+        record.weights = _copies(trainer.pieces())
     return record
 
 

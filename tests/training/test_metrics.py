@@ -17,7 +17,7 @@ from broadloom.spec.huggingface import resolve_architecture
 from broadloom.training.logs import profiling
 from broadloom.training.logs.journal import Journal
 from broadloom.training.logs.metrics import Metrics
-from broadloom.training.setup import make_setup
+from broadloom.training.setup import plan_job
 from tests.commands import SMALL_RUN
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -26,7 +26,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 def record(folder, norms, *overrides, done=0, device="cpu"):
     config = load_config(SMALL_RUN | {"output": folder}, overrides)
     connection = Connection(torch.device(device))
-    setup = make_setup(config, resolve_architecture(config.model, 259), connection)
+    setup = plan_job(config, resolve_architecture(config.model, 259), connection)
     with (
         patch("broadloom.training.logs.metrics.peak_flops", return_value=1e12),
         Metrics(setup, connection, done, 9) as metrics,

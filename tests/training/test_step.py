@@ -29,7 +29,7 @@ def started(*overrides, **architecture):
 
 def state_of(trainer):
     trainer.optimizer.finish()
-    return [tensor.clone() for piece in trainer.engine.pieces(trainer.optimizer) for tensor in piece.tensors.values()]
+    return [tensor.clone() for piece in trainer.pieces() for tensor in piece.tensors.values()]
 
 
 def bytes_of(trainer):

@@ -20,7 +20,7 @@ def write_adapter(checkpoint: Checkpoint, lora: LoraConfig, architecture: Archit
     parameters, model = checkpoint.manifest.parameters, checkpoint.manifest.setup.config.get("model", {})
     sources = {name: name for name in parameters if is_adapter(name)}  # peft's name for each, and ours
     targets = sorted({name.split(".")[-3] for name in sources})
-    embedding, head = architecture.names.embedding, architecture.names.head
+    embedding, head = architecture.tables[0].removesuffix(".weight"), "lm_head"
     # Rows that were added to the vocabulary aren't in the base model, even if they stayed frozen.
     tables = [embedding, head] if lora.train_embeddings or model.get("special_tokens") else []
     sources |= {f"{table}.weight": f"{embedding if architecture.tied else table}.weight" for table in tables}

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from broadloom.checkpoint.manifest import Setup
+from broadloom.checkpoint.manifest import RunSettings
 from broadloom.checkpoint.reading import Checkpoint
 from broadloom.config import Config
 from broadloom.spec.architecture import Architecture
@@ -54,7 +54,7 @@ class Changes:
 
 
 def compare(
-    checkpoint: Checkpoint, setup: Setup, architecture: Architecture, parameters: tuple[Parameter, ...]
+    checkpoint: Checkpoint, setup: RunSettings, architecture: Architecture, parameters: tuple[Parameter, ...]
 ) -> Changes:
     old = checkpoint.manifest.setup
     saved = architecture_from(read_config(checkpoint.folder), checkpoint.folder / "config.json")
@@ -66,7 +66,7 @@ def compare(
     return Changes(settings, shape, contents, _parameter_differences(checkpoint, parameters))
 
 
-def _settings(setup: Setup) -> dict[str, Any]:
+def _settings(setup: RunSettings) -> dict[str, Any]:
     config = setup.config
     with suppress(ValidationError):  # keys that came with a later release count as having had their default
         config = Config.model_validate(config).model_dump(mode="json")

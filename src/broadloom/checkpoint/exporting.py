@@ -18,10 +18,11 @@ from broadloom.config.jsonfile import json_text, read_json
 from broadloom.disk import sync
 from broadloom.errors import BroadloomError
 from broadloom.model.pretrained import PretrainedWeights
-from broadloom.model.source import WeightSource
+from broadloom.model.weights import WeightSource
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.huggingface import architecture_from, read_config
-from broadloom.spec.parameters import Parameter, declare_units, parameters_of
+from broadloom.spec.parameters import Parameter
+from broadloom.spec.units import declare_units, parameters_of
 from broadloom.text.auto_class import pin_auto_class
 
 logger = logging.getLogger(__name__)

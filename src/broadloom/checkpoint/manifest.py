@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
@@ -15,16 +15,15 @@ from broadloom.config.hub import MANIFEST, MANIFEST_BYTES, is_inside
 from broadloom.config.jsonfile import read_json
 from broadloom.config.schema import LoraConfig, Precision
 from broadloom.disk import Checksum
-from broadloom.engine.pieces import Quantity
 from broadloom.errors import BroadloomError
 from broadloom.plan.layout.buffers import Box
+from broadloom.spec.optimizers import ADAMW
 
 FORMAT_VERSION = 1
-MOMENTS: tuple[Quantity, ...] = ("exp_avg", "exp_avg_sq")
 _SEAL = '"crc32": '  # the last key, whose value covers all bytes before it
 
 Index = Annotated[int, Field(ge=0, lt=2**31)]
-Content = Quantity | Literal["frozen"]  # each rank writes one file of each
+Content = str  # "weight", "frozen" or a name of the optimizer's state; each rank writes one file of each
 
 
 class DamageError(BroadloomError):
@@ -34,12 +33,13 @@ class DamageError(BroadloomError):
 class StoredParameter(BaseModel):
     shape: tuple[Index] | tuple[Index, Index]
     frozen: bool
+    state: tuple[Content, ...] = ADAMW.state  # what the optimizer keeps of it, unless it is frozen
     # The rank whose files hold a box, and its top, bottom, left and right. A large job has 100,000s of these.
     parts: list[tuple[Index, Index, Index, Index, Index]]
 
     @property
     def contents(self) -> tuple[Content, ...]:
-        return ("frozen",) if self.frozen else ("weight", *MOMENTS)
+        return ("frozen",) if self.frozen else ("weight", *self.state)
 
     def parts_in(self, box: Box) -> Iterator[tuple[int, Box]]:
         """The stored boxes that overlap `box`, each with its rank."""
@@ -58,7 +58,7 @@ class StoredParameter(BaseModel):
         return sum(sizes) == rows * columns
 
 
-class Setup(BaseModel):
+class RunSettings(BaseModel):
     """What a run was started with."""
 
     config: dict[str, Any]
@@ -74,7 +74,7 @@ class Manifest(BaseModel):
     milestone: bool
     validation_loss: float | None
     extra: dict[str, Any]  # the trainer's own
-    setup: Setup
+    setup: RunSettings
     files: dict[str, Checksum]
     parameters: dict[str, StoredParameter]
 
@@ -93,8 +93,9 @@ class Manifest(BaseModel):
 
     @property
     def model_files(self) -> list[str]:
-        """All but the optimizer's moments."""
-        return [name for name in self.files if not name.startswith(MOMENTS)]
+        """All but the optimizer's state."""
+        state = tuple({f"{content}-" for parameter in self.parameters.values() for content in parameter.state})
+        return [name for name in self.files if not name.startswith(state)]
 
     @property
     def fingerprint(self) -> str:
@@ -115,7 +116,9 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     # A line for each key and parameter: it can be read by eye, and no long call keeps the training thread waiting.
     head = manifest.model_dump(mode="json", exclude={"parameters"})
     keys = "".join(f"{json.dumps(key)}: {json.dumps(value)},\n" for key, value in head.items())
-    parameters = ",\n".join(f"  {json.dumps(n)}: {p.model_dump_json()}" for n, p in manifest.parameters.items())
+    parameters = ",\n".join(
+        f"  {json.dumps(n)}: {p.model_dump_json(exclude_defaults=True)}" for n, p in manifest.parameters.items()
+    )
     text = f'{{\n{keys}"parameters": {{\n{parameters}\n}},\n'
     write_text(folder / MANIFEST, f"{text}{_SEAL}{zlib.crc32(text.encode())}\n}}\n")
 

@@ -14,7 +14,7 @@ from broadloom.checkpoint.manifest import Content, DamageError, file_name, read_
 from broadloom.comm.group import ALONE, Group
 from broadloom.config.hub import MANIFEST, WEIGHTS, WEIGHTS_INDEX, checkpoint_folders, is_run_folder
 from broadloom.disk import Checksum, checksum
-from broadloom.engine.pieces import Piece, Quantity
+from broadloom.engine.state import Piece
 from broadloom.errors import BroadloomError
 from broadloom.model.tensorfile import TensorFile
 from broadloom.plan.layout.buffers import Box
@@ -41,7 +41,7 @@ class Checkpoint:
                 self.read_into(tensor, piece.parameter.name, piece.box, quantity)
 
     @torch.no_grad()
-    def read_into(self, target: Tensor, name: str, box: Box, quantity: Quantity = "weight") -> Tensor:
+    def read_into(self, target: Tensor, name: str, box: Box, quantity: Content = "weight") -> Tensor:
         parameter = self.manifest.parameters[name]
         for rank, stored in parameter.parts_in(box):
             shared = Box(_overlap(box.rows, stored.rows), _overlap(box.columns, stored.columns))

@@ -7,7 +7,6 @@ import secrets
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
@@ -18,7 +17,7 @@ from broadloom.checkpoint.agreement import on_first_rank, wait_for_first_rank
 from broadloom.checkpoint.changes import compare
 from broadloom.checkpoint.exporting import is_exported, write_export
 from broadloom.checkpoint.folder import claim, write_config
-from broadloom.checkpoint.manifest import Setup
+from broadloom.checkpoint.manifest import RunSettings
 from broadloom.checkpoint.reading import Checkpoint, require_checkpoint, search_run
 from broadloom.checkpoint.retention import Retention
 from broadloom.checkpoint.saving import Destination, Saver
@@ -28,11 +27,12 @@ from broadloom.config import Config
 from broadloom.config.hub import EXPORT
 from broadloom.config.jsonfile import json_text
 from broadloom.config.schema import Precision
-from broadloom.engine.pieces import Piece
+from broadloom.engine.state import Piece
 from broadloom.errors import BroadloomError, ConfigError
 from broadloom.spec.architecture import Architecture
 from broadloom.spec.huggingface import config_json, refuse_dropout
-from broadloom.spec.parameters import declare_units, parameters_of
+from broadloom.spec.objectives import OBJECTIVES
+from broadloom.spec.units import declare_units, parameters_of
 from broadloom.text import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ class Run:
         if own is None and (self.folder / EXPORT).exists():
             raise ConfigError("output", f"{self.folder} has a finished model but no checkpoint to go on from. {_NEW}")
         start = self._start = own or (require_checkpoint(branch, self._host, moments=True) if branch else None)
-        self._setup = Setup(
+        self._setup = RunSettings(
             config=config.model_dump(mode="json"),
             steps=steps,
             precision=precision,
@@ -166,7 +166,7 @@ class Run:
                 "To take only its weights, give it as model.pretrained.",
             )
         other_start = "objective" in changes.settings or "model.pretrained" in changes.contents
-        if self._config.objective == "dpo" and other_start:
+        if OBJECTIVES[self._config.objective].second_model == "reference" and other_start:
             raise ConfigError(
                 "checkpoint.branch_from",
                 "a DPO branch needs a DPO run with the same model.pretrained, since that is its reference. "
@@ -207,13 +207,13 @@ class Run:
         return Group.of(dist.new_group(dist.get_process_group_ranks(self._host.handle), timeout, "gloo"))
 
     def _describe_model(self, folder: Path) -> None:
-        architecture = self._architecture
-        # Distillation takes text or chats, and a template of the user's own says that it was chats.
-        distils_chats = bool(self._config.distill and self._config.model.chat_template)
-        chat = self._config.objective in ("sft", "dpo") or distils_chats
+        rows = OBJECTIVES[self._config.objective].rows
+        # Where the rows may be text or chats, a template of the user's own says that it was chats.
+        chat = bool(self._config.model.chat_template) if rows == "text or answers" else rows != "text"
+        config = config_json(self._architecture) | self._tokenizer.config_ids(chat)
         # Servers refuse a context beyond max_position_embeddings, so it must allow for the rows that were trained.
-        longest = max(architecture.max_positions, self._config.data.sequence_length)
-        config = config_json(replace(architecture, max_positions=longest)) | self._tokenizer.config_ids(chat)
+        if (length := self._config.data.sequence_length) > self._architecture.max_positions:
+            config["max_position_embeddings"] = length
         (folder / "config.json").write_text(json_text(config))
         self._tokenizer.save(folder, chat)
 

@@ -14,12 +14,12 @@ from typing import Any
 
 from broadloom.checkpoint.agreement import exchange, on_every_rank, on_first_rank
 from broadloom.checkpoint.files import publish
-from broadloom.checkpoint.manifest import Manifest, Setup, StoredParameter, file_name, write_manifest
+from broadloom.checkpoint.manifest import Manifest, RunSettings, StoredParameter, file_name, write_manifest
 from broadloom.checkpoint.retention import Retention
 from broadloom.checkpoint.snapshot import Snapshot
 from broadloom.comm.group import Group
 from broadloom.disk import Checksum, checksum, sync
-from broadloom.engine.pieces import Piece
+from broadloom.engine.state import Piece
 from broadloom.errors import BroadloomError
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 class Destination:
     retention: Retention
     attempt: str  # names this start's unfinished folders, which ranks left over from a killed start then can't touch
-    setup: Setup
+    setup: RunSettings
     describe_model: Callable[[Path], None]  # writes config.json and the tokenizer's files
 
 
@@ -153,10 +153,14 @@ class Saver:
 
 
 def _gather_parameters(pieces: Sequence[Piece], group: Group) -> dict[str, StoredParameter]:
-    boxes = [(piece.parameter, piece.box.rows, piece.box.columns) for piece in pieces if piece.primary]
-    own = [(p, (group.rank, rows.start, rows.stop, columns.start, columns.stop)) for p, rows, columns in boxes]
-    ranks = exchange(group, [(parameter.name, parameter.shape, parameter.frozen, part) for parameter, part in own])
+    def described(piece: Piece) -> tuple[str, dict[str, Any], tuple[int, ...]]:
+        parameter, rows, columns = piece.parameter, piece.box.rows, piece.box.columns
+        state = {} if parameter.frozen else {"state": [name for name in piece.tensors if name != "weight"]}
+        part = group.rank, rows.start, rows.stop, columns.start, columns.stop
+        return parameter.name, {"shape": parameter.shape, "frozen": parameter.frozen, **state}, part
+
+    ranks = exchange(group, [described(piece) for piece in pieces if piece.primary])
     entries: dict[str, dict[str, Any]] = {}
-    for name, shape, frozen, part in (piece for rank in ranks for piece in rank if group.rank == 0):
-        entries.setdefault(name, {"shape": shape, "frozen": frozen, "parts": []})["parts"].append(part)
+    for name, entry, part in (piece for rank in ranks for piece in rank if group.rank == 0):
+        entries.setdefault(name, entry | {"parts": []})["parts"].append(part)
     return {name: StoredParameter(**entry) for name, entry in entries.items()}

@@ -13,8 +13,8 @@ from broadloom.checkpoint.files import Planned, write_safetensors
 from broadloom.checkpoint.manifest import Content, tensor_name
 from broadloom.comm.streams import Event, SideStream
 from broadloom.disk import Checksum
-from broadloom.engine.pieces import Piece
 from broadloom.engine.pinned import host_memory_per_rank, pinned_zeros
+from broadloom.engine.state import Piece
 
 logger = logging.getLogger(__name__)
 

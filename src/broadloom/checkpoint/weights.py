@@ -11,7 +11,7 @@ from broadloom.checkpoint.reading import Checkpoint, find_checkpoint, is_checkpo
 from broadloom.comm.group import ALONE, Group
 from broadloom.config.hub import model_folder
 from broadloom.model.pretrained import PretrainedWeights, SafetensorsFolder
-from broadloom.model.source import WeightSource
+from broadloom.model.weights import WeightSource
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.architecture import Architecture
 

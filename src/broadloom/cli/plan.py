@@ -59,11 +59,12 @@ def plan(
     from rich.console import Console, Group
 
     from broadloom.config import open_config
+    from broadloom.model.opening import open_architecture, open_teacher
     from broadloom.plan import display
+    from broadloom.plan.choice import configured
     from broadloom.plan.estimate.hardware import named_hardware
     from broadloom.plan.estimate.timeline import make_timeline
-    from broadloom.plan.forecast import Site, best_jobs, configured_job, forecast
-    from broadloom.spec.huggingface import resolve_architecture
+    from broadloom.plan.forecast import Site, best_jobs, forecast, open_job
     from broadloom.text import load_tokenizer
 
     own = {"memory_gib": memory_gib, "peak_tflops": peak_tflops, "memory_gbs": memory_gbs, "node_size": node_size}
@@ -72,9 +73,9 @@ def plan(
     hardware = named_hardware(gpu, {name: value for name, value in own.items() if value is not None})
     site = Site(overhead, co2_per_kwh)
     with open_config(config, overrides or ()) as settings:
-        architecture = resolve_architecture(settings.model, load_tokenizer(settings.model).vocab_size)
-        given = settings, architecture, ranks, hardware
-        jobs = best_jobs(*given) if search else [configured_job(*given)]
+        architecture = open_architecture(settings.model, load_tokenizer(settings.model).vocab_size)
+        job = open_job(settings, architecture, ranks, hardware, open_teacher(settings))
+        jobs = best_jobs(job, hardware) if search else [configured(job, hardware)]
         forecasts = [forecast(job, hardware, site) for job in jobs]
     timeline = make_timeline(jobs[0], hardware)
 

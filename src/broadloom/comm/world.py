@@ -1,6 +1,7 @@
 """This rank's place in the grid, and its groups."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from datetime import timedelta
 
 import torch
@@ -22,7 +23,8 @@ class World:
     replicas: Group = ALONE
     context: Group = ALONE
     tensor: Group = ALONE
-    kv_copies: Group = ALONE  # tensor ranks that hold the same KV head
+    # By their number, the tensor ranks that hold the same share of a parameter, such as a KV head.
+    sharers: Mapping[int, Group] = field(default_factory=dict)
 
     @property
     def data_rank(self) -> int:
@@ -30,11 +32,11 @@ class World:
 
     def copies(self, count: int) -> Group:
         """The tensor ranks that hold a parameter of which there are `count` copies."""
-        return self.tensor if count == self.tensor.size else self.kv_copies
+        return self.tensor if count == self.tensor.size else self.sharers[count]
 
 
 def form_world(
-    device: torch.device, everyone: Group, host: Group, grid: Grid, kv_heads: int, timeout_minutes: float
+    device: torch.device, everyone: Group, host: Group, grid: Grid, copies: Iterable[int], timeout_minutes: float
 ) -> World:
     """Every rank calls this together. Each job gets a communicator of its own, so that they can overlap."""
 
@@ -61,5 +63,5 @@ def form_world(
         replicas=own(grid.replica_groups()),
         context=own(grid.context_groups()),
         tensor=own(grid.tensor_groups()),
-        kv_copies=own(grid.tensor_groups(max(1, grid.tensor // kv_heads))),
+        sharers={count: own(grid.tensor_groups(count)) for count in sorted(set(copies)) if count < grid.tensor},
     )

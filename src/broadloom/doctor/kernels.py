@@ -91,7 +91,8 @@ def _float8(make: Inputs, s: Sizes) -> list[Tensor]:
 
 def _embedding(make: Inputs, s: Sizes) -> list[Tensor]:
     table = make.weight(s.vocabulary, s.width)
-    ops.embed_backward(make.tokens(s.tokens, s.vocabulary), make.random(s.tokens, s.width), table)
+    rows = ops.embed(make.tokens(s.tokens, s.vocabulary), table, make.activation(1, 1))
+    rows.backward(make.random(s.tokens, s.width))
     return [table.running_sum()]
 
 

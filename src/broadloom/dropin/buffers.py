@@ -14,7 +14,7 @@ from torch.utils._foreach_utils import _foreach_supported_types as foreach_types
 
 from broadloom.comm.group import Group
 from broadloom.comm.streams import Event
-from broadloom.plan.layout.buffers import ALIGNMENT, round_up
+from broadloom.spec.parameters import ALIGNMENT, round_up
 
 if TYPE_CHECKING:
     from broadloom.dropin.units import Unit

@@ -1,21 +1,26 @@
-"""Executes one pipeline rank's list of actions."""
+"""Executes one pipeline rank's list of actions. Of the model it knows only units, each with a small autograd graph."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
-from broadloom.engine.passes import Backward, forward_keeping_activations, forward_keeping_input, head_gradient
 from broadloom.engine.sharding import Sharding
 from broadloom.engine.side_products import SideProducts
 from broadloom.engine.state import State
 from broadloom.engine.transfers import Transfer, Transfers
-from broadloom.model.batch import Batch
-from broadloom.model.transformer import Block, Embedding, Head, Residual
+from broadloom.model.batch import Batch, Hidden
 from broadloom.ops import recomputing_activations
 from broadloom.plan.schedule.actions import Action, Kind, Schedule
-from broadloom.spec.parameters import Unit
+from broadloom.spec.units import Unit
+
+Module = Callable[[Hidden, Batch], Hidden]
+"""A unit's forward pass. The first is given an empty stream to hang its graph from, and the last gives the features."""
+
+Backward = Callable[[Tensor], Tensor]
+"""The gradient of a unit's output to that of its input. A stream and its pending update have the same gradient."""
 
 Score = Callable[[int, Tensor], Tensor | None]
 """Given a micro-batch's number and final features, records its loss. In training, returns the features' gradient."""
@@ -27,7 +32,7 @@ class Runner:
     def __init__(
         self,
         units: tuple[Unit, ...],
-        modules: Mapping[int, Embedding | Block | Head],
+        modules: Mapping[int, Module],
         state: State,
         sharding: Sharding,
         width: int,
@@ -37,7 +42,8 @@ class Runner:
         self.sharding, self._transfers = sharding, Transfers(state.world.pipeline)
         self._side_products = SideProducts(state)
         self._saving = recomputing_activations() if recompute_activations else nullcontext()
-        self._inputs: dict[Key, Residual | Transfer] = {}
+        self._nothing = next(iter(state.units.values())).shadow.new_empty(0)
+        self._inputs: dict[Key, Hidden | Transfer] = {}
         self._input_gradients: dict[Key, Tensor | Transfer] = {}
         self._backwards: dict[Key, Backward] = {}
         self._deferred: dict[Key, list[Callable[[], None]]] = {}
@@ -64,12 +70,12 @@ class Runner:
             case Kind.FORWARD:
                 self._forward(key, schedule, batch, score)
             case Kind.BACKWARD:
-                self._backward(key, schedule, batch, action.deferred)
+                self._backward(key, schedule, action.deferred)
             case Kind.WEIGHT_GRADIENT:
                 for product in self._deferred.pop(key):
                     product()
             case Kind.SEND_ACTIVATION:
-                self._transfers.send(self._take_input(key).settled(), action.peer)
+                self._transfers.send(self._take_input(key).settled().stream, action.peer)
             case Kind.SEND_GRADIENT:
                 self._transfers.send(self._take_gradient(key), action.peer)
             case Kind.RECEIVE_ACTIVATION:
@@ -78,47 +84,60 @@ class Runner:
                 self._input_gradients[key] = self._transfers.receive(self._buffer(batch), action.peer)
 
     def _forward(self, key: Key, schedule: Schedule, batch: Batch, score: Score) -> None:
-        unit, micro_batch = key
-        module, placement = self._modules[unit], schedule.placement
+        (unit, micro_batch), placement = key, schedule.placement
         self.sharding.wait_for_weights(self._units[unit].owner)
-        if isinstance(module, Embedding):
-            self._inputs[unit + 1, micro_batch] = module(batch)
-        elif isinstance(module, Head) and schedule.training:
-            gradient = head_gradient(module, self._take_input(key), lambda features: score(micro_batch, features))
-            self._pass_back(key, gradient, schedule)
-        elif isinstance(module, Head):
-            score(micro_batch, module(self._take_input(key)))
-        elif schedule.training and unit >= placement.first_trained:
-            forward = forward_keeping_input if unit in placement.recomputed else forward_keeping_activations
-            self._inputs[unit + 1, micro_batch], self._backwards[key] = forward(module, self._take_input(key), batch)
+        forward = _keeping_input if unit in placement.recomputed else _keeping_activations
+        if schedule.training and unit >= placement.first_trained:
+            output, self._backwards[key] = forward(self._modules[unit], self._take_input(key), batch)
         else:
-            self._inputs[unit + 1, micro_batch] = module(self._take_input(key), batch)
+            output = self._modules[unit](self._take_input(key), batch)
+        if unit + 1 < len(self._units):
+            self._inputs[unit + 1, micro_batch] = output
+        elif (gradient := score(micro_batch, output.stream)) is not None:
+            self._pass_back(key, gradient, schedule)
 
-    def _backward(self, key: Key, schedule: Schedule, batch: Batch, deferred: bool) -> None:
+    def _backward(self, key: Key, schedule: Schedule, deferred: bool) -> None:
         unit, micro_batch = key
-        module, gradient = self._modules[unit], self._take_gradient((unit + 1, micro_batch))
+        gradient = self._take_gradient((unit + 1, micro_batch))
         if deferred:
             self._state.backlog.products = self._deferred[key] = []
-        if isinstance(module, Embedding):
-            module.backward(gradient, batch)
-        else:
+        if self._units[unit].layer.backward_reads_weights:
             self.sharding.wait_for_weights(unit)
-            with self._side_products.during(gradient):
-                self._pass_back(key, self._backwards.pop(key)(gradient), schedule)
+        with self._side_products.during(gradient):
+            self._pass_back(key, gradient, schedule)
         self._state.backlog.products = None
 
-    def _pass_back(self, key: Key, gradient: Tensor, schedule: Schedule) -> None:
+    def _pass_back(self, key: Key, output_gradient: Tensor, schedule: Schedule) -> None:
+        gradient = self._backwards.pop(key)(output_gradient)
         if key[0] > schedule.placement.first_trained:
             self._input_gradients[key] = gradient
 
-    def _take_input(self, key: Key) -> Residual:
-        hidden = self._inputs.pop(key)
-        return Residual(hidden.wait()) if isinstance(hidden, Transfer) else hidden
+    def _take_input(self, key: Key) -> Hidden:
+        hidden = self._inputs.pop(key) if key[0] else Hidden(self._nothing)
+        return Hidden(hidden.wait()) if isinstance(hidden, Transfer) else hidden
 
     def _take_gradient(self, key: Key) -> Tensor:
         gradient = self._input_gradients.pop(key)
         return gradient.wait() if isinstance(gradient, Transfer) else gradient
 
     def _buffer(self, batch: Batch) -> Tensor:
-        like = next(iter(self._state.units.values())).shadow
-        return like.new_empty(len(batch.tokens) // self._state.world.tensor.size, self._width)
+        return self._nothing.new_empty(len(batch.tokens) // self._state.world.tensor.size, self._width)
+
+
+def _keeping_activations(module: Module, hidden: Hidden, batch: Batch) -> tuple[Hidden, Backward]:
+    leaf = hidden.stream.detach().requires_grad_()
+    with torch.enable_grad():
+        output = module(hidden._replace(stream=leaf), batch)
+    stream, update = output.stream, output.update
+    # Edges, unlike the tensors themselves, let the update be freed as soon as the next unit has added it.
+    edges = [get_gradient_edge(each) for each in (stream, update) if each is not None]
+
+    def backward(gradient: Tensor) -> Tensor:
+        return torch.autograd.grad(edges, leaf, [gradient] * len(edges), materialize_grads=True)[0]
+
+    return output._replace(stream=stream.detach(), update=None if update is None else update.detach()), backward
+
+
+def _keeping_input(module: Module, hidden: Hidden, batch: Batch) -> tuple[Hidden, Backward]:
+    kept = hidden.settled()
+    return module(kept, batch), lambda gradient: _keeping_activations(module, kept, batch)[1](gradient)

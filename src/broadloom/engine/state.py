@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,9 +11,10 @@ from broadloom.comm.world import World
 from broadloom.engine.pending import PendingUpdate
 from broadloom.model.weights import UnitWeights
 from broadloom.ops.weight import Backlog
-from broadloom.plan.layout.buffers import UnitLayout, lay_out
+from broadloom.plan.layout.buffers import Box, UnitLayout, lay_out
 from broadloom.plan.schedule.actions import Holding
-from broadloom.spec.parameters import Unit
+from broadloom.spec.parameters import Parameter
+from broadloom.spec.units import Unit
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,17 @@ class UnitState:
     primary: bool  # False where another replica, or the other end of the pipeline, answers for these shards
 
 
-class Moments(NamedTuple):
-    """The optimizer's fp32 shards of one unit, named as in a checkpoint."""
+@dataclass(frozen=True)
+class Piece:
+    """One box of one parameter. Pieces describe a rank's state without its layout, for checkpoints."""
 
-    weight: Tensor
-    exp_avg: Tensor
-    exp_avg_sq: Tensor
+    parameter: Parameter
+    box: Box
+    # "weight", and the optimizer's state by name. They are contiguous views of `box.shape` into the live state: fp32,
+    # on the device or, if offloaded, in pinned host memory. Read them after the optimizer's `finish`. A frozen
+    # parameter has only its weight, in the compute precision.
+    tensors: Mapping[str, Tensor]
+    primary: bool  # over all ranks, the primary pieces cover each parameter exactly once
 
 
 class State:

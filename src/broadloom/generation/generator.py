@@ -48,10 +48,7 @@ class Generator:
 
     def __init__(self, model: Transformer, tokenizer: Tokenizer) -> None:
         self.model, self.tokenizer = model, tokenizer
-        rope = model.architecture.rope
-        # With YaRN, a config may give the length before the stretch.
-        stretched = int(rope.original_positions * rope.factor) if rope.kind == "yarn" else 0
-        self.max_positions = max(model.architecture.max_positions, stretched)
+        self.max_positions = model.architecture.context_length
 
     def generate(
         self, prompts: Sequence[Prompt], batch_size: int = 8, *, samples: int = 1, **sampling: Any

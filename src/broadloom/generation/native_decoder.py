@@ -14,7 +14,7 @@ from broadloom.attention.cache_pages import PagedCache
 from broadloom.attention.cache_slots import shared_slots
 from broadloom.attention.decode import Tokens
 from broadloom.generation.decoder import Prefill
-from broadloom.model.batch import Reach
+from broadloom.model.batch import Heads
 from broadloom.model.standalone import Transformer
 from broadloom.ops.dispatch import upload
 
@@ -89,7 +89,7 @@ class NativeDecoder:
     def step(self, rows: Tensor, tokens: Tensor, positions: Tensor) -> Tensor:
         steps = {cache: cache.step(rows, positions, n) for cache, n in zip(self.caches, self._splits, strict=True)}
 
-        def attend(heads: Reach, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        def attend(heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             cache, layer = self._homes[heads.layer]
             return steps[cache](cache.pools[layer], q, k, v, q.shape[2] ** -0.5)
 
@@ -108,7 +108,7 @@ class NativeDecoder:
         borders = np.cumsum([0, *lengths])
         bounds, where, first = upload(borders.astype(np.int32), self.device), Tokens(*places), pack[0]
 
-        def attend(heads: Reach, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        def attend(heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             (cache, layer), scale = self._homes[heads.layer], q.shape[2] ** -0.5
             if first.start:
                 output = cache.attend_after(layer, first.prompt.rows[0], first.start, q, k, v, scale)
@@ -129,8 +129,8 @@ class NativeDecoder:
         """Layers that keep the same tokens in the same shape share a cache, and so a page table."""
         model, (rows, max_tokens) = self._model, self._size
         alike = defaultdict(list)
-        for heads in (block.mixer.reach for block in model.blocks):
-            alike[heads.pattern, heads.window, heads.kv_heads, model.architecture.head_dim].append(heads.layer)
+        for heads in model.heads:
+            alike[heads.pattern, heads.window, heads.kv_heads, heads.head_dim].append(heads.layer)
         self.caches: list[PagedCache] = []
         self._homes: dict[int, tuple[PagedCache, int]] = {}
         for (pattern, window, kv_heads, head_dim), layers in alike.items():

@@ -1,26 +1,41 @@
-"""What the model is told about its input."""
+"""What passes through a model: the hidden state from unit to unit, and the batch that every unit is told about."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
 from broadloom.attention import LocalStride, attention
+from broadloom.model.rope import rotation_at
 from broadloom.ops import Rotation
+from broadloom.spec.rope import Rope
+
+
+class Hidden(NamedTuple):
+    """The residual stream, [tokens, width], and an update that the next norm adds to it in the same pass."""
+
+    stream: Tensor
+    update: Tensor | None = None
+
+    def settled(self) -> "Hidden":
+        return self if self.update is None else self._replace(stream=self.stream + self.update, update=None)
 
 
 @dataclass(frozen=True)
-class Reach:
-    """Which keys one layer's queries read."""
+class Heads:
+    """One attention layer's heads on this rank, and the keys that their queries read."""
 
     layer: int
     pattern: LocalStride | None
     window: int | None
     first_kv_head: int  # this rank's first among all the model's, which decides the stripes
     kv_heads: int  # of the whole model
+    head_dim: int
+    scale: float | None = None  # of the scores; None is `head_dim ** -0.5`
 
 
-Attend = Callable[[Reach, Tensor, Tensor, Tensor], Tensor]
+Attend = Callable[[Heads, Tensor, Tensor, Tensor], Tensor]
 """Queries, keys and values of shape [tokens, heads, dim] to outputs like the queries."""
 
 
@@ -28,21 +43,22 @@ Attend = Callable[[Reach, Tensor, Tensor, Tensor], Tensor]
 class Documents:
     """Attention within the documents of a micro-batch."""
 
-    count: int
-    bounds: Tensor | None  # int32 [count + 1]; None when each row is one document
+    lengths: tuple[int, ...]
+    bounds: Tensor | None  # int32: 0, then each document's end; None when each row is one document
 
-    def __call__(self, reach: Reach, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def __call__(self, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if self.bounds is None:
-            q, k, v = (x.unflatten(0, (self.count, -1)) for x in (q, k, v))
+            q, k, v = (x.unflatten(0, (len(self.lengths), -1)) for x in (q, k, v))
         output = attention(
             q,
             k,
             v,
-            reach.pattern,
+            heads.pattern,
             cu_seqlens=self.bounds,
-            window=reach.window,
-            kv_head_offset=reach.first_kv_head,
-            total_kv_heads=reach.kv_heads,
+            window=heads.window,
+            scale=heads.scale,
+            kv_head_offset=heads.first_kv_head,
+            total_kv_heads=heads.kv_heads,
         )
         return output.flatten(0, -3)
 
@@ -60,6 +76,13 @@ class Batch:
     """Rows laid end to end. Under context parallelism it has this rank's stretch, but `attend` gets all tokens."""
 
     tokens: Tensor  # int64 [tokens]
-    rotation: Rotation
-    attend: Attend
+    positions: Tensor  # int64 [tokens], each in its own document
+    attend: Attend  # within documents, or over a cache
     noise: Noise | None = None  # None turns dropout off
+    _rotations: dict[Rope, Rotation] = field(default_factory=dict)
+
+    def rotation(self, rope: Rope) -> Rotation:
+        """Worked out once for all the layers that turn alike."""
+        if rope not in self._rotations:
+            self._rotations[rope] = rotation_at(self.positions, rope)
+        return self._rotations[rope]

@@ -11,11 +11,12 @@ from torch import Tensor
 from broadloom.config.hub import WEIGHTS, weight_files
 from broadloom.config.jsonfile import read_json
 from broadloom.errors import BroadloomError
-from broadloom.model.source import WeightSource
 from broadloom.model.tensorfile import TensorFile
+from broadloom.model.weights import WeightSource
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.architecture import Architecture
-from broadloom.spec.parameters import Parameter, declare_units, parameters_of
+from broadloom.spec.parameters import Parameter
+from broadloom.spec.units import declare_units, parameters_of
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ class PretrainedWeights:
         self._fallback = fallback
         self._tied = architecture.tied
         self._means: dict[str, Tensor] = {}
-        self._embedding, self._head = f"{architecture.names.embedding}.weight", f"{architecture.names.head}.weight"
+        self._embedding, self._head = architecture.tables[0], "lm_head.weight"
         parameters = parameters_of(declare_units(architecture))
         self._names = {parameter.name: self._locate(parameter) for parameter in parameters}
         self._report_unused()

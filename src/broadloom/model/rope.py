@@ -1,30 +1,27 @@
 """Rotary position embeddings, with the context extensions of Llama 3 and of YaRN (arXiv 2309.00071)."""
 
 import math
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from broadloom.ops import Rotation
-from broadloom.spec.architecture import Architecture, Rope
+from broadloom.spec.rope import Rope
 
 
-class Rotary:
-    def __init__(self, architecture: Architecture, device: torch.device) -> None:
-        self._frequencies = _frequencies(architecture.rope, architecture.head_dim).to(device)
-        self._amplitude = architecture.rope.attention_factor
-
-    def at(self, positions: Tensor) -> Rotation:
-        angles = positions[:, None].float() * self._frequencies
-        return Rotation(angles.cos().mul_(self._amplitude), angles.sin().mul_(self._amplitude))
+def rotation_at(positions: Tensor, rope: Rope) -> Rotation:
+    angles = positions[:, None].float() * _frequencies(rope, positions.device)
+    return Rotation(angles.cos().mul_(rope.attention_factor), angles.sin().mul_(rope.attention_factor))
 
 
-def _frequencies(rope: Rope, dim: int) -> Tensor:
-    plain = 1.0 / rope.theta ** (torch.arange(0, dim, 2).float() / dim)
+@cache
+def _frequencies(rope: Rope, device: torch.device) -> Tensor:
+    plain = 1.0 / rope.theta ** (torch.arange(0, rope.dim, 2).float() / rope.dim)
     if rope.kind == "default":
-        return plain
-    kept = _kept_share(rope, plain, dim).clamp(0, 1)
-    return plain / rope.factor * (1 - kept) + plain * kept
+        return plain.to(device)
+    kept = _kept_share(rope, plain, rope.dim).clamp(0, 1)
+    return (plain / rope.factor * (1 - kept) + plain * kept).to(device)
 
 
 def _kept_share(rope: Rope, plain: Tensor, dim: int) -> Tensor:

@@ -30,6 +30,15 @@ class Splits:
         """Partial sums [tokens, width] to whole ones [tokens / tensor, width]."""
         return _move(partial, self.tensor, _sum_and_scatter, _gather)
 
+    def projected_heads(self, heads: int, kv_heads: int) -> tuple[int, int]:
+        """How many of each this tensor rank's matrices make. KV heads are copied if they are too few."""
+        return heads // self.tensor.size, max(1, kv_heads // self.tensor.size)
+
+    def first_kv_head(self, heads: int, kv_heads: int) -> int:
+        """Of those that this rank attends with, counted among all the model's."""
+        own = heads // self.tensor.size
+        return (own * self.tensor.rank + own // self.context.size * self.context.rank) // (heads // kv_heads)
+
     def split_heads(self, x: Tensor) -> Tensor:
         """[tokens / context, heads, dim] to [tokens, heads / context, dim]. Heads are repeated if they are too few."""
         if x.shape[1] < self.context.size:

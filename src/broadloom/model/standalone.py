@@ -3,15 +3,14 @@
 import torch
 from torch import Tensor
 
-from broadloom.model.batch import Attend, Batch, Documents
-from broadloom.model.rope import Rotary
-from broadloom.model.source import WeightSource
+from broadloom.model.batch import Attend, Batch, Documents, Heads, Hidden
+from broadloom.model.layers.base import Scope
 from broadloom.model.splits import Splits
-from broadloom.model.transformer import Block, Blueprint, Embedding, Head
-from broadloom.model.weights import UnitWeights, fill
+from broadloom.model.transformer import build
+from broadloom.model.weights import UnitWeights, WeightSource, fill
 from broadloom.plan.layout.buffers import lay_out
 from broadloom.spec.architecture import Architecture
-from broadloom.spec.parameters import Unit, declare_units
+from broadloom.spec.units import ALL, Unit, declare_units
 
 
 class Transformer:
@@ -25,30 +24,30 @@ class Transformer:
             return UnitWeights(layout, buffer)
 
         self.architecture, self.device, self.dtype = architecture, device, dtype
-        units = declare_units(architecture, freeze=("*",))
+        units = declare_units(architecture, freeze=ALL)
         weights = [load(unit) for unit in units]
-        blueprint = Blueprint(architecture, Splits())
-        self.rotary = Rotary(architecture, device)
-        self.embedding = Embedding(blueprint, weights[0])
-        self.blocks = [Block(blueprint, weights[layer + 1], layer) for layer in range(architecture.layers)]
-        self.head = Head(blueprint, weights[units[-1].owner])
+        self.units = [build(unit.layer, Scope(unit, weights[unit.owner], Splits())) for unit in units]
+
+    @property
+    def heads(self) -> list[Heads]:
+        """Of each attention layer."""
+        return [block.mixer.layer.heads for block in self.units[1:-1]]
 
     @torch.no_grad()
     def features(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """Final features [tokens, hidden] of a flat list of tokens. `attend` decides what each of them sees."""
-        batch = Batch(tokens, self.rotary.at(positions), attend)
-        hidden = self.embedding(batch)
-        for block in self.blocks:
-            hidden = block(hidden, batch)
-        return self.head(hidden)
+        hidden, batch = Hidden(torch.empty(0)), Batch(tokens, positions, attend)
+        for unit in self.units:
+            hidden = unit(hidden, batch)
+        return hidden.stream
 
     def logits(self, features: Tensor) -> Tensor:
-        vocabulary = self.head.vocabulary
+        vocabulary = self.units[-1].vocabulary
         return (features @ vocabulary.weight.data.T)[..., : vocabulary.size].float()
 
     def __call__(self, tokens: Tensor) -> Tensor:
         """Logits [rows, length, vocabulary] of tokens [rows, length], each row one document."""
         rows, length = tokens.shape
         positions = torch.arange(length, device=self.device).repeat(rows)
-        features = self.features(tokens.flatten().to(self.device), positions, Documents(rows, None))
+        features = self.features(tokens.flatten().to(self.device), positions, Documents((length,) * rows, None))
         return self.logits(features).unflatten(0, (rows, length))

@@ -1,15 +1,23 @@
-"""A unit's weights by name, as views into flat buffers."""
+"""A unit's weights by name, as views into flat buffers, and how those are filled."""
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Protocol
 
 from torch import Tensor
 
-from broadloom.model.source import WeightSource
 from broadloom.ops.weight import Backlog, Weight
 from broadloom.plan.layout.buffers import Box, Entry, FlatLayout, UnitLayout
+from broadloom.spec.parameters import Parameter
 
 _READ_ELEMENTS = 1 << 24  # bounds the memory that loading needs beside the buffers themselves
+
+
+class WeightSource(Protocol):
+    """Where weights come from. A rank asks only for the boxes that it holds, so none ever sees the whole model."""
+
+    def read(self, parameter: Parameter, box: Box) -> Tensor:
+        """A matrix of `box.shape`, in any float type and on any device."""
 
 
 class UnitWeights:
@@ -52,14 +60,20 @@ class UnitWeights:
         """Zero whatever no gradient has overwritten since the claim."""
         for name, entry in self.entries.items():
             if not entry.parameter.frozen:
-                self[name].running_sum()
+                handle = self[name]
+                handle.learns |= not handle.fresh
+                handle.running_sum()
         for gap in self._gaps:
             gap.zero_()
+
+    def unreached(self) -> list[str]:
+        """The trained weights that have never been given a gradient."""
+        return [name for name, entry in self.entries.items() if not (entry.parameter.frozen or self[name].learns)]
 
     def _view(self, entries: list[Entry]) -> Weight:
         first = entries[0]
         span = slice(first.offset, entries[-1].offset + entries[-1].size)
-        shape = (-1, *first.shape[1:])
+        shape = (-1, *first.shape[1:]) if first.shape else ()
         if first.parameter.frozen:
             handle = Weight(self._frozen[span].view(shape))
         else:

@@ -2,7 +2,7 @@
 
 from broadloom.ops.activation import gelu, swiglu
 from broadloom.ops.dispatch import uses_kernels
-from broadloom.ops.embedding import embed, embed_backward
+from broadloom.ops.embedding import embed
 from broadloom.ops.feed_forward import gated_feed_forward
 from broadloom.ops.head import Vocabulary, cross_entropy, distillation, token_losses
 from broadloom.ops.norm import add_norm
@@ -26,7 +26,6 @@ __all__ = [
     "cross_entropy",
     "distillation",
     "embed",
-    "embed_backward",
     "gated_feed_forward",
     "gelu",
     "halve_master",

@@ -1,5 +1,8 @@
-"""Looks tokens up in this rank's slice of the embedding, outside autograd."""
+"""Looks tokens up in this rank's slice of the embedding."""
 
+from typing import Any
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -7,22 +10,30 @@ from broadloom.ops.dispatch import has_kernel, widened
 from broadloom.ops.weight import Weight
 
 
-def embed(tokens: Tensor, weight: Weight, first_id: int = 0) -> Tensor:
-    """The rows of `tokens`, and zeros for those that another rank holds. `weight` starts at token `first_id`."""
-    rows = tokens - first_id
-    held = rows.clamp(0, len(weight.data) - 1)
-    return F.embedding(held, weight.data).masked_fill_((held != rows).unsqueeze(-1), 0)
+def embed(
+    tokens: Tensor, weight: Weight, anchor: Tensor, first_id: int = 0, padding_token: int | None = None
+) -> Tensor:
+    """The rows of `tokens`, and zeros for those that another rank holds. `weight` starts at token `first_id`.
+
+    Tokens have no gradient, so the graph hangs from `anchor`. The padding token's row gets no gradient.
+    """
+    return _Embed.apply(anchor, tokens, weight, first_id, padding_token)
 
 
-def embed_backward(
-    tokens: Tensor, gradient: Tensor, weight: Weight, first_id: int = 0, padding_token: int | None = None
-) -> None:
-    """Add the gradient of `embed`'s result to the weight's. The padding token's row gets none."""
-    if weight.grad is None:
-        return
-    if padding_token is not None:
-        tokens = tokens.masked_fill(tokens == padding_token, -1)
-    add_rows(gradient, tokens - first_id, weight.running_sum())
+class _Embed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _: Tensor, tokens: Tensor, weight: Weight, first_id: int, padding: int | None) -> Tensor:
+        ctx.tokens, ctx.weight, ctx.first_id, ctx.padding = tokens, weight, first_id, padding
+        rows = tokens - first_id
+        held = rows.clamp(0, len(weight.data) - 1)
+        return F.embedding(held, weight.data).masked_fill_((held != rows).unsqueeze(-1), 0)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
+        if ctx.weight.grad is not None:
+            tokens = ctx.tokens if ctx.padding is None else ctx.tokens.masked_fill(ctx.tokens == ctx.padding, -1)
+            add_rows(gradient.contiguous(), tokens - ctx.first_id, ctx.weight.running_sum())
+        return (None,) * 5
 
 
 @has_kernel

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,7 +31,7 @@ class Weight:
     """Views into the engine's slots, outside autograd.
 
     An op keeps the handle for its backward pass, never `data`: the engine may lend the slot to another unit in
-    between, and fills it again before the backward pass reads it.
+    between, and fills it again before the backward pass reads it. Plain torch code asks for `tensor` instead.
     """
 
     data: Tensor
@@ -38,6 +39,16 @@ class Weight:
     fresh: bool = True  # `grad` holds leftovers, so the next gradient overwrites it
     backlog: Backlog = field(default_factory=Backlog)
     float8: Float8Weight | None = None  # if set, products read this, and `data` may be stale
+    learns: bool = False  # some op has given it a gradient, or autograd has been asked to
+
+    def tensor(self, anchor: Tensor) -> Tensor:
+        """The weight as autograd sees it. Its gradient lands in the slot when that of `anchor` is worked out.
+
+        `anchor` is any activation that the unit has made from its input.
+        """
+        self.learns = True
+        # `.data` has a version counter of its own, so filling the slot again doesn't spoil what the graph has saved.
+        return self.data.data if self.grad is None else _Read.apply(anchor, self)
 
     def add_gradient(self, gradient: Tensor) -> None:
         if self.grad is None:
@@ -81,3 +92,17 @@ class Weight:
         else:
             self.grad.addmm_(left.T.to(self.grad.dtype), right.to(self.grad.dtype), beta=beta)
         self.fresh = False
+
+
+class _Read(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, weight: Weight) -> Tensor:
+        ctx.weight = weight
+        ctx.set_materialize_grads(False)
+        return weight.data.data
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, None]:
+        if gradient is not None:
+            ctx.weight.add_gradient(gradient)
+        return None, None

@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from broadloom.errors import ConfigError
 from broadloom.plan.estimate.costs import unit_costs
 from broadloom.plan.estimate.hardware import GIB, Hardware
 from broadloom.plan.estimate.memory import peak_memory, usable_bytes
 from broadloom.plan.estimate.timing import time_step
 from broadloom.plan.job import Job
-from broadloom.plan.layout.feasibility import divisors
+from broadloom.plan.layout.feasibility import divisors, make_grid
+from broadloom.plan.layout.grid import Grid
 
 # Estimates this close are a tie, which the setting with less memory wins.
 _TIE = 1.01
@@ -25,18 +27,20 @@ class Recomputations(NamedTuple):
     activations: Sequence[bool] = (False, True)
 
 
-class Choice(NamedTuple):
-    """Named as in `training`."""
-
-    micro_batch_size: int
-    recompute_layers: int
-    recompute_activations: bool
+def configured(job: Job, hardware: Hardware) -> Job:
+    """The job that `broadloom train` runs: on the config's layout, with what the config leaves open picked."""
+    return fastest_fit(replace(job, grid=job_grid(job)), hardware)
 
 
-def choose(job: Job, hardware: Hardware) -> Choice:
-    """The config's own values, or else the fastest that fit."""
-    job = fastest_fit(job, hardware)
-    return Choice(job.micro_batch_size, job.recompute_layers, job.recompute_activations)
+def job_grid(job: Job) -> Grid:
+    """Refuses a layout that the model or its teacher can't take."""
+    grid = make_grid(job.parallel, job.architecture, job.grid.ranks)
+    if job.teacher:
+        try:
+            make_grid(job.parallel, job.teacher.architecture, grid.ranks)
+        except ConfigError as error:
+            raise ConfigError("distill.teacher", str(error)) from None
+    return grid
 
 
 def fastest_fit(job: Job, hardware: Hardware) -> Job:

@@ -5,7 +5,7 @@ from typing import Any
 
 from broadloom.config.schema import Config
 from broadloom.errors import BroadloomError, ConfigError
-from broadloom.plan.choice import fastest_fit, fits, remedies
+from broadloom.plan.choice import fits, remedies
 from broadloom.plan.estimate.graph import uses_graph
 from broadloom.plan.estimate.hardware import Hardware
 from broadloom.plan.estimate.memory import Memory, memory_by_rank, offloaded_bytes
@@ -13,7 +13,6 @@ from broadloom.plan.estimate.simulator import Timing
 from broadloom.plan.estimate.timing import time_step
 from broadloom.plan.estimate.work import step_flops
 from broadloom.plan.job import Job
-from broadloom.plan.layout.feasibility import make_grid
 from broadloom.plan.layout.grid import Grid
 from broadloom.plan.search import search
 from broadloom.spec.architecture import Architecture
@@ -53,24 +52,19 @@ class Forecast:
     billion_tokens: Bill
 
 
-def open_job(config: Config, architecture: Architecture, grid: Grid, hardware: Hardware) -> Job:
-    job = Job.of(config, architecture, grid, "bf16")
+def open_job(
+    config: Config, architecture: Architecture, ranks: int, hardware: Hardware, teacher: Architecture | None = None
+) -> Job:
+    """All ranks are data-parallel, until a layout is chosen."""
+    job = Job.of(config, architecture, Grid(data=ranks, shards=ranks), "bf16", teacher)
     if job.precision == "fp8" and not hardware.has_fp8:
         raise ConfigError("training.precision", f"the {hardware.name} has no FP8. Use bf16, or another --gpu.")
     return job
 
 
-def configured_job(config: Config, architecture: Architecture, ranks: int, hardware: Hardware) -> Job:
-    """The job that `broadloom train` would run."""
-    job = open_job(config, architecture, make_grid(config.parallel, architecture, ranks), hardware)
-    if job.teacher:
-        make_grid(config.parallel, job.teacher.architecture, ranks)
-    return fastest_fit(job, hardware)
-
-
-def best_jobs(config: Config, architecture: Architecture, ranks: int, hardware: Hardware) -> list[Job]:
+def best_jobs(job: Job, hardware: Hardware) -> list[Job]:
     """The fastest layouts that fit, whatever layout the config has."""
-    found = search(open_job(config, architecture, Grid(data=ranks, shards=ranks), hardware), hardware)
+    found, ranks = search(job, hardware), job.grid.ranks
     if not found:
         remedy = "Use more --ranks, a shorter data.sequence_length, optimizer.offload or model.lora."
         raise BroadloomError(f"No layout of this model fits {ranks} x {hardware.name}. {remedy}")
@@ -83,7 +77,7 @@ def forecast(job: Job, hardware: Hardware, site: Site) -> Forecast:
     if graph := uses_graph(job, hardware):
         step = replace(step, seconds=step.seconds - step.host_bound, host_bound=0.0)
     tokens_per_s = job.batch_size * length / step.seconds
-    flops = job.batch_size * step_flops(job.architecture, job.model.units, [length])
+    flops = job.batch_size * step_flops(job.units, [length])
 
     def bill(tokens: int) -> Bill:
         hours = tokens / tokens_per_s / 3600
@@ -118,5 +112,4 @@ def _settings(job: Job) -> dict[str, Any]:
         "shard_ranks",
     )
     settings = {f"parallel.{key}": getattr(job.parallel, key) for key in keys}
-    keys = ("micro_batch_size", "recompute_layers", "recompute_activations")
-    return settings | {f"training.{key}": getattr(job, key) for key in keys}
+    return settings | {f"training.{key}": value for key, value in job.choice._asdict().items()}

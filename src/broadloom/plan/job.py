@@ -1,54 +1,38 @@
-"""A training job as the planner sees it: a model, a layout and the shape of a step."""
+"""A training job, for the planner and the trainer alike: a model, a layout and the shape of a step."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
-from broadloom.config.schema import Config, ModelConfig, ParallelConfig, Precision
-from broadloom.errors import BroadloomError, ConfigError
-from broadloom.plan.layout.buffers import UnitLayout, lay_out, round_up
+from broadloom.config.schema import Config, ParallelConfig, Precision
+from broadloom.plan.layout.buffers import UnitLayout, lay_out
 from broadloom.plan.layout.grid import Grid
 from broadloom.plan.layout.placement import place
 from broadloom.plan.schedule.actions import Placement, Schedule
 from broadloom.plan.schedule.build import build_schedule
 from broadloom.plan.schedule.order import waves_of
 from broadloom.spec.architecture import Architecture
-from broadloom.spec.huggingface import resolve_architecture
-from broadloom.spec.parameters import Unit, block_products, declare_units
+from broadloom.spec.cost import Cost, Usage
+from broadloom.spec.objectives import OBJECTIVES, ObjectiveSpec
+from broadloom.spec.optimizers import ADAMW, OptimizerSpec
+from broadloom.spec.parameters import round_up
+from broadloom.spec.units import ALL, Unit, declare_units
 
 _PERIOD_IN_A_WAVE = 12  # three of these hide a stage's collectives if any number does
 
 
-@dataclass(frozen=True)
-class Product:
-    """A tensor rank's share of one of a block's four products."""
-
-    inputs: int
-    outputs: int
-    trained: bool
-    adapters: int
-
-
-@dataclass(frozen=True, eq=False)
-class Model:
+class Model(NamedTuple):
     architecture: Architecture
     units: tuple[Unit, ...]
 
-    @cached_property
-    def exemplars(self) -> tuple[int, ...]:
-        """For each unit, the first that costs the same. Most blocks are alike, so their costs are worked out once."""
-        a, firsts = self.architecture, dict[object, int]()
 
-        def traits(unit: Unit) -> object:
-            layer = unit.index - 1
-            return (
-                unit.kind,
-                a.is_sparse(layer),
-                a.window_of(layer),
-                tuple((p.shape, p.frozen) for p in unit.parameters),
-            )
+class Choice(NamedTuple):
+    """What the planner picks where the config doesn't, named as in `training`."""
 
-        return tuple(firsts.setdefault(traits(unit), unit.index) for unit in self.units)
+    micro_batch_size: int
+    recompute_layers: int
+    recompute_activations: bool
 
 
 @dataclass(frozen=True)
@@ -63,22 +47,52 @@ class Job:
     micro_batch_size: int
     recompute_layers: int
     recompute_activations: bool
+    cuda_graph: bool = False
     training: bool = True
 
     @classmethod
-    def of(cls, config: Config, architecture: Architecture, grid: Grid, default_precision: Precision) -> "Job":
+    def of(
+        cls,
+        config: Config,
+        architecture: Architecture,
+        grid: Grid,
+        default_precision: Precision,
+        teacher: Architecture | None = None,
+    ) -> "Job":
         """What the config leaves open starts out as one row at a time, with no recomputation."""
         training = config.training
-        model = Model(architecture, declare_units(architecture, config.model.lora, config.model.freeze))
-        recompute = architecture.layers if training.recompute_layers == "all" else training.recompute_layers or 0
-        shape = training.batch_size, training.micro_batch_size or 1, recompute, bool(training.recompute_activations)
         return cls(
-            config, model, _teacher(config), training.precision or default_precision, grid, config.parallel, *shape
+            config,
+            Model(architecture, declare_units(architecture, config.model.lora, config.model.freeze)),
+            Model(teacher, declare_units(teacher, freeze=ALL)) if teacher else None,
+            training.precision or default_precision,
+            grid,
+            config.parallel,
+            training.batch_size,
+            training.micro_batch_size or 1,
+            architecture.layers if training.recompute_layers == "all" else training.recompute_layers or 0,
+            bool(training.recompute_activations),
         )
 
     @property
     def architecture(self) -> Architecture:
         return self.model.architecture
+
+    @property
+    def units(self) -> tuple[Unit, ...]:
+        return self.model.units
+
+    @property
+    def objective(self) -> ObjectiveSpec:
+        return OBJECTIVES[self.config.objective]
+
+    @property
+    def optimizer(self) -> OptimizerSpec:
+        return ADAMW
+
+    @property
+    def choice(self) -> Choice:
+        return Choice(self.micro_batch_size, self.recompute_layers, self.recompute_activations)
 
     @property
     def rows(self) -> int:
@@ -122,17 +136,6 @@ class Job:
         pairs = zip(measure(self.shortened(3)), measure(self.shortened(4)), strict=True)
         return [three + (self.periods - 3) * (four - three) for three, four in pairs]
 
-    def fuses_swiglu(self, unit: int) -> bool:
-        a, (_, _, up, down) = self.architecture, self.products(unit)
-        return a.activation == "swiglu" and not (a.feed_forward_bias or up.adapters or down.adapters)
-
-    def remade_inputs(self, unit: int) -> list[Product]:
-        """The products of a block whose inputs are worked out again. Those that are gathered or cast first aren't."""
-        if not self.recompute_activations or self.precision == "fp8":
-            return []
-        qkv, _, up, down = self.products(unit)
-        return [p for p in ((qkv, up, down) if self.grid.tensor == 1 else (down,)) if p.trained or p.adapters]
-
     def tokens(self, rows: int | None = None) -> int:
         """Of a context rank, in so many rows or in a full micro-batch."""
         total = (rows or min(self.rows, self.micro_batch_size)) * self.config.data.sequence_length
@@ -143,8 +146,13 @@ class Job:
         """Bytes of an activation or a gathered weight."""
         return 4 if self.precision == "fp32" else 2
 
+    @property
+    def stream_bytes(self) -> int:
+        """Of what a full micro-batch carries from one unit to the next, on one rank."""
+        return self.tokens() // self.grid.tensor * self.architecture.hidden_size * self.element
+
     def is_fp8(self, unit: int) -> bool:
-        return self.precision == "fp8" and self.model.units[unit].kind == "block"
+        return self.precision == "fp8" and self.units[unit].kind == "block"
 
     @property
     def reduced_element(self) -> int:
@@ -153,20 +161,34 @@ class Job:
     @property
     def layouts(self) -> tuple[UnitLayout, ...]:
         """Only their sizes hold for every unit: the names are its exemplar's."""
-        return _layouts(self.model, self.grid.shards, self.grid.tensor)
+        return _layouts(self.units, self.grid.shards, self.grid.tensor)
 
-    def products(self, unit: int) -> tuple[Product, ...]:
-        return _products(self.model, self.model.exemplars[unit], self.grid.tensor)
+    def cost(self, unit: int, rows: int | None = None) -> Cost:
+        """Of so many rows, or of a full micro-batch."""
+        a, teacher = self.architecture, self.teacher and self.teacher.architecture.feature_size
+        return _cost(
+            self.units[self.units[unit].exemplar],
+            tokens=self.tokens(rows),
+            sequence_length=self.config.data.sequence_length,
+            hidden_size=a.hidden_size,
+            element=self.element,
+            tensor=self.grid.tensor,
+            context=self.grid.context,
+            float8=self.is_fp8(unit),
+            recompute_activations=self.recompute_activations,
+            training=self.training,
+            scoring=self.objective.scoring(a.feature_size, teacher),
+        )
 
     @cached_property
     def placement(self) -> Placement:
         length = self.config.data.sequence_length
-        return place(self.architecture, self.model.units, self.parallel, self.grid, length, self.recompute_layers)
+        return place(self.units, self.parallel, self.grid, length, self.recompute_layers)
 
     @cached_property
     def schedule(self) -> Schedule:
         count = len(self.micro_batches)
-        return build_schedule(self.placement, self.model.units, self.parallel, self.grid, count, self.training)
+        return build_schedule(self.placement, self.units, self.parallel, self.grid, count, self.training)
 
     @cached_property
     def teaching(self) -> "Job | None":
@@ -177,30 +199,12 @@ class Job:
         return replace(self, model=self.teacher, teacher=None, precision=precision, recompute_layers=0, training=False)
 
 
-def _teacher(config: Config) -> Model | None:
-    if config.distill is None:
-        return None
-    try:
-        architecture = resolve_architecture(ModelConfig(pretrained=config.distill.teacher), None)
-    except BroadloomError as error:
-        raise ConfigError("distill.teacher", str(error)) from None
-    return Model(architecture, declare_units(architecture, freeze=("*",)))
-
-
 @lru_cache(maxsize=256)
-def _layouts(model: Model, shards: int, tensor: int) -> tuple[UnitLayout, ...]:
-    distinct = {index: lay_out(model.units[index], shards, tensor) for index in set(model.exemplars)}
-    return tuple(distinct[index] for index in model.exemplars)
+def _layouts(units: tuple[Unit, ...], shards: int, tensor: int) -> tuple[UnitLayout, ...]:
+    distinct = {index: lay_out(units[index], shards, tensor) for index in {unit.exemplar for unit in units}}
+    return tuple(distinct[unit.exemplar] for unit in units)
 
 
-@lru_cache(maxsize=256)
-def _products(model: Model, unit: int, tensor: int) -> tuple[Product, ...]:
-    layout = _layouts(model, 1, tensor)[unit]
-    entries = {entry.parameter.name: entry for entry in (*layout.trained.entries, *layout.frozen.entries)}
-    prefix, products = model.architecture.names.block.format(unit - 1), []
-    for linears in block_products(model.architecture):
-        matrices = [entries[f"{prefix}.{linear.name}.weight"] for linear in linears]
-        adapters = sum(f"{prefix}.{linear.name}.lora_A.weight" in entries for linear in linears)
-        trained = any(not entry.parameter.frozen for entry in matrices)
-        products.append(Product(matrices[0].shape[1], sum(entry.rows for entry in matrices), trained, adapters))
-    return tuple(products)
+@lru_cache(maxsize=4096)
+def _cost(unit: Unit, **usage: Any) -> Cost:
+    return unit.layer.cost(Usage(unit.by_name, **usage))

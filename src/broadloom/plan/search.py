@@ -9,13 +9,13 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from broadloom.errors import ConfigError
-from broadloom.plan.choice import least_recomputation, micro_batch_sizes
+from broadloom.plan.choice import job_grid, least_recomputation, micro_batch_sizes
 from broadloom.plan.estimate.formulas import EVERYTHING, Candidate, Formulas, Scope
 from broadloom.plan.estimate.hardware import Hardware
 from broadloom.plan.estimate.memory import peak_memory
 from broadloom.plan.estimate.timing import time_step
 from broadloom.plan.job import Job
-from broadloom.plan.layout.feasibility import make_grid, possible_splits
+from broadloom.plan.layout.feasibility import possible_splits
 from broadloom.plan.layout.grid import Grid
 
 _NODES_IN_A_SHARD_GROUP = (1, 4, 16)
@@ -45,7 +45,7 @@ def search(job: Job, hardware: Hardware, count: int = 8, scope: Scope = EVERYTHI
         if any(candidate.seconds >= seconds for seconds in ([rival.seconds] if rival else to_beat)):
             continue
         laid_out = _lay_out(candidate)
-        effort += (len(job.model.units) + 2 * len(laid_out.placement.stages)) * len(laid_out.shortened(7).micro_batches)
+        effort += (len(job.units) + 2 * len(laid_out.placement.stages)) * len(laid_out.shortened(7).micro_batches)
         if _suits_teacher(laid_out) and (fitted := least_recomputation(laid_out, hardware)):
             found = Found(fitted, time_step(fitted, hardware).seconds)
             best[split] = min(rival or found, found, key=_merit)
@@ -108,6 +108,6 @@ def _lay_out(candidate: Candidate) -> Job:
 
 def _suits_teacher(job: Job) -> bool:
     try:
-        return not job.teacher or bool(make_grid(job.parallel, job.teacher.architecture, job.grid.ranks))
+        return not job.teacher or bool(job_grid(job))
     except ConfigError:
         return False

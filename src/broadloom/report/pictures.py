@@ -1,7 +1,7 @@
 """The shapes in a run's two drawings: the schedule of a step, and the attention pattern."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from broadloom.plan.layout.feasibility import make_grid
 from broadloom.report.history import Start
 from broadloom.spec.architecture import Architecture
 from broadloom.spec.huggingface import architecture_from
+from broadloom.spec.layers import Attention
 
 logger = logging.getLogger(__name__)
 
@@ -68,8 +69,7 @@ def draw_pictures(folder: Path, settings: Any, starts: list[Start]) -> Pictures:
 
 def _schedule(config: Config, architecture: Architecture, start: Start) -> Schedule:
     grid = make_grid(config.parallel, architecture, start.ranks)
-    # The teacher's files may be on another machine.
-    job = Job.of(config.model_copy(update={"distill": None}), architecture, grid, "fp32")
+    job = Job.of(config, architecture, grid, "fp32")  # with no teacher, whose files may be on another machine
     timeline = make_timeline(job, hardware_of(start.device, start.memory_bytes))
     scale, lanes = _WIDTH / timeline.seconds, defaultdict(list)
     for bar in timeline.bars:
@@ -85,16 +85,17 @@ def _schedule(config: Config, architecture: Architecture, start: Start) -> Sched
 
 
 def _label(bar: Bar, job: Job) -> str:
-    ends = {0: "embedding", len(job.model.units) - 1: "head"}
+    ends = {0: "embedding", len(job.units) - 1: "head"}
     units = " to ".join(ends.get(unit, f"block {unit - 1}") for unit in dict.fromkeys((bar.units[0], bar.units[-1])))
     return f"{bar.kind}, {units}" + ("" if bar.micro_batch is None else f", micro-batch {bar.micro_batch}")
 
 
 def _pattern(architecture: Architecture, tokens: int) -> Pattern:
-    sparse, kv_heads = architecture.sparse, architecture.kv_heads
+    sparse, layers = architecture.sparse, [each for block in architecture.blocks for each in block.find(Attention)]
+    kv_heads = max((layer.kv_heads for layer in layers if layer.sparse), default=0)
     caption = "Queries run down and keys across."
-    if architecture.windowed_layers:
-        caption += f" In {len(architecture.windowed_layers)} layers, a query sees only {architecture.window} tokens."
+    for window, count in Counter(layer.window for layer in layers if layer.window).items():
+        caption += f" In {count} layers, a query sees only {window} tokens."
     if sparse is None:
         return Pattern(f"Dense and causal. {caption}", 1, {"every head": "M0 0V1H1z"})
     blocks = min(-(-tokens // sparse.block), _MOST_BLOCKS)

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from broadloom.errors import ConfigError, suggestion
-from broadloom.spec.architecture import Rope
+from broadloom.errors import ConfigError, UnsupportedError, suggestion
 
 _TOP_LEVEL = ("rope_theta", "partial_rotary_factor")
 _ORIGINAL = "original_max_position_embeddings"
@@ -28,6 +28,26 @@ _FIELDS: dict[str, dict[str, str]] = {
         **{name: name for name in ("factor", "beta_fast", "beta_slow", "truncate", "attention_factor")},
     },
 }
+
+
+@dataclass(frozen=True)
+class Rope:
+    dim: int  # the channels of a head that turn
+    theta: float = 10_000.0
+    kind: Literal["default", "linear", "llama3", "yarn"] = "default"
+    factor: float = 1.0
+    original_positions: int = 0
+    low_frequency_factor: float = 1.0  # llama3
+    high_frequency_factor: float = 4.0  # llama3
+    beta_fast: float = 32.0  # YaRN
+    beta_slow: float = 1.0  # YaRN
+    truncate: bool = True  # YaRN
+    attention_factor: float = 1.0  # multiplies the cosines and sines
+
+    @property
+    def stretched_positions(self) -> int:
+        """With YaRN, a config may declare the length before the stretch."""
+        return int(self.original_positions * self.factor) if self.kind == "yarn" else 0
 
 
 class RopeSettings(BaseModel):
@@ -75,12 +95,12 @@ def override_rope(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict
     return merged
 
 
-def rope_from(settings: RopeSettings, max_positions: int) -> Rope:
+def rope_from(settings: RopeSettings, dim: int, max_positions: int) -> Rope:
     kind: Any = settings.rope_type
     if kind not in _FIELDS:
-        raise ConfigError("rope_parameters", f"rope_type {kind} isn't supported. These are: {', '.join(_FIELDS)}.")
+        raise UnsupportedError("rope_parameters", f"rope_type {kind} isn't supported. These are: {', '.join(_FIELDS)}.")
     if settings.partial_rotary_factor != 1:
-        raise ConfigError("partial_rotary_factor", "rotating only a part of each head isn't supported.")
+        raise UnsupportedError("partial_rotary_factor", "rotating only a part of each head isn't supported.")
     values = settings.model_dump()
     values[_ORIGINAL] = values[_ORIGINAL] or max_positions
     if kind == "yarn":
@@ -91,7 +111,7 @@ def rope_from(settings: RopeSettings, max_positions: int) -> Rope:
             raise ConfigError("rope_parameters", f"rope_type {kind} needs {key}.")
     if kind == "llama3" and values["high_freq_factor"] < values["low_freq_factor"]:
         raise ConfigError("rope_parameters", "high_freq_factor is below low_freq_factor.")
-    return Rope(settings.rope_theta, kind, **{name: values[key] for name, key in _FIELDS[kind].items()})
+    return Rope(dim, settings.rope_theta, kind, **{name: values[key] for name, key in _FIELDS[kind].items()})
 
 
 def rope_json(rope: Rope) -> dict[str, Any]:

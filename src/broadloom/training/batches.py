@@ -8,11 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from broadloom.comm.world import World
 from broadloom.data.rows import IGNORED, Rows, RowSet
-from broadloom.engine.engine import Engine
 from broadloom.model.batch import Batch, Documents, Noise
 from broadloom.plan.estimate.work import step_flops
-from broadloom.plan.layout.buffers import round_up
+from broadloom.spec.parameters import round_up
+from broadloom.spec.units import Unit
 
 Array = NDArray[np.int64]
 
@@ -31,16 +32,22 @@ class Pairs:
 @dataclass(frozen=True)
 class MicroBatch:
     inputs: Batch
-    positions: Tensor
     scored: Tensor | None  # the tokens that go through the head; None is all
     labels: Tensor  # of those tokens
     pairs: Pairs | None
+
+    def picked(self, features: Tensor) -> Tensor:
+        return features if self.scored is None else features[self.scored]
+
+    def each(self, scale: Tensor) -> Tensor:
+        """The same scale for every label."""
+        return scale.expand(len(self.labels))
 
     def tensors(self) -> list[Tensor]:
         """All that a pass reads of a micro-batch of fixed shapes."""
         inputs, documents = self.inputs, self.inputs.attend
         assert isinstance(documents, Documents) and documents.bounds is not None
-        return [inputs.tokens, inputs.rotation.cos, inputs.rotation.sin, documents.bounds, self.labels]
+        return [inputs.tokens, inputs.positions, documents.bounds, self.labels]
 
 
 class Counts(NamedTuple):
@@ -53,9 +60,11 @@ class Counts(NamedTuple):
 
 
 class DataLoader:
-    def __init__(self, engine: Engine, micro_batch_size: int, fixed_shapes: bool = False) -> None:
+    def __init__(
+        self, units: tuple[Unit, ...], world: World, micro_batch_size: int, fixed_shapes: bool = False
+    ) -> None:
         """With `fixed_shapes`, all tokens go through the head, and empty documents pad the list of documents."""
-        self._engine, self._world, self._size = engine, engine.world, micro_batch_size
+        self._units, self._world, self._size = units, world, micro_batch_size
         self._fixed_shapes, self._most_documents = fixed_shapes, 0
 
     def load(
@@ -87,7 +96,7 @@ class DataLoader:
         if noise_key:
             noise = Noise(noise_key, self._move((np.arange(total)[own] + first_row * length).astype(np.int32)))
         tokens = self._move(flat(rows.tokens, 0)[own])
-        inputs = Batch(tokens, self._engine.rotary.at(positions), documents, noise)
+        inputs = Batch(tokens, positions, documents, noise)
 
         targets = np.flatnonzero(labels != IGNORED)
         scored = targets if len(targets) < _SPARSE_TARGETS * len(labels) and not self._fixed_shapes else slice(None)
@@ -99,18 +108,18 @@ class DataLoader:
             local = np.where(sequences < 0, 2 * len(numbers), 2 * (opens.cumsum() - 1) + sequences % 2)
             pairs = Pairs(self._move(numbers), self._move(local[own][scored]))
         picked = None if isinstance(scored, slice) else self._move(scored)
-        return MicroBatch(inputs, positions, picked, self._move(labels[scored]), pairs)
+        return MicroBatch(inputs, picked, self._move(labels[scored]), pairs)
 
     def _documents(self, starts: Array, rows: int, total: int) -> Documents:
-        count = len(starts)
+        count, lengths = len(starts), tuple(np.diff(starts, append=total).tolist())
         if self._fixed_shapes:
             if count > self._most_documents:
                 self._most_documents = 2 * count  # so that it seldom grows again
             count = self._most_documents
         elif count == rows:
-            return Documents(count, None)
+            return Documents(lengths, None)
         bounds = np.pad(starts, (0, count + 1 - len(starts)), constant_values=total)
-        return Documents(count, self._move(bounds.astype(np.int32)))
+        return Documents(lengths, self._move(bounds.astype(np.int32)))
 
     def _count(self, rows: Rows) -> Counts:
         world, counts = self._world, torch.zeros(len(Counts._fields), dtype=torch.float64)
@@ -119,7 +128,7 @@ class DataLoader:
             pairs = 0 if rows.sequences is None else int(_opens_pair(rows.sequences, rows.positions).sum())
             targets, tokens = int(is_target.sum()), int(lengths.sum())
             headless = tokens - targets if targets < _SPARSE_TARGETS * len(is_target) else 0
-            flops = step_flops(self._engine.architecture, self._engine.units, lengths, headless)
+            flops = step_flops(self._units, lengths, headless)
             counts = counts.new_tensor([targets, pairs, tokens, flops])
         targets, pairs, tokens, flops = world.host.sum(counts).tolist()
         return Counts(int(targets), int(pairs), int(tokens), flops)

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from broadloom.engine.engine import Engine
 from broadloom.training.batches import MicroBatch
-from broadloom.training.objectives import Objective
-from broadloom.training.task import run_objective
+from broadloom.training.objectives import Objective, run_objective
 
 
 @dataclass(frozen=True)

@@ -7,67 +7,72 @@ import torch
 from broadloom import ops
 from broadloom.attention import attention_backend
 from broadloom.config.schema import Config
+from broadloom.model.layers.attention import pattern_of
 from broadloom.model.precision import DTYPES
-from broadloom.model.transformer import pattern_of
-from broadloom.spec.parameters import parameters_of
+from broadloom.plan.job import Job
+from broadloom.spec.layers import Attention
+from broadloom.spec.units import parameters_of
 from broadloom.text import Tokenizer
-from broadloom.training.setup import Setup, device_name
+from broadloom.training.setup import device_name
 
 logger = logging.getLogger(__name__)
 
 _BACKENDS = {"cudnn": "cuDNN", "triton": "Triton", "torch": "plain torch"}
 
 
-def announce(setup: Setup, device: torch.device, steps: int, rows_per_epoch: int) -> None:
-    config, parameters = setup.config, parameters_of(setup.units)
+def announce(job: Job, device: torch.device, steps: int, rows_per_epoch: int) -> None:
+    config, parameters = job.config, parameters_of(job.units)
     total, trained = sum(p.size for p in parameters), sum(p.size for p in parameters if not p.frozen)
     rows, length = config.training.batch_size, config.data.sequence_length
     share = "" if trained == total else f", {trained:,} trained"
-    logger.info(f"Model: {setup.architecture.model_type}, {total:,} parameters{share}, in {setup.precision}.")
+    logger.info(f"Model: {job.architecture.model_type}, {total:,} parameters{share}, in {job.precision}.")
     logger.info(f"Data: {steps:,} steps of {rows} x {length} tokens, {steps * rows / rows_per_epoch:.3g} epochs.")
-    logger.info(f"Layout: {_layout(setup, device)}.")
-    logger.info(f"Path: {_path(setup, device)}.")
-    _warn(setup, steps)
-    if device.type == "cpu" and setup.precision == "bf16":
+    logger.info(f"Layout: {_layout(job, device)}.")
+    logger.info(f"Path: {_path(job, device)}.")
+    _warn(job, steps)
+    if device.type == "cpu" and job.precision == "bf16":
         logger.warning("Many CPUs are far slower in bf16 than in fp32. If steps drag, set training.precision=fp32.")
 
 
-def _layout(setup: Setup, device: torch.device) -> str:
-    grid, training = setup.grid, setup.config.training
+def _layout(job: Job, device: torch.device) -> str:
+    grid, training = job.grid, job.config.training
     parts = [f"{grid.ranks} x {device_name(device)}"]
     parts += [f"{axis} {size}" for axis, size in vars(grid).items() if size > 1 and axis != "shards"]
     if grid.shards > 1:
-        parts.append(f"ZeRO-{setup.config.parallel.zero} over {grid.shards}")
+        parts.append(f"ZeRO-{job.config.parallel.zero} over {grid.shards}")
     for key in ("micro_batch_size", "recompute_layers"):
-        parts.append(f"{key} {getattr(setup, key)}" + " (picked)" * (getattr(training, key) is None))
+        parts.append(f"{key} {getattr(job, key)}" + " (picked)" * (getattr(training, key) is None))
     for key in ("recompute_activations", "cuda_graph"):
-        if getattr(setup, key):
+        if getattr(job, key):
             parts.append(key + " (picked)" * (getattr(training, key) is None))
     return ", ".join(parts)
 
 
-def _path(setup: Setup, device: torch.device) -> str:
-    a = setup.architecture
-    kinds = {(pattern_of(a, layer), a.window_of(layer)) for layer in range(a.layers)}
-    q = torch.empty((), dtype=DTYPES[setup.precision], device=device)
-    q = q.expand(setup.micro_batch_size, setup.config.data.sequence_length, a.heads, a.head_dim)
+def _path(job: Job, device: torch.device) -> str:
+    shape = job.micro_batch_size, job.config.data.sequence_length
+    one = torch.empty((), dtype=DTYPES[job.precision], device=device)
 
-    def backends(q: torch.Tensor, bounds: torch.Tensor | None) -> str:
-        names = {attention_backend(q, pattern, cu_seqlens=bounds, window=window) for pattern, window in kinds}
+    def backends(bounds: torch.Tensor | None) -> str:
+        names = {
+            attention_backend(
+                one.expand(*shape, a.heads, a.head_dim), pattern_of(a), cu_seqlens=bounds, window=a.window
+            )
+            for a in job.architecture.find(Attention)
+        }
         return " and ".join(sorted(_BACKENDS[name] for name in names))
 
-    whole, packed = backends(q, None), backends(q[0], q.new_zeros(2, dtype=torch.int32))
-    attention = packed if whole == packed or setup.cuda_graph else f"{whole} for whole rows, {packed} for packed ones"
+    whole, packed = backends(None), backends(one.new_zeros(2, dtype=torch.int32))
+    attention = packed if whole == packed or job.cuda_graph else f"{whole} for whole rows, {packed} for packed ones"
     return f"{'Triton kernels' if ops.uses_kernels(device) else 'plain torch ops'}; attention by {attention}"
 
 
-def _warn(setup: Setup, steps: int) -> None:
-    config, a = setup.config, setup.architecture
-    pattern = next(filter(None, (pattern_of(a, layer) for layer in range(a.layers))), None)
-    if pattern and not pattern.covers_past(a.kv_heads):
+def _warn(job: Job, steps: int) -> None:
+    config, a = job.config, job.architecture
+    patterns = ((pattern_of(attention), attention.kv_heads) for attention in a.find(Attention))
+    for heads in {kv_heads for pattern, kv_heads in patterns if pattern and not pattern.covers_past(kv_heads)}:
         logger.warning(
-            f"In the sparse layers, the {a.kv_heads} KV heads together leave part of the past unread. "
-            f"Use a stride of at most {a.kv_heads} with the default head_step, or set dense_heads to 1."
+            f"In the sparse layers, the {heads} KV heads together leave part of the past unread. "
+            f"Use a stride of at most {heads} with the default head_step, or set dense_heads to 1."
         )
     if config.data.sequence_length > a.max_positions:
         logger.warning(

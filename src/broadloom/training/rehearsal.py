@@ -18,15 +18,13 @@ from broadloom.config.schema import Config
 from broadloom.data.rows import Rows
 from broadloom.errors import BroadloomError
 from broadloom.model.initial import InitialWeights
+from broadloom.model.opening import open_architecture, open_teacher
 from broadloom.plan.estimate.hardware import peak_flops
 from broadloom.plan.estimate.work import step_flops
-from broadloom.spec.huggingface import resolve_architecture
 from broadloom.text import load_tokenizer
 from broadloom.training.logs.metrics import peak_memory
-from broadloom.training.objectives import Distillation, NextToken, Objective, Preference
-from broadloom.training.setup import device_name, make_setup
-from broadloom.training.task import Task
-from broadloom.training.teacher import check_teacher, teacher_engine
+from broadloom.training.objectives import OBJECTIVES, Task
+from broadloom.training.setup import device_name, plan_job
 from broadloom.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -90,25 +88,13 @@ def rehearse(config: Config, ranks: int, rank: int = 0, link_gbs: float = 350.0,
 
 def rehearsal_trainer(config: Config, steps: int) -> tuple[Trainer, Task]:
     """A trainer on the default process group, with random weights and enough random rows."""
-    tokenizer = load_tokenizer(config.model)
-    architecture = resolve_architecture(config.model, tokenizer.vocab_size)
+    architecture = open_architecture(config.model, load_tokenizer(config.model).vocab_size)
     with connect(config.training.device) as connection:
-        setup = make_setup(config, architecture, connection)
-        world = setup.world(connection)
-    trainer, weights = Trainer(setup, world), InitialWeights(config.seed, world.device)
-    trainer.load(weights)
-    objective: Objective = NextToken(config.training.z_loss)
-    pairs = config.training.batch_size if config.objective == "dpo" else 0
-    if pairs:
-        reference = torch.zeros(pairs, 2, dtype=torch.float64, device=world.device)
-        objective = Preference(reference, config.dpo.beta, world.context)
-    elif config.distill:
-        name = config.distill.teacher
-        teacher = teacher_engine(name, check_teacher(name, setup, tokenizer), setup, world)
-        teacher.load(weights)
-        objective = Distillation(teacher, config.distill)
+        trainer = Trainer(plan_job(config, architecture, connection, open_teacher(config)), connection)
+    trainer.load(InitialWeights(config.seed, trainer.world.device))
+    pairs = config.training.batch_size * (trainer.job.objective.rows == "pairs")
     rows = RandomRows(steps * config.training.batch_size, pairs, config.data.sequence_length, architecture.vocab_size)
-    return trainer, Task(rows, objective)
+    return trainer, Task(rows, OBJECTIVES[config.objective].for_rehearsal(trainer, rows))
 
 
 def median_seconds(step: Callable[[], object], steps: int, device: torch.device) -> float:
@@ -129,7 +115,7 @@ def median_seconds(step: Callable[[], object], steps: int, device: torch.device)
 
 
 def _measure(trainer: Trainer, task: Task, link: Link, steps: int) -> Rehearsal:
-    config, setup, device = trainer.config, trainer.setup, trainer.world.device
+    config, job, device = trainer.config, trainer.job, trainer.world.device
     numbers, norms = itertools.count(1), []
 
     def step() -> None:
@@ -147,7 +133,7 @@ def _measure(trainer: Trainer, task: Task, link: Link, steps: int) -> Rehearsal:
     if not all(map(math.isfinite, norms)):
         logger.warning("The stand-in values didn't stay finite, so the device may have run faster than it really will.")
 
-    rows, length, ranks = config.training.batch_size, config.data.sequence_length, setup.grid.ranks
+    rows, length, ranks = config.training.batch_size, config.data.sequence_length, job.grid.ranks
     documents = [length // 2] * (2 * rows) if task.rows.pairs else [length] * rows
     peak = peak_flops(device_name(device))
     return Rehearsal(
@@ -155,15 +141,15 @@ def _measure(trainer: Trainer, task: Task, link: Link, steps: int) -> Rehearsal:
         ranks=ranks,
         rank=trainer.world.everyone.rank,
         link_gbs=link.gigabytes_per_second,
-        grid=asdict(setup.grid),
-        precision=setup.precision,
-        micro_batch_size=setup.micro_batch_size,
-        recompute_layers=setup.recompute_layers,
+        grid=asdict(job.grid),
+        precision=job.precision,
+        micro_batch_size=job.micro_batch_size,
+        recompute_layers=job.recompute_layers,
         step_seconds=seconds,
         exposed_communication_seconds=max(0.0, seconds - undelayed),
         link_seconds=traffic.seconds / steps,
         link_bytes=traffic.bytes / steps,
         tokens_per_s=rows * length / seconds,
-        mfu=step_flops(setup.architecture, setup.units, documents) / (seconds * ranks * peak) if peak else None,
+        mfu=step_flops(job.units, documents) / (seconds * ranks * peak) if peak else None,
         **peak_memory(device),
     )

@@ -6,16 +6,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from broadloom.comm.world import World
+from broadloom.comm.connect import Connection
+from broadloom.engine.engine import Engine
 from broadloom.engine.gradients import Gradients
 from broadloom.engine.optim.adamw import AdamW
-from broadloom.model.source import WeightSource
+from broadloom.engine.state import Piece
+from broadloom.model.weights import WeightSource
 from broadloom.plan.estimate.offload import early_moments
+from broadloom.plan.job import Job
 from broadloom.training.batches import Counts, DataLoader
 from broadloom.training.evaluation import Score, score_rows
 from broadloom.training.graph import GraphedPass
-from broadloom.training.setup import Setup
-from broadloom.training.task import Task, run_objective
+from broadloom.training.objectives import Task, run_objective
+from broadloom.training.setup import job_world, own_hardware
 
 
 class StepResult(NamedTuple):
@@ -24,17 +27,21 @@ class StepResult(NamedTuple):
 
 
 class Trainer:
-    def __init__(self, setup: Setup, world: World) -> None:
-        self.setup, self.config, self.world = setup, setup.config, world
-        self.engine = setup.engine(world)
-        early = early_moments(setup.job, setup.hardware) if self.config.optimizer.offload else {}
+    def __init__(self, job: Job, connection: Connection) -> None:
+        """Every rank calls this together."""
+        self.job, self.config, self.world = job, job.config, job_world(job, connection)
+        self.engine = Engine.of(job, self.world)
+        early = early_moments(job, own_hardware(self.world.device)) if self.config.optimizer.offload else {}
         self.optimizer = AdamW(self.engine.state, self.config.optimizer, early)
         self.gradients = Gradients(self.engine.state)
-        self.loader = DataLoader(self.engine, setup.micro_batch_size, fixed_shapes=setup.cuda_graph)
-        self._graphed = GraphedPass() if setup.cuda_graph else None
+        self.loader = DataLoader(job.units, self.world, job.micro_batch_size, fixed_shapes=job.cuda_graph)
+        self._graphed = GraphedPass() if job.cuda_graph else None
 
     def load(self, source: WeightSource) -> None:
-        self.engine.load(source, self.optimizer)
+        self.engine.load(source, self.optimizer.shards)
+
+    def pieces(self) -> list[Piece]:
+        return self.engine.pieces(self.optimizer.shards)
 
     def step(self, task: Task, step: int, lr: float, before_update: Callable[[], None] | None = None) -> StepResult:
         """Steps count from 1. The update is left running beside what comes next: see `AdamW.finish`."""
@@ -51,7 +58,7 @@ class Trainer:
         if before_update:
             before_update()
         self.optimizer.step(lr, norm, self.engine.note_update)
-        means = dict(zip(task.objective.metrics, totals[:-1], strict=True))
+        means = dict(zip(task.objective.spec.metrics, totals[:-1], strict=True))
         return StepResult({**means, "grad_norm": norm, "lr": lr, "target_tokens": counts.targets}, counts)
 
     def evaluate(self, task: Task, limit: int | None = None) -> Score:

@@ -8,8 +8,8 @@ from torch import Tensor
 from broadloom import ops
 from broadloom.comm.streams import SideStream
 from broadloom.config.schema import OptimizerConfig
-from broadloom.engine.optim.offload import Offload
-from broadloom.engine.state import Moments, State, UnitState
+from broadloom.engine.optim.offload import Moments, Offload
+from broadloom.engine.state import State, UnitState
 
 
 class AdamW:
@@ -19,6 +19,7 @@ class AdamW:
         self.updates = torch.zeros((), device=device)  # steps so far, less the skipped ones
         self._offload = offload = Offload(state, early_moments) if config.offload else None
         self.moments = offload.moments if offload else {owner: _allocate(unit) for owner, unit in state.units.items()}
+        self.shards = {owner: moments._asdict() for owner, moments in self.moments.items()}
 
     def step(self, lr: float, norm: Tensor, updated: Callable[[int], None]) -> None:
         """Start to clip by the global `norm`, update, and write the shadows. A norm that isn't finite changes nothing.
@@ -43,7 +44,7 @@ class AdamW:
         self._state.pending.clear()
 
     def finish(self) -> None:
-        """Wait, and leave `moments` as a checkpoint holds them. Anything but the engine needs this to read them."""
+        """Wait, and leave `shards` as a checkpoint holds them. Anything but the engine needs this to read them."""
         self.wait()
         if self._offload:
             self._offload.restore_masters()

@@ -15,10 +15,18 @@ from torch import Tensor
 from broadloom import ops
 from broadloom.comm.streams import Event, SideStream
 from broadloom.engine.pinned import host_memory_per_rank, pinned_zeros
-from broadloom.engine.state import Moments, State
+from broadloom.engine.state import State
 from broadloom.errors import BroadloomError
 
 CHUNK = 1 << 24  # of what visits the device, so that it fits between other allocations
+
+
+class Moments(NamedTuple):
+    """AdamW's fp32 shards of one unit, named as in a checkpoint."""
+
+    weight: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
 
 
 class _Parked(NamedTuple):

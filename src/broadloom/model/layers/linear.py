@@ -1,19 +1,22 @@
-"""Linear layers that share an input, run as one product, with their low-rank adapters (LoRA, arXiv 2106.09685)."""
+"""Linear layers that share an input, run as one matmul, with their low-rank adapters (LoRA, arXiv 2106.09685)."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from broadloom.config.schema import LoraConfig
-from broadloom.model.batch import Noise
+from broadloom import ops
+from broadloom.model.batch import Batch, Noise
 from broadloom.model.hashing import random_bits
-from broadloom.model.weights import UnitWeights
-from broadloom.ops import linear
+from broadloom.model.layers.base import Scope
 from broadloom.ops.float8 import ScaleGuess
 from broadloom.ops.weight import Weight
+from broadloom.spec import layers as specs
+from broadloom.spec.layers.feed_forward import Activation
+from broadloom.spec.rope import Rope
+
+_ACTIVATIONS = {"swiglu": ops.swiglu, "gelu": ops.gelu}
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Adapter:
     scale: float
     dropout: float
     inputs: range  # this rank's among the whole layer's
-    outputs: slice  # among the product's
+    outputs: slice  # among the matmul's
 
     def kept(self, noise: Noise | None) -> Tensor | None:
         if noise is None or not self.dropout:
@@ -32,48 +35,64 @@ class Adapter:
         return random_bits(noise.places, self.inputs, noise.key, self.name) >= int((self.dropout - 0.5) * 2**32)
 
 
-class Projection:
-    def __init__(self, weights: UnitWeights, layers: Sequence[str], lora: LoraConfig | None, biased: bool) -> None:
-        matrices = [f"{layer}.weight" for layer in layers]
-        biases = [f"{layer}.bias" for layer in layers] if biased else []
-        if weights.can_join(matrices) and weights.can_join(biases):
-            self._products = [(weights.joined(matrices), weights.joined(biases) if biased else None)]
-        else:
-            self._products = [(weights[f"{x}.weight"], weights[f"{x}.bias"] if biased else None) for x in layers]
-        self._adapters = _adapters(weights, layers, lora) if lora else []
+class Matmul:
+    """Where it is bare, with no bias and no adapter, a kernel can take what follows it inside."""
 
-    @property
-    def bare(self) -> Weight | None:
-        """Its matrix, if it is one product with no bias and no adapter."""
-        (weight, bias), *others = self._products
-        return None if bias or others or self._adapters else weight
+    def __init__(self, spec: specs.Matmul, scope: Scope) -> None:
+        weights, first = scope.weights, spec.linears[0]
+        layers = [scope.unit.prefix + linear.name for linear in spec.linears]
+        # Where the tensor ranks' outputs are summed, only one of them adds the bias.
+        biased = first.bias and (first.split == "rows" or scope.splits.tensor.rank == 0)
+        matrices, biases = [f"{x}.weight" for x in layers], [f"{x}.bias" for x in layers if biased]
+        if weights.can_join(matrices) and weights.can_join(biases):
+            self._parts = [(weights.joined(matrices), weights.joined(biases) if biased else None)]
+        else:
+            self._parts = [(weights[f"{x}.weight"], weights[f"{x}.bias"] if biased else None) for x in layers]
+        for layer in layers if first.bias and not biased else ():
+            weights[f"{layer}.bias"].learns = True  # from the copy that is added
+        self._adapters = adapters_of(layers, scope)
+        self._bare = None if biased or self._adapters or len(self._parts) > 1 else self._parts[0][0]
 
     @property
     def float8_input(self) -> ScaleGuess | None:
-        """If it reads its input in FP8, what it knows of that input's size."""
-        float8 = self._products[0][0].float8
+        float8 = self._parts[0][0].float8
         return float8.inputs if float8 else None
 
-    def __call__(self, x: Tensor, noise: Noise | None) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         if self._adapters:
-            return _Adapted.apply(x, *self._products[0], self._adapters, noise)
-        outputs = [linear(x, weight, bias) for weight, bias in self._products]
+            return _Adapted.apply(x, *self._parts[0], self._adapters, batch.noise)
+        outputs = [ops.linear(x, weight, bias) for weight, bias in self._parts]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
+    def rotated_heads(
+        self, x: Tensor, batch: Batch, rope: Rope, heads: tuple[int, int], norms: ops.HeadNorms | None
+    ) -> tuple[Tensor, ...]:
+        """Its output as queries, keys and values, given the number of query heads and of KV heads."""
+        if self._bare and self._bare.float8 is None and norms is None:
+            return ops.rotated_heads(x, self._bare, batch.rotation(rope), *heads)
+        return ops.split_and_rotate(self(x, batch), batch.rotation(rope), *heads, norms)
 
-def _adapters(weights: UnitWeights, layers: Sequence[str], lora: LoraConfig) -> list[Adapter]:
-    adapters, end = [], 0
+    def then(self, activation: Activation, down: "Matmul", x: Tensor, batch: Batch) -> Tensor:
+        """`down(activation(self(x)))`."""
+        if activation == "swiglu" and self._bare and down._bare:
+            return ops.gated_feed_forward(x, self._bare, down._bare)
+        return down(_ACTIVATIONS[activation](self(x, batch)), batch)
+
+
+def adapters_of(layers: list[str], scope: Scope) -> list[Adapter]:
+    """Of linear layers whose outputs lie side by side."""
+    adapters, end, weights, lora = [], 0, scope.weights, scope.unit.lora
     for layer in layers:
         entry = weights.entries[f"{layer}.weight"]
         outputs, end = slice(end, end + entry.rows), end + entry.rows
-        if down := weights.get(f"{layer}.lora_A.weight"):
+        if lora and (down := weights.get(f"{layer}.lora_A.weight")):
             up, scale = weights[f"{layer}.lora_B.weight"], lora.alpha / lora.rank
             adapters.append(Adapter(layer, down, up, scale, lora.dropout, entry.box.columns, outputs))
     return adapters
 
 
 class _Adapted(torch.autograd.Function):
-    """A frozen product. Each adapter adds into its output, and into its input's gradient, with no pass of its own."""
+    """A frozen matmul. Each adapter adds into its output, and into its input's gradient, with no pass of its own."""
 
     @staticmethod
     def forward(

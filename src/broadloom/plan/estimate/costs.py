@@ -1,11 +1,15 @@
 """Seconds for each action of a job on given hardware."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import mul
+from typing import TypeVar
 
 from broadloom.plan.estimate.hardware import HARDWARE, Hardware, Link
-from broadloom.plan.estimate.kernels import Load, amounts, unit_load, update_load
 from broadloom.plan.job import Job
+from broadloom.spec.cost import Exchange, Load, amounts
+
+_Result = TypeVar("_Result")
 
 # Seconds for one of each on an H100. benchmarks/calibrate.py fits these and the host's.
 H100_RATES = Load(
@@ -87,7 +91,7 @@ def job_costs(job: Job, hardware: Hardware) -> Costs:
         units=tuple(tables[len(rows)] for rows in job.micro_batches),
         owners=owner_costs(job, hardware),
         updates=tuple(update_costs(job, hardware, sum(own), len(own)) for own in sizes),
-        transfer=between.send(job.tokens() // grid.tensor * job.architecture.hidden_size * job.element),
+        transfer=between.send(job.stream_bytes),
         tied_sum=between.all_reduce(4 * layouts[0].trained.shard_size) if tied else 0.0,
         collective_host=_host(hardware, "collective"),
         one_link=inner.between_nodes == shards.between_nodes,
@@ -95,19 +99,22 @@ def job_costs(job: Job, hardware: Hardware) -> Costs:
 
 
 def unit_costs(job: Job, hardware: Hardware, rows: int | None = None) -> tuple[UnitCosts, ...]:
-    tokens, rates = job.tokens(rows), _rates(job, hardware)
+    rates = _rates(job, hardware)
 
     def costs(unit: int) -> UnitCosts:
-        kind, collectives = job.model.units[unit].kind, _collectives(job, hardware, unit, tokens)
+        kind, cost = job.units[unit].kind, job.cost(unit, rows)
+        collectives, loads = (
+            _collectives(job, hardware, cost.exchanges),
+            (cost.forward, cost.backward, cost.weight_gradient),
+        )
         forward, backward, weight_gradient = (
             Computation(load.seconds(rates), host=load.launches * _host(hardware, f"{kind} {name}"))
-            for name, load in zip(("forward", "backward", "backward"), unit_load(job, unit, tokens), strict=True)
+            for name, load in zip(("forward", "backward", "backward"), loads, strict=True)
         )
         is_head = kind == "head"
         return UnitCosts(forward + collectives, backward if is_head else backward + collectives, weight_gradient)
 
-    distinct = {unit: costs(unit) for unit in set(job.model.exemplars)}
-    return tuple(distinct[unit] for unit in job.model.exemplars)
+    return _for_each_unit(job, costs)
 
 
 def owner_costs(job: Job, hardware: Hardware) -> tuple[OwnerCosts, ...]:
@@ -125,18 +132,28 @@ def owner_costs(job: Job, hardware: Hardware) -> tuple[OwnerCosts, ...]:
         clear = trained.size * job.reduced_element * byte if unit == 0 and not job.architecture.tied else 0.0
         return OwnerCosts(*gathers, ring(trained.size * job.reduced_element), summed, clear)
 
-    distinct = {unit: costs(unit) for unit in set(job.model.exemplars)}
-    return tuple(distinct[unit] for unit in job.model.exemplars)
+    return _for_each_unit(job, costs)
+
+
+def update_load(job: Job, elements: int, units: int) -> Load:
+    casts = Load(streamed_bytes=5 * elements, launches=8 * units) if job.precision == "fp8" else Load()
+    return job.optimizer.load(elements, units, job.element) + casts
 
 
 def update_costs(job: Job, hardware: Hardware, elements: int, units: int) -> Computation:
     if not job.training:
         return Computation()
     load = update_load(job, elements, units)
-    moved = 12 - job.element  # the moments, and what the shadow lacks of the master weight
+    moved = job.optimizer.crossing_bytes(job.element)
     crossing = moved * elements / (hardware.host_gbs * 1e9) if job.config.optimizer.offload else 0.0
     device, norm = load.seconds(_rates(job, hardware)), hardware.link(job.grid.ranks, stride=1).all_reduce(8)
     return Computation(max(device, crossing), norm, load.launches * _host(hardware, "update"))
+
+
+def _for_each_unit(job: Job, work: Callable[[int], _Result]) -> tuple[_Result, ...]:
+    """Most blocks are alike, so theirs is worked out once."""
+    distinct = {index: work(index) for index in {unit.exemplar for unit in job.units}}
+    return tuple(distinct[unit.exemplar] for unit in job.units)
 
 
 def _rates(job: Job, hardware: Hardware) -> Load:
@@ -157,15 +174,7 @@ def _weight_links(job: Job, hardware: Hardware) -> tuple[Link, Link]:
     return hardware.link(grid.shards, grid.tensor), hardware.link(grid.replicas, grid.tensor * grid.shards)
 
 
-def _collectives(job: Job, hardware: Hardware, unit: int, tokens: int) -> Computation:
-    """Of one pass. The backward pass makes the same moves the other way."""
-    a, grid, kind = job.architecture, job.grid, job.model.units[unit].kind
-    times = []
-    if grid.tensor > 1:
-        count = {"embedding": 1, "block": 4, "head": 1 + job.training}[kind]
-        times += [hardware.link(grid.tensor, stride=1).ring(tokens * a.hidden_size * job.element)] * count
-    if grid.context > 1 and kind == "block":
-        heads, kv_heads = a.heads // grid.tensor, max(a.kv_heads // grid.tensor, grid.context)
-        link, head = hardware.link(grid.context, grid.tensor), tokens * a.head_dim * job.element
-        times += [link.all_to_all(count * head) for count in (heads, kv_heads, kv_heads, heads)]
-    return Computation(collectives=sum(times), host=len(times) * _host(hardware, "collective"))
+def _collectives(job: Job, hardware: Hardware, exchanges: tuple[Exchange, ...]) -> Computation:
+    tensor, context = hardware.link(job.grid.tensor, stride=1), hardware.link(job.grid.context, job.grid.tensor)
+    seconds = sum(tensor.ring(size) if group == "tensor" else context.all_to_all(size) for group, size in exchanges)
+    return Computation(collectives=seconds, host=len(exchanges) * _host(hardware, "collective"))

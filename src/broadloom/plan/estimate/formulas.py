@@ -9,10 +9,11 @@ from typing import NamedTuple
 from broadloom.config.schema import PipelineSchedule
 from broadloom.plan.estimate.costs import owner_costs, unit_costs, update_costs
 from broadloom.plan.estimate.hardware import Hardware
-from broadloom.plan.estimate.memory import block_bytes, usable_bytes
+from broadloom.plan.estimate.memory import usable_bytes
 from broadloom.plan.estimate.work import forward_flops
-from broadloom.plan.job import Job, Model
+from broadloom.plan.job import Job
 from broadloom.plan.layout.placement import cut_stages
+from broadloom.spec.units import Unit
 
 Order = PipelineSchedule | None  # None is no pipeline
 
@@ -52,9 +53,9 @@ class _Cut(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _cut(model: Model, sequence_length: int, ranks: int, loops: int) -> _Cut:
-    work, layers = forward_flops(model.architecture, sequence_length), model.architecture.layers
-    stages = cut_stages(model.units, work, ranks, loops)
+def _cut(units: tuple[Unit, ...], sequence_length: int, ranks: int, loops: int) -> _Cut:
+    work, layers = forward_flops(units, sequence_length), len(units) - 2
+    stages = cut_stages(units, work, ranks, loops)
     loads = [ranks * sum(work[stage.start : stage.stop]) / sum(work) for stage in stages]
     sizes = [sum(1 <= unit <= layers for unit in stage) for stage in stages]
     blocks = max(sum(sizes[rank::ranks]) for rank in range(ranks))
@@ -74,14 +75,16 @@ class Formulas:
         self._job, self._ranks, self._count = job, ranks, -(-job.rows // job.micro_batch_size)
         weights = sum(layout.size for layout in job.layouts) / ranks
         trained = sum(layout.trained.size for layout in job.layouts) / ranks
-        state = weights * job.element + trained * (4 if job.config.optimizer.offload else 16)
+        state = weights * job.element + trained * (
+            4 if job.config.optimizer.offload else 4 + job.optimizer.state_bytes(job.element)
+        )
         self._state, self._usable = state / job.grid.shards, usable_bytes(hardware, job.grid.ranks)
         sharded, block = job.grid.shards > 1, job.architecture.layers
         self._slots = weights * job.element * sharded, trained * job.reduced_element * sharded
         self._head_slots = job.layouts[0].size * (job.element + job.reduced_element) * sharded
-        self._kept = block_bytes(job, block).kept
-        self._least_kept = block_bytes(replace(job, recompute_activations=True), block).kept
-        self._input = job.tokens() // job.grid.tensor * job.architecture.hidden_size * job.element
+        self._kept = job.cost(block).kept
+        self._least_kept = replace(job, recompute_activations=True).cost(block).kept
+        self._input = job.stream_bytes
 
         units, owners = unit_costs(job, hardware), owner_costs(job, hardware)
         self._forward = sum(unit.forward.seconds for unit in units) / ranks
@@ -94,7 +97,7 @@ class Formulas:
 
     def candidates(self, scope: Scope) -> Iterator[Candidate]:
         for variant in self._variants(scope):
-            cut = _cut(self._job.model, self._job.config.data.sequence_length, self._ranks, variant.loops)
+            cut = _cut(self._job.units, self._job.config.data.sequence_length, self._ranks, variant.loops)
             if (again := self._recomputation(variant, cut)) is not None:
                 yield Candidate(self._seconds(variant, cut, again), self._job, variant)
 

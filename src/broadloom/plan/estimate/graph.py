@@ -28,7 +28,7 @@ def _obstacle(job: Job, hardware: Hardware, has_kernels: bool) -> str | None:
         "a GPU": hardware.name != "CPU",
         "a single rank": job.grid.ranks == 1,
         "training.precision bf16": job.precision == "bf16",
-        "the objective pretrain or sft": job.config.objective in ("pretrain", "sft"),
+        "the objective pretrain or sft": job.objective.second_model is None,
         "LoRA without dropout": not (lora and lora.dropout),
         "optimizer.offload to be off": not job.config.optimizer.offload,
         "the Triton attention kernels": has_kernels,

@@ -7,10 +7,10 @@ from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
 from broadloom.plan.estimate.hardware import GIB, Hardware
-from broadloom.plan.estimate.kernels import logits_shape
 from broadloom.plan.job import Job
 from broadloom.plan.schedule.actions import COMPUTATIONS, Kind
 from broadloom.plan.schedule.order import order_tasks
+from broadloom.spec.layers import Attention
 
 _LIBRARY_WORKSPACES = 64 * 2**20  # cuBLAS and cuBLASLt
 _SENDS_IN_FLIGHT = 4
@@ -24,7 +24,7 @@ class Memory:
 
     weights: int  # shards in the compute precision
     gradients: int
-    optimizer: int  # master weights and moments
+    optimizer: int  # master weights and the optimizer's state
     slots: int  # gathered weights, whole gradients and the staging shard
     activations: int
     teacher: int
@@ -61,11 +61,7 @@ def offloaded_bytes(job: Job, rank: int) -> int:
     """Pinned host memory."""
     owners = job.placement.holdings[rank].gradient_slots
     elements = sum(job.layouts[owner].trained.shard_size for owner in owners)
-    return _optimizer_bytes(job, elements) if job.config.optimizer.offload else 0
-
-
-def _optimizer_bytes(job: Job, elements: int) -> int:
-    return (8 if job.precision == "fp32" else 12) * elements  # in fp32 the weights are their own master
+    return elements * job.optimizer.state_bytes(job.element) if job.config.optimizer.offload else 0
 
 
 def _state(job: Job, rank: int) -> tuple[int, int, int, int]:
@@ -73,7 +69,7 @@ def _state(job: Job, rank: int) -> tuple[int, int, int, int]:
     trained = {owner: layouts[owner].trained.size for owner in holding.weight_slots}
     whole = {owner: layouts[owner].size for owner in holding.weight_slots}
     elements = sum(trained.values()) // shards
-    optimizer = 0 if job.config.optimizer.offload else _optimizer_bytes(job, elements)
+    optimizer = 0 if job.config.optimizer.offload else elements * job.optimizer.state_bytes(job.element)
     narrow = {owner: size * job.is_fp8(owner) for owner, size in whole.items()}  # a second copy, at a byte a weight
     slots = 0
     if shards > 1 or (job.grid.replicas > 1 and job.reduced_element < 4):
@@ -97,21 +93,21 @@ def _teacher(job: Job, rank: int) -> int:
     if job.teaching is None:
         return 0
     weights, _, _, slots = _state(job.teaching, rank)
-    features = job.tokens(job.rows) * job.teaching.architecture.hidden_size * job.element
+    features = job.tokens(job.rows) * job.teaching.architecture.feature_size * job.element
     return weights + slots + (features if rank == job.grid.pipeline - 1 else 0)
 
 
 def _other(job: Job, rank: int) -> int:
-    a, grid = job.architecture, job.grid
+    grid, ropes = job.grid, {attention.rope for attention in job.architecture.find(Attention)}
     # Each token has an id, a position and a label, and the cosines and sines of its angles.
-    size = _LIBRARY_WORKSPACES + job.tokens(job.rows) * (24 + 4 * a.head_dim)
+    size = _LIBRARY_WORKSPACES + job.tokens(job.rows) * (24 + 4 * sum(rope.dim for rope in ropes))
     if grid.pipeline > 1:
         count = len(job.micro_batches)
         # Where the loop closes, the tensors of a whole wave may arrive before their stage's turn.
         closes = job.parallel.stages_per_rank > 1 and rank in (0, grid.pipeline - 1)
         waiting = job.wave - grid.pipeline if closes and job.parallel.schedule == "breadth_first" else 0
         in_flight = min(_SENDS_IN_FLIGHT, count * job.parallel.stages_per_rank) + max(1, waiting)
-        size += in_flight * job.tokens() // grid.tensor * a.hidden_size * job.element
+        size += in_flight * job.stream_bytes
     return size
 
 
@@ -129,49 +125,10 @@ def _in_turn(changes: Iterable[_Change]) -> _Change:
     return _Change(net, rise)
 
 
-class BlockBytes(NamedTuple):
-    """For one micro-batch."""
-
-    kept: int  # from the forward pass to the backward pass
-    deferred: int  # from the backward pass to the weight gradients
-    passing: int  # the most that comes and goes within a pass
-
-
-def block_bytes(job: Job, unit: int) -> BlockBytes:
-    a, grid, products = job.architecture, job.grid, job.products(unit)
-    qkv, output, up, down = products
-    stream, learning = a.hidden_size // grid.tensor, [p for p in products if p.trained or p.adapters]
-    # In elements for each token: what the two norms, attention and the activation keep.
-    keys = (qkv.outputs - output.inputs) // 2
-    kept = 2 * stream + qkv.outputs + output.inputs + up.outputs
-    kept += 2 * max(0, grid.context * a.head_dim - keys)  # KV heads are repeated where they are too few
-    if a.qk_norm:
-        kept += qkv.outputs if grid.context > 1 else output.inputs + keys
-    if lora := job.config.model.lora:
-        kept += lora.rank * sum(product.adapters for product in products)
-    passing = stream + a.hidden_size * (grid.tensor > 1) + down.inputs
-
-    # In bytes: what the products keep of their inputs.
-    if job.precision == "fp8":
-        # SwiGLU and RMSNorm cast their outputs again in the backward pass.
-        recast = [down] * job.fuses_swiglu(unit) + [qkv, up] * (a.norm == "rms" and grid.tensor == 1)
-        inputs = sum(product.inputs for product in learning if not any(product is other for other in recast))
-        deferred, passing = sum(p.inputs + p.outputs for p in learning), passing + up.outputs + down.inputs // 2
-    else:
-        remade = sum(product.inputs for product in job.remade_inputs(unit))
-        # Attention's output is the next product's input too, unless context ranks trade it first.
-        inputs = job.element * (sum(p.inputs for p in learning if p is not output or grid.context > 1) - remade)
-        deferred = job.element * sum(product.inputs + product.outputs for product in learning)
-        passing += down.inputs * bool(remade)
-    sizes = (kept * job.element + inputs + 4 * a.heads // grid.tensor, deferred, passing * job.element)
-    return BlockBytes(*(job.tokens() * size for size in sizes))
-
-
 class _Activations:
     def __init__(self, job: Job) -> None:
-        self._job, self._placement, exemplars = job, job.placement, job.model.exemplars
-        self._blocks = {unit: block_bytes(job, unit) for unit in set(exemplars[1:-1])}
-        self._stream = job.tokens() // job.grid.tensor * job.architecture.hidden_size * job.element
+        self._job, self._placement, self._stream = job, job.placement, job.stream_bytes
+        self._costs = {index: job.cost(index) for index in {unit.exemplar for unit in job.units}}
 
     def peak(self, rank: int) -> int:
         job, stages = self._job, self._placement.stages
@@ -195,26 +152,16 @@ class _Activations:
         units, defers = self._placement.stages[stage], self._job.parallel.defer_weight_gradients and stage > 0
         return _in_turn(self._change(kind, unit, defers) for unit in (units if kind is Kind.FORWARD else units[::-1]))
 
-    def _change(self, kind: Kind, unit: int, defers: bool) -> _Change:
-        job = self._job
-        if unit == 0:
-            return _Change()
-        if job.model.units[unit].kind == "head":
-            return _Change(0, self._head() if kind is Kind.FORWARD else 0)
-        block = self._blocks[job.model.exemplars[unit]]
-        if unit < self._placement.first_trained:
-            return _Change(0, block.kept if kind is Kind.FORWARD else 0)
-        kept, deferred = self._stream if unit in self._placement.recomputed else block.kept, block.deferred * defers
+    def _change(self, kind: Kind, index: int, defers: bool) -> _Change:
+        unit = self._job.units[index]
+        cost = self._costs[unit.exemplar]
+        if unit.kind != "block":
+            return _Change(0, cost.passing if kind is Kind.FORWARD else 0)
+        if index < self._placement.first_trained:
+            return _Change(0, cost.kept if kind is Kind.FORWARD else 0)
+        kept, deferred = self._stream if index in self._placement.recomputed else cost.kept, cost.deferred * defers
         if kind is Kind.FORWARD:
-            return _Change(kept, block.kept + self._stream)
+            return _Change(kept, cost.kept + self._stream)
         if kind is Kind.BACKWARD:
-            return _Change(deferred - kept, max(block.kept + block.passing, deferred) - kept)
+            return _Change(deferred - kept, max(cost.kept + cost.passing, deferred) - kept)
         return _Change(-deferred, 0)
-
-    def _head(self) -> int:
-        job = self._job
-        rows, width = logits_shape(job, job.tokens())
-        # The features and their gradient. Where only some tokens are targets, also copies of those.
-        copies = 2 if job.config.objective == "pretrain" else 3
-        features = copies * job.tokens() * job.architecture.hidden_size
-        return self._stream + (features + rows * width * (2 if job.teacher else 1)) * job.element

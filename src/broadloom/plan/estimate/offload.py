@@ -2,9 +2,8 @@
 
 from broadloom.plan.estimate.costs import unit_costs
 from broadloom.plan.estimate.hardware import Hardware
-from broadloom.plan.estimate.memory import block_bytes
 from broadloom.plan.job import Job
-from broadloom.plan.layout.buffers import ALIGNMENT
+from broadloom.spec.parameters import ALIGNMENT
 
 
 def early_moments(job: Job, hardware: Hardware) -> dict[int, int]:
@@ -13,11 +12,9 @@ def early_moments(job: Job, hardware: Hardware) -> dict[int, int]:
     They take no more memory than its activations did, so the peak stays as it is, and no longer than its backward pass.
     """
     costs, rows, counts = unit_costs(job, hardware), len(job.micro_batches[-1]), {}
-    for unit in range(max(1, job.placement.first_trained), len(job.model.units) - 1):
+    for unit in range(max(1, job.placement.first_trained), len(job.units) - 1):
         if unit not in job.placement.recomputed:
             seconds = (costs[unit].backward + costs[unit].weight_gradient).seconds
-            size = (
-                min(block_bytes(job, unit).kept, seconds * hardware.host_gbs * 1e9) * rows / len(job.micro_batches[0])
-            )
+            size = min(job.cost(unit).kept, seconds * hardware.host_gbs * 1e9) * rows / len(job.micro_batches[0])
             counts[unit] = min(int(size) // 4 // ALIGNMENT * ALIGNMENT, job.layouts[unit].trained.shard_size)
     return counts

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from broadloom.plan.estimate.costs import Collective, Computation, Costs
 from broadloom.plan.schedule.actions import Action, Kind, Schedule
-from broadloom.spec.parameters import Unit
+from broadloom.spec.units import Unit
 
 
 class Span(NamedTuple):

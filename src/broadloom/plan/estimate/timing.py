@@ -21,7 +21,7 @@ def time_step(job: Job, hardware: Hardware, only: int | None = None, record: boo
 
 
 def _with_teacher(job: Job, hardware: Hardware, only: int | None, record: bool) -> Timing:
-    own = simulate(job.schedule, job.model.units, job_costs(job, hardware), only, record)
+    own = simulate(job.schedule, job.units, job_costs(job, hardware), only, record)
     if job.teaching is None:
         return own
     first = _with_teacher(job.teaching, hardware, only, record)

@@ -3,14 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from broadloom.spec.parameters import Parameter, Unit
-
-# Weights, shards and vocabulary slices start at multiples of this, which keeps products and collectives aligned.
-ALIGNMENT = 64
-
-
-def round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
+from broadloom.spec.parameters import ALIGNMENT, Parameter, round_up
+from broadloom.spec.units import Unit
 
 
 @dataclass(frozen=True)
@@ -50,7 +44,8 @@ class Entry:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (self.rows, len(self.box.columns))[: len(self.parameter.shape)]
+        whole = self.parameter.shape
+        return (self.rows, len(self.box.columns))[: len(whole)] if self.parameter.split else whole
 
     def boxes(self, span: range) -> Iterator[tuple[Box, int]]:
         """The boxes that lie within a span of the buffer, each with its offset in the span. There are at most three."""
@@ -117,16 +112,10 @@ def lay_out(unit: Unit, shards: int = 1, tensor_ranks: int = 1, tensor_rank: int
 
 
 def _share(parameter: Parameter, ranks: int, rank: int, offset: int) -> Entry:
-    whole = Box.whole(parameter)
-    if parameter.split is None:
-        return Entry(parameter, whole, len(whole.rows), ranks, offset)
-    parts = min(ranks, parameter.most_parts or ranks)
-    copies = ranks // parts
+    whole, (height, width), copies = Box.whole(parameter), parameter.share(ranks), ranks // parameter.parts(ranks)
     part = rank // copies
     if parameter.split == "columns":
-        width = len(whole.columns) // parts
-        box = Box(whole.rows, whole.columns[part * width : (part + 1) * width])
-        return Entry(parameter, box, len(whole.rows), copies, offset)
-    multiple = ALIGNMENT if parameter.split == "vocabulary" else 1
-    height = round_up(len(whole.rows), parts * multiple) // parts
+        return Entry(
+            parameter, Box(whole.rows, whole.columns[part * width : (part + 1) * width]), height, copies, offset
+        )
     return Entry(parameter, Box(whole.rows[part * height : (part + 1) * height], whole.columns), height, copies, offset)

@@ -9,6 +9,7 @@ from broadloom.config.schema import ParallelConfig
 from broadloom.errors import ConfigError
 from broadloom.plan.layout.grid import Grid
 from broadloom.spec.architecture import Architecture
+from broadloom.spec.layers import Ranks
 
 
 @dataclass(frozen=True)
@@ -50,20 +51,8 @@ def divisors(number: int) -> list[int]:
 
 def _obstacles(split: Split, a: Architecture, ranks: int, looped: bool) -> Iterator[tuple[str, str]]:
     tensor, context, pipeline = split.tensor, split.context, split.pipeline
-    if a.heads % tensor:
-        yield "tensor", f"{tensor} ranks can't share {a.heads} attention heads evenly."
-    if a.kv_heads % tensor and tensor % a.kv_heads:
-        yield "tensor", f"{tensor} ranks must divide the {a.kv_heads} KV heads, or be a multiple of them."
-    if a.intermediate_size % tensor:
-        yield "tensor", f"{tensor} ranks can't share an intermediate size of {a.intermediate_size} evenly."
-
-    heads, kv_heads = a.heads // tensor, max(1, a.kv_heads // tensor)
-    limit, where = "the head count is the limit:", " on each tensor rank" if tensor > 1 else ""
-    if heads % context:
-        yield "context", f"{limit} {context} ranks can't share the {heads} attention heads{where} evenly."
-    if kv_heads % context and context % kv_heads:
-        yield "context", f"{limit} {context} ranks must divide the {kv_heads} KV heads{where}, or be a multiple."
-
+    for layer in a.distinct:
+        yield from layer.obstacles(Ranks(tensor, context, pipeline))
     if pipeline > 1 and split.stages_per_rank > 1 and not looped:
         yield "stages_per_rank", "gpipe and 1f1b have one stage a rank. To loop, use breadth_first or depth_first."
     if pipeline > 1 and (stages := pipeline * split.stages_per_rank) > a.layers + 2:

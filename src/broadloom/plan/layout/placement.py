@@ -6,11 +6,10 @@ from functools import lru_cache
 
 from broadloom.config.schema import ParallelConfig
 from broadloom.errors import ConfigError
-from broadloom.plan.estimate.work import first_trained, forward_flops
+from broadloom.plan.estimate.work import forward_flops
 from broadloom.plan.layout.grid import Grid
 from broadloom.plan.schedule.actions import Holding, Placement
-from broadloom.spec.architecture import Architecture
-from broadloom.spec.parameters import Unit
+from broadloom.spec.units import Unit, first_trained
 
 _SETS = 2
 # A third slot lets the gathers get a block further ahead, which is the time that the head's long gather needs.
@@ -18,17 +17,16 @@ _WEIGHT_SETS_WITHOUT_PIPELINE = 3
 
 
 def place(
-    architecture: Architecture,
     units: tuple[Unit, ...],
     parallel: ParallelConfig,
     grid: Grid,
     sequence_length: int,
     recompute_layers: int,
 ) -> Placement:
-    if recompute_layers > architecture.layers:
-        problem = f"the model has only {architecture.layers} layers. Give at most that, or `all`."
+    if recompute_layers > (layers := len(units) - 2):
+        problem = f"the model has only {layers} layers. Give at most that, or `all`."
         raise ConfigError("training.recompute_layers", problem)
-    work, first = forward_flops(architecture, sequence_length), first_trained(units)
+    work, first = forward_flops(units, sequence_length), first_trained(units)
     stages = cut_stages(units, work, grid.pipeline, parallel.stages_per_rank if grid.pipeline > 1 else 1)
     holdings = tuple(_hold(stages[rank :: grid.pipeline], units, parallel.zero, grid) for rank in range(grid.pipeline))
     return Placement(stages, holdings, first, _recomputed(holdings, units, first, recompute_layers), work)

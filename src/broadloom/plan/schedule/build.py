@@ -8,7 +8,7 @@ from broadloom.plan.layout.grid import Grid
 from broadloom.plan.schedule.actions import Action, Kind, Placement, Schedule
 from broadloom.plan.schedule.order import Task, order_tasks, waves_of
 from broadloom.plan.schedule.slots import add_slot_actions
-from broadloom.spec.parameters import Unit
+from broadloom.spec.units import Unit
 
 
 def build_schedule(

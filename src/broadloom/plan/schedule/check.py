@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from broadloom.plan.schedule.actions import Action, Holding, Kind, Schedule
 from broadloom.plan.schedule.slots import reads_weights, writes_gradients
-from broadloom.spec.parameters import Unit
+from broadloom.spec.units import Unit
 
 OTHER_END = {
     Kind.SEND_ACTIVATION: Kind.RECEIVE_ACTIVATION,
@@ -91,7 +91,7 @@ def _weight_faults(
             if present.get(slots[owner]) == owner:
                 yield f"{_name(action)} is needless"
             present[slots[owner]] = owner
-        elif reads_weights(action) and present.get(slots[owner]) != owner:
+        elif reads_weights(action, units) and present.get(slots[owner]) != owner:
             yield f"{_name(action)} doesn't find its weights in slot {slots[owner]}"
 
 

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from broadloom.plan.schedule.actions import Action, Holding, Kind
-from broadloom.spec.parameters import Unit
+from broadloom.spec.units import Unit
 
 _SENDS = (Kind.SEND_ACTIVATION, Kind.SEND_GRADIENT)
 
 
-def reads_weights(action: Action) -> bool:
-    return action.kind is Kind.FORWARD or (action.kind is Kind.BACKWARD and action.unit > 0)
+def reads_weights(action: Action, units: tuple[Unit, ...]) -> bool:
+    backward = action.kind is Kind.BACKWARD and units[action.unit].layer.backward_reads_weights
+    return backward or action.kind is Kind.FORWARD
 
 
 def writes_gradients(action: Action, head: int) -> bool:
@@ -35,7 +36,8 @@ def add_slot_actions(
     # At one position, gathers go first: compute waits for a gather soon, and for a reduce only a unit later.
     before: defaultdict[int, list[Action]] = defaultdict(list)
     if gathers:
-        for position, owner in _prefetches(_stays(work, holding.weight_slots, units, reads_weights)):
+        stays = _stays(work, holding.weight_slots, units, lambda action: reads_weights(action, units))
+        for position, owner in _prefetches(stays):
             before[position].append(Action(Kind.GATHER, owner))
     if training:
         head = len(units) - 1

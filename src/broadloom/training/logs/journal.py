@@ -13,9 +13,10 @@ from typing import Any
 import torch
 
 from broadloom.errors import BroadloomError
+from broadloom.plan.job import Job
 from broadloom.report.history import METRICS_FILE, STARTS_FILE, Start, read_starts
 from broadloom.spec.huggingface import config_json
-from broadloom.training.setup import Setup, device_name, memory_bytes
+from broadloom.training.setup import device_name, memory_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -59,15 +60,15 @@ class Journal:
             self._unwritten = self._unwritten[self._file.write(self._unwritten) :]
 
 
-def record_start(setup: Setup, device: torch.device, done: int, steps: int) -> float:
+def record_start(job: Job, device: torch.device, done: int, steps: int) -> float:
     """Note this start for the report, and return the time of the run's first."""
-    choices = {"precision": setup.precision, **setup.choice._asdict()}
+    choices = {"precision": job.precision, **job.choice._asdict()}
     hardware = device_name(device), memory_bytes(device)
-    start = Start(time.time(), done, steps, setup.grid.ranks, *hardware, config_json(setup.architecture), choices)
-    with (setup.config.output / STARTS_FILE).open("a+b") as file:
+    start = Start(time.time(), done, steps, job.grid.ranks, *hardware, config_json(job.architecture), choices)
+    with (job.config.output / STARTS_FILE).open("a+b") as file:
         file.truncate(next(_lines_backwards(file.fileno()), (0, b""))[0])
         file.write(json.dumps(asdict(start)).encode() + b"\n")
-    return read_starts(setup.config.output)[0].time
+    return read_starts(job.config.output)[0].time
 
 
 def _end_of_step(descriptor: int, step: int) -> tuple[int, dict[str, Any]]:

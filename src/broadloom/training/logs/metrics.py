@@ -17,11 +17,12 @@ from torch import Tensor
 from broadloom.comm.connect import Connection
 from broadloom.errors import BroadloomError
 from broadloom.plan.estimate.hardware import peak_flops
+from broadloom.plan.job import Job
 from broadloom.training.logs.journal import Journal, record_start
 from broadloom.training.logs.profiling import trace
 from broadloom.training.logs.progress import Progress
 from broadloom.training.logs.trackers import Trackers
-from broadloom.training.setup import Setup, device_name
+from broadloom.training.setup import device_name
 
 logger = logging.getLogger(__name__)
 
@@ -67,13 +68,13 @@ class _Reading:
 class Metrics:
     """Open on every rank, so that all stop at the same step when gradients stay bad. Only the first rank writes."""
 
-    def __init__(self, setup: Setup, connection: Connection, done: int, steps: int) -> None:
+    def __init__(self, job: Job, connection: Connection, done: int, steps: int) -> None:
         """`done` steps of `steps` are behind the run."""
-        self._config, self._device, self._rank = setup.config, connection.device, connection.everyone.rank
+        self._config, self._device, self._rank = job.config, connection.device, connection.everyone.rank
         self._peak_flops = (peak_flops(device_name(self._device)) or math.nan) * connection.everyone.size
         self._unchecked: deque[_Reading] = deque()
         self._skipped_in_a_row = 0
-        self._logs = _Logs(setup, self._device, done, steps) if connection.host.rank == 0 else None
+        self._logs = _Logs(job, self._device, done, steps) if connection.host.rank == 0 else None
 
     def __enter__(self) -> Self:
         return self
@@ -134,11 +135,11 @@ class Metrics:
 class _Logs:
     """Everywhere that a step is written to. A thread does the writing, so a slow disk never holds up the device."""
 
-    def __init__(self, setup: Setup, device: torch.device, done: int, steps: int) -> None:
-        config = setup.config
+    def __init__(self, job: Job, device: torch.device, done: int, steps: int) -> None:
+        config = job.config
         with ExitStack() as opened:
             self._journal = opened.enter_context(closing(Journal(config.output, done)))
-            first_started = record_start(setup, device, done, steps)
+            first_started = record_start(job, device, done, steps)
             self._trackers = opened.enter_context(closing(Trackers(config, done, first_started)))
             self._progress = opened.enter_context(closing(Progress(done, steps)))
             self._opened = opened.pop_all()

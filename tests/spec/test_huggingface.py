@@ -7,14 +7,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from broadloom import BroadloomError
-from broadloom.config import families
 from broadloom.config.schema import ModelConfig
+from broadloom.spec.families import FAMILIES
 from broadloom.spec.huggingface import architecture_from, config_json, refuse_dropout, resolve_architecture
+from broadloom.spec.layers import Attention
 from broadloom.spec.rope import ROPE_KEYS, RopeSettings
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 30, "num_attention_heads": 32}
 LLAMA = SIZES | {"model_type": "llama", "vocab_size": 300}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+
+
+def rope_of(architecture):
+    return next(architecture.find(Attention)).rope
 
 
 @pytest.fixture
@@ -26,7 +31,7 @@ def resolve(tmp_path):
     return resolve
 
 
-@pytest.mark.parametrize("family", families.FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_defaults_are_those_of_transformers_and_its_own_dump_can_be_pasted(family):
     given = LLAMA | {"model_type": family}
     spelt_out = transformers.AutoConfig.for_model(**given).to_dict()
@@ -45,10 +50,10 @@ def test_defaults_are_those_of_transformers_and_its_own_dump_can_be_pasted(famil
 )
 def test_rope_is_read_and_written_in_both_spellings(spelling):
     written = config_json(architecture := architecture_from(LLAMA | spelling))
-    rope = architecture.rope
+    rope = rope_of(architecture)
     assert (rope.kind, rope.theta, rope.factor, rope.original_positions) == ("yarn", 500, 4, 512)
     for unknown in (["rope_parameters"], ["rope_theta", "rope_scaling"]):
-        assert architecture_from({key: value for key, value in written.items() if key not in unknown}).rope == rope
+        assert rope_of(architecture_from({key: value for key, value in written.items() if key not in unknown})) == rope
 
 
 @pytest.mark.parametrize(
@@ -62,14 +67,14 @@ def test_rope_is_read_and_written_in_both_spellings(spelling):
 )
 def test_a_rope_override_wins_over_either_spelling(resolve, override, expected):
     for stored in ({"rope_parameters": YARN | {"rope_theta": 500}}, {"rope_theta": 500, "rope_scaling": YARN}):
-        rope = resolve(stored, architecture=override).rope
+        rope = rope_of(resolve(stored, architecture=override))
         assert (rope.kind, rope.theta, rope.factor) == expected
 
 
 @pytest.mark.parametrize(
     ("stored", "message"),
     [
-        ({"model_type": "gpt2"}, "model_type: 'gpt2' isn't supported.*qwen3"),
+        ({"model_type": "gpt2"}, "model_type: 'gpt2' has no native layers.*qwen3"),
         ({"hidden_act": "relu"}, "hidden_act: 'relu'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config.*unquantised"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -127,7 +132,7 @@ def test_the_embedding_grows_only_for_added_tokens(resolve):
 def test_a_window_override_wins_over_saved_layer_types(resolve):
     stored = {"model_type": "qwen2", "layer_types": ["full_attention"] * 30, "sliding_window": None}
     architecture = resolve(stored, architecture={"use_sliding_window": True, "sliding_window": 8})
-    assert (architecture.window, architecture.windowed_layers) == (8, (28, 29))
+    assert [block.mixer.layer.window for block in architecture.blocks] == [None] * 28 + [8, 8]
 
 
 def test_a_sparse_model_stays_sparse_until_told_otherwise(resolve):
@@ -139,8 +144,14 @@ def test_a_sparse_model_stays_sparse_until_told_otherwise(resolve):
         resolve({}, sparse_attention={"stride": 4, "dense_layers": [30]})
 
 
-KEYS = [*families.Settings.model_fields, *RopeSettings.model_fields, *ROPE_KEYS, "model_type", "sparse_attention"]
-SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from([*families.FAMILIES, "yarn", 2, 64])
+KEYS = [
+    *sorted({key for family in FAMILIES.values() for key in family.model_fields}),
+    *RopeSettings.model_fields,
+    *ROPE_KEYS,
+    "model_type",
+    "sparse_attention",
+]
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from([*FAMILIES, "yarn", 2, 64])
 VALUES = st.recursive(
     SCALARS, lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(KEYS), inner), max_leaves=4
 )

@@ -1,0 +1,106 @@
+"""What a layer asks of a device and its links. The planner sums these, and turns them into seconds and bytes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from operator import add, attrgetter, mul
+from typing import Literal, NamedTuple
+
+from broadloom.spec.parameters import Parameter
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """Arithmetic, memory traffic and launches. Time is a weighted sum of these."""
+
+    flops: float = 0  # in bf16 or fp32 matmuls
+    fp8_flops: float = 0
+    dense_attention_flops: float = 0  # in cuDNN's kernels
+    sparse_attention_flops: float = 0  # in ours, which also serve windows
+    pairs: float = 0  # of a query and a key, for each pass of the softmax
+    operand_bytes: float = 0  # moved by matmuls, and mostly hidden behind their arithmetic
+    streamed_bytes: float = 0  # moved by kernels that do little else
+    launches: float = 0
+
+    def __add__(self, other: "Load") -> "Load":
+        return Load(*map(add, amounts(self), amounts(other)))
+
+    def seconds(self, rates: "Load") -> float:
+        """`rates` has the seconds that one of each takes."""
+        return sum(map(mul, amounts(self), amounts(rates)))
+
+
+amounts = attrgetter(*(field.name for field in fields(Load)))
+
+
+class Exchange(NamedTuple):
+    """A collective inside a pass. The backward pass makes the same one the other way."""
+
+    group: Literal["tensor", "context"]  # tensor ranks gather or sum, and context ranks trade
+    size: int  # bytes of the whole tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    """Of one micro-batch on one rank."""
+
+    forward: Load = Load()
+    backward: Load = Load()  # without the matmuls for the weights' gradients
+    weight_gradient: Load = Load()
+    kept: int = 0  # bytes, from the forward pass to the backward pass
+    deferred: int = 0  # bytes, from the backward pass to the weights' gradients
+    passing: int = 0  # the most bytes that come and go within a pass
+    exchanges: tuple[Exchange, ...] = ()
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(*map(add, _parts(self), _parts(other)))
+
+
+_parts = attrgetter(*(field.name for field in fields(Cost)))
+
+
+@dataclass(frozen=True)
+class Operand:
+    """How the backward pass gets a matmul's input back. By default the matmul keeps it."""
+
+    shared: bool = False  # the op that made it keeps it anyway
+    remade_from: float = 0  # under `recompute_activations`, it is made again from this many values a token
+    recast: bool = False  # in FP8, the op that made it casts it again
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """What an objective adds to the head's work."""
+
+    picks_targets: bool = False  # only some tokens are scored, so their features are copied out
+    width: int = 0  # of the features of a second set of logits, if there is one
+    sweeps: int = 0  # over those logits
+    beside: bool = False  # both sets exist at once
+
+
+@dataclass(frozen=True)
+class Usage:
+    """How a layer is run."""
+
+    parameters: Mapping[str, Parameter]  # by the names that the layer gives them, with adapters and what is frozen
+    tokens: int  # of a context rank
+    sequence_length: int
+    hidden_size: int
+    element: int  # bytes of an activation
+    tensor: int = 1
+    context: int = 1
+    float8: bool = False
+    recompute_activations: bool = False
+    training: bool = True
+    scoring: Scoring = Scoring()
+    operand: Operand = Operand()  # the layer's input
+
+    def size(self, width: float) -> int:
+        """The bytes of so many activations for each token."""
+        return int(width * self.tokens * self.element)
+
+    def streamed(self, width: float, launches: int) -> Load:
+        return Load(streamed_bytes=width * self.tokens * self.element, launches=launches)
+
+    def across_tensor_ranks(self, count: int) -> tuple[Exchange, ...]:
+        """So many gathers or sums of the residual stream."""
+        return (Exchange("tensor", self.size(self.hidden_size)),) * count if self.tensor > 1 else ()

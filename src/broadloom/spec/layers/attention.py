@@ -1,0 +1,129 @@
+"""Causal attention with grouped KV heads: dense, in a window, or sparsely-sharded."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from broadloom.config.schema import SparseAttentionConfig
+from broadloom.spec.cost import Cost, Exchange, Load, Operand, Usage
+from broadloom.spec.layers.base import Layer, Lengths, Obstacle, Ranks
+from broadloom.spec.layers.linear import Linear, Matmul
+from broadloom.spec.layers.norm import Norm
+from broadloom.spec.rope import Rope
+
+# The kernels compute whole tiles, so along the diagonal each query reads about this many keys in vain.
+_WASTED_KEYS = 64
+
+
+@dataclass(frozen=True)
+class Attention(Layer):
+    hidden_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope: Rope
+    std: float
+    qkv_bias: bool = False
+    output_bias: bool = False
+    head_norms: tuple[Norm, Norm] | None = None  # over each query head and each key head, before the rotation
+    window: int | None = None  # a query reads this many tokens, its own included
+    sparse: SparseAttentionConfig | None = None
+
+    @cached_property
+    def qkv(self) -> Matmul:
+        query = Linear(
+            "self_attn.q_proj", self.heads * self.head_dim, self.hidden_size, "rows", self.qkv_bias, self.std
+        )
+        key = replace(query, name="self_attn.k_proj", outputs=self.kv_heads * self.head_dim, most_parts=self.kv_heads)
+        return Matmul((query, key, replace(key, name="self_attn.v_proj")))
+
+    @cached_property
+    def output(self) -> Matmul:
+        width = self.heads * self.head_dim
+        return Matmul((Linear("self_attn.o_proj", self.hidden_size, width, "columns", self.output_bias, self.std),))
+
+    def parts(self) -> tuple[Layer, ...]:
+        return (*(self.head_norms or ()), self.qkv, self.output)
+
+    def obstacles(self, ranks: Ranks) -> Iterator[Obstacle]:
+        tensor, context = ranks.tensor, ranks.context
+        if self.heads % tensor:
+            yield Obstacle("tensor", f"{tensor} ranks can't share {self.heads} attention heads evenly.")
+        if self.kv_heads % tensor and tensor % self.kv_heads:
+            problem = f"{tensor} ranks must divide the {self.kv_heads} KV heads, or be a multiple of them."
+            yield Obstacle("tensor", problem)
+
+        heads, kv_heads = self.heads // tensor, max(1, self.kv_heads // tensor)
+        limit, where = f"the head count is the limit: {context} ranks", " on each tensor rank" if tensor > 1 else ""
+        if heads % context:
+            yield Obstacle("context", f"{limit} can't share the {heads} attention heads{where} evenly.")
+        if kv_heads % context and context % kv_heads:
+            yield Obstacle("context", f"{limit} must divide the {kv_heads} KV heads{where}, or be a multiple.")
+
+    def mixing_flops(self, lengths: Lengths) -> float:
+        """A pair of a query and a key costs `4 * head_dim`. A token paired with itself counts half."""
+        longest = 1 << int(lengths.max(initial=0)).bit_length()  # a power of two, so that steps share a few tables
+        pairs = _pairs_by_length(self.sparse, self.window, self.kv_heads, longest)[lengths].sum()
+        return float(4 * self.head_dim * self.heads * pairs)
+
+    def cost(self, usage: Usage) -> Cost:
+        (_, packed), (queries, _) = self.qkv.sides(usage), self.output.sides(usage)
+        keys, traded = (packed - queries) // 2, usage.context > 1
+        repeated_keys = max(keys, usage.context * self.head_dim)  # KV heads are repeated where they are too few
+        kept = 2 * queries + 2 * repeated_keys
+        if self.head_norms:
+            kept += packed if traded else queries + keys
+        trades = (Exchange("context", usage.size(width)) for width in (queries, repeated_keys, repeated_keys, queries))
+        around = Cost(
+            forward=usage.streamed(2 * packed, 1),  # the rotation
+            backward=usage.streamed(2 * packed, 2),
+            kept=usage.size(kept) + 4 * self.heads // usage.tensor * usage.tokens,  # with the softmax's normalisers
+            exchanges=tuple(trades) if traded else (),
+        )
+        output = self.output.cost(replace(usage, operand=Operand(shared=not traded)))
+        return self.qkv.cost(usage) + around + self._kernels(usage, packed + queries) + output
+
+    def _kernels(self, usage: Usage, width: int) -> Cost:
+        length = usage.sequence_length
+        keys = round(self.mixing_flops(np.array([length])) / length) / (4 * self.head_dim) + self.heads * _WASTED_KEYS
+        pairs = usage.tokens * keys / usage.tensor
+        dense = self.sparse is None and (self.window is None or self.window >= length)
+        copies, more_launches = (2, 4) if usage.context > 1 else (0, 0)  # context ranks reorder what they trade
+
+        def one_pass(matmuls: int, softmaxes: int, sweeps: int, launches: int) -> Load:
+            flops = 2 * matmuls * self.head_dim * pairs
+            arithmetic = Load(dense_attention_flops=flops) if dense else Load(sparse_attention_flops=flops)
+            traffic = usage.streamed((sweeps + copies) * width, launches + more_launches)
+            return arithmetic + traffic + Load(pairs=softmaxes * pairs)
+
+        # The backward pass works the scores out again, so it has five matmuls for the forward's two.
+        return Cost(one_pass(2, 1, sweeps=1, launches=1), one_pass(5, 2, sweeps=3, launches=4))
+
+
+@lru_cache(maxsize=32)
+def _pairs_by_length(
+    sparse: SparseAttentionConfig | None, window: int | None, kv_heads: int, longest: int
+) -> NDArray[np.float64]:
+    """For each document length up to `longest`, its pairs in one layer, as a mean over the heads."""
+    queries = np.arange(longest)
+    oldest = np.zeros_like(queries) if window is None else np.maximum(queries - window + 1, 0)
+    keys = queries - oldest + 0.5
+    if sparse is not None:
+        sparse_heads = range(kv_heads - sparse.dense_heads)
+        keys -= sum(_skipped_keys(sparse, head, kv_heads, oldest) for head in sparse_heads) / kv_heads
+    return np.concatenate([[0.0], keys.cumsum()])
+
+
+def _skipped_keys(
+    sparse: SparseAttentionConfig, head: int, kv_heads: int, oldest: NDArray[np.int64]
+) -> NDArray[np.int64]:
+    """For each query, the keys from its `oldest` on that this head leaves out."""
+    blocks = np.arange(len(oldest)) // sparse.block
+    head_step = max(1, sparse.stride // kv_heads) if sparse.head_step is None else sparse.head_step
+    dropped = (blocks >= sparse.sink_blocks) & ((blocks + head * head_step + sparse.offset) % sparse.stride != 0)
+    dropped_before = np.concatenate([[0], dropped.cumsum()])
+    first_local = np.maximum((blocks - sparse.local_blocks + 1) * sparse.block, oldest)
+    return dropped_before[first_local] - dropped_before[oldest]

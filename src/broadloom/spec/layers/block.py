@@ -1,0 +1,36 @@
+"""A block: branches that each read the residual stream and add to it."""
+
+from dataclasses import dataclass, replace
+
+from broadloom.spec.cost import Cost, Operand, Usage
+from broadloom.spec.layers.base import Layer
+from broadloom.spec.layers.norm import Norm
+
+
+@dataclass(frozen=True)
+class Branch:
+    norm: Norm | None
+    layer: Layer
+    norm_after: Norm | None = None
+
+    @property
+    def norms(self) -> list[Norm]:
+        return [norm for norm in (self.norm, self.norm_after) if norm]
+
+    def cost(self, usage: Usage) -> Cost:
+        own = self.layer.cost(replace(usage, operand=self.norm.output(usage) if self.norm else Operand()))
+        return sum((norm.cost(usage) for norm in self.norms), own + Cost(exchanges=usage.across_tensor_ranks(2)))
+
+
+@dataclass(frozen=True)
+class Block(Layer):
+    mixer: Branch  # between tokens
+    feed_forward: Branch
+
+    def parts(self) -> tuple[Layer, ...]:
+        return (*self.mixer.norms, *self.feed_forward.norms, self.mixer.layer, self.feed_forward.layer)
+
+    def cost(self, usage: Usage) -> Cost:
+        # The stream's gradient, and with tensor ranks a gathered one.
+        passing = usage.size(usage.hidden_size / usage.tensor + usage.hidden_size * (usage.tensor > 1))
+        return self.mixer.cost(usage) + self.feed_forward.cost(usage) + Cost(passing=passing)

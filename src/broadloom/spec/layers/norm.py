@@ -1,0 +1,30 @@
+"""RMSNorm and LayerNorm."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from broadloom.spec.cost import Cost, Operand, Usage
+from broadloom.spec.layers.base import Layer
+from broadloom.spec.parameters import Parameter
+
+
+@dataclass(frozen=True)
+class Norm(Layer):
+    name: str
+    width: int
+    eps: float
+    centred: bool = False  # a LayerNorm, which also has a bias
+
+    def parameters(self) -> Iterator[Parameter]:
+        yield Parameter(f"{self.name}.weight", (self.width,), "norm", "constant", 1.0)
+        if self.centred:
+            yield Parameter(f"{self.name}.bias", (self.width,), "norm")
+
+    def cost(self, usage: Usage) -> Cost:
+        """Over the residual stream, with the addition before it."""
+        width = self.width / usage.tensor
+        return Cost(usage.streamed(4 * width, 1), usage.streamed(4 * width, 3), kept=usage.size(width))
+
+    def output(self, usage: Usage) -> Operand:
+        """Once it has been gathered over tensor ranks, it can't be made again."""
+        return Operand(remade_from=self.width, recast=not self.centred) if usage.tensor == 1 else Operand()

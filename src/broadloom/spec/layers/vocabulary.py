@@ -1,0 +1,71 @@
+"""The two ends of a model: the embedding and the head. They are tied if their tables have the same name."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from broadloom.spec.cost import Cost, Load, Usage
+from broadloom.spec.layers.base import Layer
+from broadloom.spec.layers.norm import Norm
+from broadloom.spec.parameters import Parameter
+
+_CHUNK_LOGITS = 2**29  # as the head has it on a GPU
+
+
+@dataclass(frozen=True)
+class Embedding(Layer):
+    table: Parameter
+    padding_token: int | None = None  # its row gets no gradient, as in transformers
+
+    backward_reads_weights = False
+
+    def parameters(self) -> Iterator[Parameter]:
+        yield self.table
+
+    def cost(self, usage: Usage) -> Cost:
+        backward = Load(streamed_bytes=usage.tokens * usage.hidden_size * (usage.element + 8), launches=12)
+        return Cost(usage.streamed(4 * usage.hidden_size, 6), backward, exchanges=usage.across_tensor_ranks(1))
+
+
+@dataclass(frozen=True)
+class Head(Layer):
+    table: Parameter
+    norm: Norm
+
+    def parameters(self) -> Iterator[Parameter]:
+        yield replace(self.table, multiplied=1)
+        yield from self.norm.parameters()
+
+    def cost(self, usage: Usage) -> Cost:
+        norm = Cost(
+            forward=usage.streamed(8 * usage.hidden_size / usage.tensor, 16),
+            passing=usage.size(usage.hidden_size / usage.tensor),
+            exchanges=usage.across_tensor_ranks(1 + usage.training),
+        )
+        return norm + scoring_cost(usage.parameters[self.table.name], usage)
+
+
+def scoring_cost(table: Parameter, usage: Usage) -> Cost:
+    """The objective's work with the head's matrix. It makes its gradients at once, so all of it counts as forward."""
+    (vocabulary, hidden), tokens, scoring = table.share(usage.tensor), usage.tokens, usage.scoring
+    rows = min(tokens, 1 << (max(1, _CHUNK_LOGITS // vocabulary).bit_length() - 1))
+    chunks, logits = -(-tokens // rows), tokens * vocabulary
+    # The features and their gradient, copies of those that are picked out, and a chunk of each set of logits.
+    passing = (
+        usage.size((2 + scoring.picks_targets) * hidden) + (1 + scoring.beside) * rows * vocabulary * usage.element
+    )
+    if not usage.training:
+        return Cost(passing=passing)
+
+    def matmul(width: int, weight_bytes: int = usage.element) -> Load:
+        operands = chunks * vocabulary * width * weight_bytes + (logits + tokens * width) * usage.element
+        return Load(flops=2 * logits * width, operand_bytes=operands, launches=chunks)
+
+    def sweeps(count: int) -> Load:
+        return Load(streamed_bytes=count * logits * usage.element, launches=count * chunks)
+
+    load = matmul(hidden) + matmul(hidden) + sweeps(3 if usage.tensor > 1 else 2)
+    if not table.frozen:
+        load += matmul(hidden, weight_bytes=8)
+    if scoring.width:
+        load += matmul(scoring.width) + sweeps(scoring.sweeps)
+    return Cost(load, passing=passing)
