@@ -1,11 +1,14 @@
 """Small files, and rows taken apart again."""
 
 import json
+from functools import cache
 
 import numpy as np
 
 from broadloom.config import load_config
+from broadloom.config.schema import ModelConfig
 from broadloom.data import IGNORED, prepare_data
+from broadloom.data.inspection import row_documents
 from broadloom.text import load_tokenizer
 
 BYTES = load_tokenizer(load_config({
@@ -13,6 +16,15 @@ BYTES = load_tokenizer(load_config({
     "training": {"steps": 1},
 }).model)  # fmt: skip
 END = BYTES.end_token
+SHORT = (
+    "{% for turn in messages %}{{ turn.role }}:{{ turn.content }}{{ eos_token }}{% endfor %}"
+    "{{ 'assistant:' if add_generation_prompt }}"
+)
+
+
+@cache
+def with_template(template):
+    return load_tokenizer(ModelConfig(chat_template=template))
 
 
 def write_lines(path, records):
@@ -64,3 +76,20 @@ def trained(row_set, tokenizer=BYTES):
     """The text of each example's targets, sorted."""
     labels = [[label for label in labels if label != IGNORED] for _, labels in pieces(everything(row_set))]
     return sorted(map(tokenizer.decode, labels))
+
+
+def marked(data):
+    """Each example as `inspect` shows it, with $ for the end token, sorted."""
+    rows = everything(data.train_once)
+    documents = [document for row in range(len(rows.tokens)) for document in row_documents(rows, row, BYTES)]
+    texts = ["".join(f"«{text}»" if is_trained else text for text, is_trained in one) for one in documents]
+    return sorted(text.replace("<|endoftext|>", "$") for text in texts)
+
+
+def prepare_records(records, objective="sft", template=None, length=512, **source):
+    config = config_for({"path": "train_data", **source}, objective, length)
+    return prepare_data(config, with_template(template), train_data=records)
+
+
+def shown(records, *arguments, **settings):
+    return marked(prepare_records(records, *arguments, **settings))

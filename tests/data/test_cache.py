@@ -1,16 +1,29 @@
 import errno
+import json
 import os
 import signal
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
 
 import pytest
 
+from broadloom.cli.cache import clear, list_entries
 from broadloom.data import cache, prepare_data
 from broadloom.data.tokens import corpus, store
 from broadloom.errors import BroadloomError
 from tests.commands import Job
-from tests.data.fixtures import BYTES, config_for, prepare, texts_of, write_lines, write_texts
+from tests.data.fixtures import (
+    BYTES,
+    SHORT,
+    config_for,
+    marked,
+    prepare,
+    texts_of,
+    with_template,
+    write_lines,
+    write_texts,
+)
 from tests.text.folders import load, write_folder
 
 
@@ -56,6 +69,48 @@ def test_a_damaged_entry_is_made_again(tmp_path, caplog):
     os.truncate(next(tmp_path.glob("cache/tokens/*/tokens.bin")), 4)
     assert texts_of(prepare(path).train_once) == ["some text"]
     assert "damaged" in caplog.text
+
+
+def test_nodes_whose_locks_are_local_both_get_a_whole_entry(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_locked", lambda folder: nullcontext(folder.parent.mkdir(exist_ok=True)))
+    shared = cache.Cache(tmp_path)
+
+    def overtaken(draft):
+        (draft / "first").write_text("a")
+        results.append(shared.entry("tokens", "key", lambda other: {"kept": (draft / "first").exists()}))
+        (draft / "second").write_text("b")
+        return {}
+
+    results = []
+    results.append(shared.entry("tokens", "key", overtaken))
+    assert results[0] == results[1] and results[0][1]["kept"]
+    assert list((tmp_path / "tokens").iterdir()) == [results[0][0]]
+
+
+def test_entries_are_listed_and_cleared_unless_a_run_uses_them(tmp_path, capsys):
+    data = [prepare(write_texts(tmp_path / name, [name])) for name in ("a.jsonl", "bb.jsonl")]
+    (tmp_path / "cache/tokens/notes").mkdir()
+
+    def listed():
+        capsys.readouterr()
+        list_entries(as_json=True)
+        entries = json.loads(capsys.readouterr().out)["entries"]
+        return sorted((Path(entry["source"]).name, entry["tokens"]) for entry in entries if entry["kind"] == "tokens")
+
+    assert listed() == [("a.jsonl", 8), ("bb.jsonl", 9)]
+    with pytest.raises(BroadloomError, match="A run is using the cache"):
+        clear()
+    data.clear()
+    clear(tmp_path / "cache", source="bb.jsonl")
+    assert listed() == [("a.jsonl", 8)]
+    assert (tmp_path / "cache/tokens/notes").exists()
+
+
+def test_a_template_that_writes_the_day_gives_the_same_rows_for_the_same_day(tmp_path):
+    path = write_lines(tmp_path / "a.jsonl", [{"instruction": "a", "output": "b"}])
+    tokenizer = with_template("{{ strftime_now('%d %b %Y') }} " + SHORT)
+    for date, expected in [("2024-02-29", "29 Feb 2024"), (None, time.strftime("%d %b %Y"))]:
+        assert marked(prepare(path, "sft", tokenizer, date=date)) == [f"{expected} user:a$assistant:«b$»"]
 
 
 def test_a_full_disk_is_reported_and_leaves_nothing(tmp_path, monkeypatch):

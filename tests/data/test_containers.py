@@ -71,6 +71,7 @@ def test_json_is_the_same_wherever_the_buffer_ends(tmp_path, monkeypatch, block)
     assert texts_of(prepare(tmp_path / "a.json", cache=tmp_path).train_once) == TEXTS
 
 
+UNQUOTED = b'id\ttext\n1\t"It was late\n2\tsecond row\n3\tthe board is 12"\n4\tlast\n'
 FAULTS = {
     "broken.jsonl": (LINES[0] + b'\n{"text": "cut\n' + LINES[1], "line 3 isn't valid JSON"),
     "open.jsonl": (LINES[0] + b'{"text": "a"\n' + LINES[1], "line 2 isn't valid JSON"),
@@ -97,6 +98,8 @@ FAULTS = {
     "fractions.jsonl": (b'{"input_ids": [1, 2.5]}', "line 1: .* whole numbers"),
     "ragged.csv": (b"id,text\n1,a\n2,b, and c\n", "line 3 has 3 cells"),
     "quote.csv": (b'text\na\n"b\nc\n', "line 3 .* double quote"),
+    "unquoted.tsv": (UNQUOTED, "line 2 .* rows of their own.* `quoted: false`"),
+    "keyword.csv": (b"name,kind\nWhat type is a str,text\nb,c\n", "line 2: the record's fields are `name`, `kind`"),
     "twice.csv": (b"text,text\na,b\n", "two columns"),
     "data.pkl": (b"\x80\x04.", "aren't read"),
 }
@@ -118,6 +121,13 @@ def test_a_huge_record_is_refused_without_being_read_whole(tmp_path, monkeypatch
     (tmp_path / name).write_bytes(terabyte)
     with pytest.raises(BroadloomError, match=r"line \d.* over the limit"):
         prepare(tmp_path / name)
+
+
+def test_a_source_says_whether_its_table_is_quoted(tmp_path):
+    (tmp_path / "a.tsv").write_bytes(UNQUOTED)
+    texts = {way: texts_of(prepare({"path": tmp_path / "a.tsv", "quoted": way}).train_once) for way in (False, True)}
+    assert texts[False] == ['"It was late', "second row", 'the board is 12"', "last"]
+    assert texts[True] == ["It was late\n2\tsecond row\n3\tthe board is 12", "last"]
 
 
 def test_a_missing_file_suggests_its_neighbour(tmp_path):
@@ -151,7 +161,7 @@ def test_a_folder_of_text_is_a_document_for_each_file(tmp_path):
         (tmp_path / name).write_bytes(content)
     data = prepare(tmp_path)
     assert texts_of(data.train_once) == ["one\n", "two"]
-    assert data.train_sources[0].dropped["the file is empty"].first.endswith("d.py")
+    assert data.train_sources[0].findings.dropped["the file is empty"].first.endswith("d.py")
 
 
 @pytest.mark.parametrize("pattern", ["", "*.jsonl", "**"])

@@ -1,4 +1,5 @@
 import json
+import math
 
 import numpy as np
 import pyarrow
@@ -9,8 +10,22 @@ from hypothesis import strategies as st
 
 from broadloom.data import IGNORED, layouts
 from broadloom.data.layouts import pack
+from broadloom.data.tokens import corpus
 from broadloom.errors import BroadloomError
-from tests.data.fixtures import BYTES, END, everything, pieces, prepare, trained, write_lines
+from tests.data.fixtures import (
+    BYTES,
+    END,
+    SHORT,
+    everything,
+    marked,
+    prepare,
+    shown,
+    texts_of,
+    trained,
+    with_template,
+    write_lines,
+    write_texts,
+)
 from tests.text.folders import load, write_folder
 
 TEMPLATE = (
@@ -56,6 +71,11 @@ CHAT = [SYSTEM, *turns("One?", "1", "Add\n\n1", "2")]
     ("record", "fields"),
     [
         ({"messages": json.dumps(CHAT)}, {}),
+        ({"Messages": repr(CHAT)}, {}),
+        ({"messages": [{**turn, "content": [{"text": part} for part in turn["content"]]} for turn in CHAT]}, {}),
+        ({"messages": [{**turn, "content": [{"type": "text", "value": turn["content"]}]} for turn in CHAT]}, {}),
+        ({"instruction": "Add", "Input": "1", "output": "2", "history": CHAT[:3], "system": math.nan}, {}),
+        ({"a": "Add", "b": "1", "output": "2", "history": CHAT[:3], "input": math.nan}, {"instruction": ["a", "b"]}),
         ({"messages": {key: [turn[key] for turn in CHAT] for key in SYSTEM}}, {}),
         ({"messages": [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in CHAT]}, {}),
         ({"conversations": sharegpt("One?", "1", "Add\n\n1", "2"), "system": "Be brief.", "tools": ""}, {}),
@@ -77,6 +97,8 @@ def test_every_spelling_of_a_chat_gives_the_same_rows(rows_of, tokenizer, record
     [
         ({"prompt": "One?", "completion": " 1"}, " 1</s>"),
         ({"prompt": CHAT[:4], "completion": CHAT[4:]}, f"2{STOP}"),
+        ({"prompt": json.dumps(CHAT[:4]), "completion": json.dumps(CHAT[4:])}, f"2{STOP}"),
+        ({"prompt": "A user?", "completion": '{"role": "admin", "content": 1}'}, '{"role": "admin", "content": 1}</s>'),
         ({"prompt": "One?", "completion": turns("One?", "1")}, f"1{STOP}"),
         ({"prompt": "One?", "completion": "1", "system": "Be brief."}, f"1{STOP}"),
     ],
@@ -90,10 +112,97 @@ def test_a_misspelt_role_is_reported(rows_of, caplog):
     assert "'asistant' is unknown" in caplog.text
 
 
-def test_padding_in_tokenised_rows_is_removed(tmp_path):
-    record = {"input_ids": [5, 6, END, END], "attention_mask": [1, 1, 1, 0]}
-    rows = everything(prepare(write_lines(tmp_path / "a.jsonl", [record]), "sft").train_once)
-    assert pieces(rows) == [([5, 6, END], [6, END, IGNORED])]
+IDS = [*b"abcde"]
+
+
+@pytest.mark.parametrize(
+    ("masks", "expected"),
+    [
+        ({"attention_mask": [0, 1, 1, 1, 0]}, ["b«cd»"]),
+        ({"completion_mask": [0, 0, 0, 1, 1]}, ["abc«de»"]),
+        ({"assistant_masks": [False, True, True, True, False], "labels": [97, -100, 99, 100, 101]}, ["ab«cd»e"]),
+        ({"position_ids": [0, 1, 2, 0, 1]}, ["a«bc»", "d«e»"]),
+        ({"attention_mask": [1, 1, 2, 2, 0]}, ["a«b»", "c«d»"]),
+        ({"seq_lengths": [3, 2], "loss_mask": [0, 0, 1, 1, 1]}, ["ab«c»", "d«e»"]),
+    ],
+)
+def test_tokenised_rows_lose_their_padding_and_keep_their_masks_and_borders(masks, expected):
+    assert shown([{"input_ids": IDS, **masks}]) == expected
+
+
+@pytest.mark.parametrize("key", ["weight", "loss", "train", "loss_weight"])
+def test_a_flagged_turn_is_not_trained(key, caplog):
+    chat = turns("2+2?", "Five", "Again", "Four")
+    chat[1][key], chat[3][key] = False, 1
+    assert shown([{"messages": chat}], template=SHORT) == ["user:2+2?$assistant:Five$user:Again$assistant:«Four$»"]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("no", [False, "False"])
+def test_an_unwanted_answer_is_dropped_and_counted(caplog, no):
+    records = [{"prompt": "2+2?", "completion": "5", "label": no}, {"prompt": "2+2?", "completion": "4", "label": True}]
+    assert shown(records) == ["2+2?«4$»"]
+    assert "dropped 1 (first: train_data[0]): `label` is false" in caplog.text
+    assert len(shown(records, ignore=["label"])) == 2
+
+
+def test_text_that_refers_to_images_is_dropped_and_counted(caplog):
+    records = [
+        {"messages": turns("<image>Who?", "Ada"), "images": ["1.jpg"]},
+        {"messages": turns("a", "b"), "images": []},
+    ]
+    assert len(shown(records)) == 1
+    assert "dropped 1 (first: train_data[0]): the text refers to `images`" in caplog.text
+
+
+def test_an_input_follows_its_prompt_unless_that_holds_it():
+    records = [{"prompt": prompt, "input": "1 and 2", "completion": "3"} for prompt in ("Add", "Add 1 and 2.")]
+    assert shown(records) == ["Add\n\n1 and 2«3$»", "Add 1 and 2.«3$»"]
+
+
+@pytest.mark.parametrize("shard_bytes", [1, 2**20])
+def test_one_record_that_needs_the_template_gives_it_to_the_whole_source(tmp_path, monkeypatch, shard_bytes):
+    monkeypatch.setattr(corpus, "SHARD_BYTES", shard_bytes)
+    write_lines(
+        tmp_path / "a.jsonl", [{"prompt": "a", "completion": "b"}, {"prompt": "c", "completion": "d", "system": ""}]
+    )
+    write_lines(tmp_path / "b.jsonl", [{"prompt": "e", "completion": "f", "system": "s"}])
+    expected = ["system:s$user:e$assistant:«f$»", "user:a$assistant:«b$»", "user:c$assistant:«d$»"]
+    assert marked(prepare(tmp_path / "*.jsonl", "sft", with_template(SHORT))) == expected
+
+
+def test_the_older_function_call_and_typed_parts_are_tool_calls():
+    call, tools = {"name": "add", "arguments": '{"a": 1}'}, [{"name": "add"}]
+    question, thought = turns("Go")[0], {"reasoning_content": "Hm"}
+    usual = [question, {"role": "assistant", "tool_calls": [call], **thought}, {"role": "tool", "content": "1"}]
+    older = [question, {"role": "assistant", "function_call": call, **thought}, {"role": "function", "content": "1"}]
+    parts = [{"type": "reasoning", "value": "Hm"}, {"type": "tool_call", "value": json.dumps(call)}]
+    expected = shown([{"messages": usual, "tools": tools}])
+    assert '«<think>\nHm\n</think>\n\n<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>$»' in expected[0]
+    assert shown([{"messages": older, "functions": tools}]) == expected
+    assert shown([{"messages": [question, answer(parts), usual[2]], "tools": tools}]) == expected
+
+
+@pytest.mark.parametrize("switches", [{"brief": True}, '{"brief": true}'])
+def test_a_record_sets_the_templates_variables(switches):
+    records = [{"messages": turns("a", "b"), "chat_template_kwargs": switches}, {"messages": turns("a", "b")}]
+    texts = shown(records, template="{{ 'Brief.' if brief else 'Long.' }}" + SHORT)
+    assert [text.partition("user")[0] for text in texts] == ["Brief.", "Long."]
+
+
+@pytest.mark.parametrize("shard_bytes", [1, 2**20])
+def test_a_limit_takes_the_first_records_and_reads_no_further(tmp_path, monkeypatch, shard_bytes):
+    monkeypatch.setattr(corpus, "SHARD_BYTES", shard_bytes)
+    write_texts(tmp_path / "a.jsonl", "ab")
+    (tmp_path / "b.jsonl").write_text('{"text": "c"}\n{"text": "d"}\nbroken')
+    assert texts_of(prepare({"path": tmp_path / "*.jsonl", "limit": 3}).train_once) == ["a", "b", "c"]
+
+
+def test_a_hopeless_chat_is_dropped_before_it_is_rendered_and_kept_when_it_may_fit(caplog):
+    records = [{"messages": turns(*"ab" * 600)}, {"messages": turns("a", "b")}]
+    assert len(shown(records, template=SHORT)) == 1
+    assert "dropped 1 (first: train_data[0]): longer than 512 tokens" in caplog.text
+    assert len(shown(records, template=SHORT, length=2**14)) == 2
 
 
 def test_tool_calls_keep_their_own_arguments_in_every_container(tmp_path, rows_of, tokenizer):
@@ -119,6 +228,8 @@ def test_tool_calls_keep_their_own_arguments_in_every_container(tmp_path, rows_o
         {"prompt": turns("Why?"), "chosen": answer("Yes"), "rejected": answer("No")},
         {"prompt": "Why?", "chosen": turns("Why?", "Yes"), "rejected": turns("Why?", "No")},
         {"conversations": sharegpt("Why?"), "chosen": sharegpt("", "Yes")[1], "rejected": sharegpt("", "No")[1]},
+        {"question": "Why?", "chosen": "Yes", "rejected": "No"},
+        {"prompt": json.dumps(turns("Why?")), "chosen": json.dumps([answer("Yes")]), "rejected": repr(answer("No"))},
         {"instruction": "Why?", "input": "", "chosen": "Yes", "rejected": "No"},
     ],
 )
@@ -131,12 +242,8 @@ def test_every_spelling_of_a_preference_gives_the_same_rows(rows_of, tokenizer, 
 def test_a_shared_start_is_the_prompt(rows_of, tokenizer):
     plain = {"chosen": "Q: why? A: not so", "rejected": "Q: why? A: never"}
     chats = {"chosen": turns("a", "b", "c", "Yes"), "rejected": turns("a", "b", "c", "No")}
-    assert trained(rows_of([plain, chats], "dpo"), tokenizer) == [
-        " never</s>",
-        " not so</s>",
-        f"No{STOP}",
-        f"Yes{STOP}",
-    ]
+    assert trained(rows_of([plain], "dpo"), tokenizer) == [" never</s>", " not so</s>"]
+    assert trained(rows_of([chats], "dpo"), tokenizer) == [f"No{STOP}", f"Yes{STOP}"]
 
 
 def test_the_better_answers_can_be_used_for_sft(rows_of, tokenizer):
@@ -167,7 +274,7 @@ def test_pairs_that_cannot_be_compared_are_dropped_and_counted(tmp_path):
     records = [{"prompt": "p", "chosen": chosen, "rejected": rejected} for chosen, rejected in answers]
     data = prepare(write_lines(tmp_path / "a.jsonl", records), "dpo", length=24)
     assert data.train.pairs == 1
-    assert [dropped.count for dropped in data.train_sources[0].dropped.values()] == [1, 1, 1]
+    assert [dropped.count for dropped in data.train_sources[0].findings.dropped.values()] == [1, 1, 1]
 
 
 LENGTHS = [("p" * 40, "answer"), ("p" * 10, "0123456789"), ("p", "fits")]
@@ -195,9 +302,6 @@ def test_no_targets_at_all_is_an_error(tmp_path):
         ({"messages": CHAT}, "pretrain", "Use the objective sft"),
         ({"text": "a"}, "sft", "Use the objective pretrain"),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, "sft", "Use the objective dpo"),
-        ({"id": "1", "question": "Why?", "answer": "So."}, "sft", "{prompt: question, completion: answer}"),
-        ({"instruction": "a", "cases": [{"output": "b"}]}, "sft", r"{output: cases\.\*\.output}"),
-        ({"messages": [{"speaker": "user", "text": "a"}]}, "sft", "fields: {role: "),
         ({"messages": CHAT, "tools": [{"a": json.loads("[" * 99 + "]" * 99)}]}, "sft", "nested"),
     ],
 )

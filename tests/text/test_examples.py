@@ -1,10 +1,15 @@
 import json
 import logging
+import re
+from datetime import datetime
 from itertools import groupby
 
 import pytest
 from transformers import AutoTokenizer
 
+from broadloom.chat import environment
+from broadloom.chat.rendering import Renderer
+from broadloom.chat.sandbox import TemplateSettings
 from broadloom.config.schema import ModelConfig
 from broadloom.text import Completion, Conversation, Refusal, encode_examples, encode_preferences, load_tokenizer
 from tests.text.folders import TEMPLATES, load, train_tokenizer, write_folder
@@ -155,6 +160,78 @@ LOOP = "{%% for m in messages %%}{{ m.role }}: %s{{ eos_token }}{%% endfor %%}"
 )
 def test_a_chat_that_cannot_be_rendered_faithfully_is_refused(tmp_path, template, conversation, reason):
     assert reason in encode(load(write_folder(tmp_path), chat_template=template), conversation).reason
+
+
+CALLS = "{%% for m in messages %%}[{{ m.role }}] {{ m.content }}{%% for call in m.tool_calls %%}{{ call.function.name }} %s{%% endfor %%}%s<|im_end|>{%% endfor %%}{{ '[assistant] ' if add_generation_prompt }}"  # noqa: E501
+
+
+@pytest.mark.parametrize(
+    ("writes", "arguments", "expected"),
+    [
+        ("{{ '' + call.function.arguments }}", '{"a":2}', '{"a":2}'),
+        ("{{ call.function.arguments }}", '{"a":2}', '{"a":2}'),
+        ("{{ call.function.arguments }}", {"a": 2}, '{"a": 2}'),
+        ("{{ call.function.arguments | tojson }}", '{"a":2}', '{"a": 2}'),
+    ],
+)
+def test_arguments_reach_a_template_in_the_form_that_it_takes(writes, arguments, expected):
+    tokenizer = load("bytes", chat_template=CALLS % (writes, ""))
+    messages = [TOOL_CHAT[0], {"role": "assistant", "tool_calls": [{"name": "add", "arguments": arguments}]}]
+    assert trained(tokenizer, encode(tokenizer, messages)) == [f"add {expected}<|im_end|>"]
+
+
+def test_a_turn_that_is_closed_otherwise_before_another_is_not_trained():
+    template = CALLS % ("{{ call.function.arguments | tojson }}", "{{ ';' if m.role == 'tool' and not loop.last }}")
+    tokenizer = load("bytes", chat_template=template)
+    assert trained(tokenizer, encode(tokenizer, TOOL_CHAT)) == ['add {"a": 2}<|im_end|>', "four<|im_end|>"]
+
+
+STRIPPING = (LOOP % "{{ m.content.rpartition('</think>')[2] }}") + "{{ 'assistant: <think>' if add_generation_prompt }}"
+
+
+@pytest.mark.parametrize("template", [STRIPPING, "qwen3", "tagged", "mistral"])
+@pytest.mark.parametrize("apart", [False, True])
+def test_reasoning_that_a_template_leaves_out_is_reported_or_put_back(template, apart):
+    tokenizer = load("bytes", chat_template=template if "{" in template else str(TEMPLATES / f"{template}.jinja"))
+    answers = [f"<think>\nsay {word}\n</think>\n\n<{word}>" for word in ("one", "two")]
+    messages = chat("a", answers[0], "b", answers[1])
+    if apart:
+        messages[1::2] = [{"role": "assistant", "content": f"<{w}>", "reasoning": f"say {w}"} for w in ("one", "two")]
+    left, kept, dropped = (
+        encode(tokenizer, Conversation(messages, reasoning=way)) for way in ("template", "keep", "drop")
+    )
+    assert left.losses == (
+        () if "say one" in tokenizer.decode(left.ids) else ("the chat template leaves out reasoning",)
+    )
+    assert [re.sub(r"<\|.*| ", "", text, flags=re.DOTALL) for text in trained(tokenizer, kept)] == [
+        text.replace(" ", "") for text in answers
+    ]
+    assert "say" not in tokenizer.decode(dropped.ids) and not kept.losses and not dropped.losses
+
+
+def test_switches_reach_the_template_and_its_prompt_is_not_trained(tmp_path):
+    empty = "{{ '<think></think>' if m.role == 'assistant' and thinking is false }}"
+    prompt = "{{ 'assistant: ' + '<think></think>' * (thinking is false) if add_generation_prompt }}"
+    tokenizer, theirs = both(tmp_path, LOOP % (empty + "{{ m.content }}") + prompt)
+    example = encode(tokenizer, Conversation(chat("a", "b"), variables={"thinking": False, "other": 1}))
+    assert example.ids.tolist() == theirs.apply_chat_template(chat("a", "b"), thinking=False)["input_ids"]
+    assert (trained(tokenizer, example), example.unused) == (["b</s>"], {"chat_template_kwargs.other": 1})
+
+
+@pytest.mark.parametrize("template", ["chatml", "llama3", "mistral", "qwen3"])
+def test_the_work_on_a_chat_is_linear_in_its_turns(template, monkeypatch):
+    monkeypatch.setattr(environment, "_restart_clock", lambda: None)  # whose signal would end this process
+    source = (TEMPLATES / f"{template}.jinja").read_text()
+    roles, ends = (("bos_token", "<s>"), ("eos_token", "</s>")), ("</s>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>")
+    renderer, rendered = Renderer(TemplateSettings(source, roles, ends, ends, datetime.now())), []
+    render = renderer._render
+    monkeypatch.setattr(
+        renderer, "_render", lambda turns, *rest, **more: rendered.extend(turns) or render(turns, *rest, **more)
+    )
+    messages = 50 * [*chat("a ", "b"), *TOOL_CHAT * (template != "chatml")]
+    (rendering,) = renderer.render_each([Conversation(messages)])
+    assert len(rendering.spans) == len(messages) // 2
+    assert len(rendered) < 3 * len(messages)
 
 
 def test_a_template_with_no_end_token_gets_one_and_says_so(caplog):

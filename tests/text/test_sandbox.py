@@ -1,79 +1,55 @@
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
+from broadloom.chat import sandbox
 from broadloom.errors import BroadloomError
-from broadloom.text import sandbox
-from broadloom.text.sandbox import SandboxedTemplate
-
-DOUBLING = "{%% set n = namespace(v='ab') %%}{%% for _ in range(99) %%}{%% set n.v = %s %%}{%% endfor %%}{{ n.v }}"
-LARGE = "{% set s = 'a' * 10000 %}"
+from broadloom.text import Conversation
+from tests.text.folders import load
 
 
-def render(source, **variables):
-    return SandboxedTemplate(source).render(variables, ("", ""))
-
-
-@pytest.fixture
-def _low_limits(monkeypatch):
-    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.05)
-    monkeypatch.setattr(sandbox, "MAX_VALUE", 10**6)
-
-
-@pytest.mark.usefixtures("_low_limits")
-@pytest.mark.parametrize(
-    "source",
-    [
-        "{{ ''.__class__.__mro__ }}",
-        "{{ messages.append(1) }}",
-        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
-        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(50) }}",
-        "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
-        "{{ range(10 ** 9) | list }}",
-        "{{ 9 ** (9 ** 9) }}",
-        "{{ 'a' * 10 ** 12 }}",
-        "{{ [1] * 10 ** 12 }}",
-        "{{ 'a'.ljust(10 ** 12) }}",
-        "{{ '%999999999999d' % 1 }}",
-        "{{ '%*d' | format(10 ** 12, 1) }}",
-        "{{ '{:{}}'.format(1, 10 ** 12) }}",
-        "{{ 'a\nb' | indent(10 ** 12) }}",
-        "{{ [[1]] | tojson(indent=10 ** 12) }}",
-        LARGE + "{{ s.replace('a', s) }}",
-        LARGE + "{{ s | replace('a', s) }}",
-        LARGE + "{{ s.join(s) }}",
-        LARGE + "{{ s | join(s) }}",
-        LARGE + "{% for _ in s %}{{ s }}{% endfor %}",
-        LARGE + "{% set t %}{% for _ in s %}{{ s }}{% endfor %}{% endset %}",
-        *(DOUBLING % step for step in ["n.v + n.v", "n.v ~ n.v", "[n.v, n.v]", "dict(a=n.v, b=n.v)", "n.v | tojson"]),
-    ],
-)
-def test_a_runaway_template_is_stopped(source):
-    with pytest.raises(BroadloomError, match="was stopped"):
-        render(source, messages=[])
+def render(source, text=""):
+    tokenizer = load("bytes", chat_template=source + "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}")
+    return tokenizer.chat.prompt(Conversation([{"role": "user", "content": text}])).removesuffix("<|im_end|>")
 
 
 @pytest.mark.parametrize(
     ("source", "message"),
     [
+        ("{{ ''.__class__.__mro__ }}", "stopped: .*unsafe"),
+        ("{{ messages.append(1) }}", "stopped: .*unsafe"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "stopped: .*recursion"),
+        ("{{ range(10 ** 9) | list }}", "stopped: Range too big"),
+        ("{{ 'a' * 2 ** 30 }}", "stopped: .*MiB of memory"),
+        ("{{ '%*d' | format(2 ** 30, 1) }}", "stopped: .*MiB of memory"),
+        ("{{ 'a'.ljust(2 ** 26 + messages | length) }}", "stopped: it writes more than"),
+        pytest.param("{{ 9 ** (9 ** 9) }}", "stopped: it takes more than 2 seconds", marks=pytest.mark.slow),
         ("ok\n{% if %}", "line 2"),
-        ("{{ 'a' | center(9) }}", "No filter named 'center'"),
         ("{% include 'other.jinja' %}", "no loader"),
-        ("{{ " + "(" * 5000 + " }}", "nested too deeply"),
-        ("a" * 300_000, "the limit is"),
+        pytest.param("{{ " + "(" * 5000 + " }}", "nested too deeply", id="nesting"),
+        pytest.param("a" * 300_000, "the limit is", id="size"),
     ],
-    ids=["syntax", "filter", "include", "nesting", "size"],
 )
-def test_a_broken_template_is_explained(source, message):
+def test_a_runaway_or_broken_template_is_explained_and_the_next_one_works(source, message):
     with pytest.raises(BroadloomError, match=message):
         render(source)
+    assert render("fine") == "fine"
 
 
-def test_namespaces_that_hold_each_other_are_not_printed():
-    doubling = "{% set m = namespace() %}{% set m.a = n.v %}{% set m.b = n.v %}{% set n.v = m %}"
-    source = "{% set n = namespace(v=1) %}{% for _ in range(12) %}" + doubling + "{% endfor %}{{ n }}"
-    assert render(source) == "<Namespace>"
+def test_jinjas_ordinary_filters_are_there():
+    source = (
+        "{{ 2.26 | round(1) }} {{ [1, 2] | sum }} {{ 'abc' | slice(2) | map('join') | list }} {{ 'a' | center(3) }}"
+    )
+    assert render(source) == "2.3 3 ['ab', 'c']  a "
 
 
-def test_a_long_conversation_is_within_the_limits():
-    messages = [{"content": "word " * 1000}] * 2000
-    source = "{% for m in messages[1:] %}{{ '<' + m.content | trim + '>' ~ loop.length }}{% endfor %}"
-    assert render(source, messages=messages) == f"<{messages[0]['content'].strip()}>1999" * 1999
+def test_threads_get_their_own_answers_and_a_dead_worker_is_replaced():
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lambda text: render("", text), "abcdef")) == list("abcdef")
+    sandbox.stop_workers(keep=1)
+    (worker,) = sandbox._idle
+    os.kill(worker.pid, signal.SIGKILL)
+    worker.wait()
+    assert render("fine") == "fine"

@@ -87,6 +87,18 @@ def test_new_special_tokens_take_the_next_ids_and_survive_export(tmp_path):
     assert AutoTokenizer.from_pretrained(tmp_path)("a<think>").input_ids == [97, 259]
 
 
+def test_tokens_that_only_the_settings_declare_get_the_ids_of_transformers(tmp_path):
+    size = train_tokenizer().get_vocab_size()
+    declared = {
+        str(size + 1): {"content": "<shut>", "special": True},
+        str(size): {"content": "<open>", "special": True},
+    }
+    tokenizer = load(write_folder(tmp_path, added_tokens_decoder=declared, extra_special_tokens=["<more>"]))
+    text = "<open>yes<shut><more>"
+    assert tokenizer.encode(text) == AutoTokenizer.from_pretrained(tmp_path)(text).input_ids
+    assert tokenizer.encode("<open><shut>", special_tokens=False) == [size, size + 1]
+
+
 def test_the_fingerprint_follows_content_and_not_place(tmp_path):
     first, second = (write_folder(tmp_path / name) for name in "ab")
     assert load(first).fingerprint == load(second / "tokenizer.json").fingerprint

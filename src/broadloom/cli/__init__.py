@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from broadloom.cli.cache import cache
 from broadloom.cli.doctor import doctor
 from broadloom.cli.evaluate import evaluate
 from broadloom.cli.export import export
@@ -43,6 +44,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for name, command in COMMANDS.items():
     app.command(name, context_settings={"ignore_unknown_options": command is lm_eval})(command)
+app.add_typer(cache, name="cache")
 
 
 def _print_version(asked: bool) -> None:

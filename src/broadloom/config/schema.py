@@ -1,10 +1,11 @@
 """Every key of a run's YAML file. The docstring under a key is its entry in the config reference."""
 
+import datetime
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from broadloom.config.values import CountOrAll, FilePath, Location, Section, named_sources, source_list
+from broadloom.config.values import CountOrAll, FieldPaths, FilePath, Location, Section, named_sources, source_list
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 Objective = Literal["pretrain", "sft", "dpo", "distill"]
@@ -75,8 +76,16 @@ class Source(Section):
     """What a validation set is called in the metrics. By default its file name."""
     format: RowFormat | None = None
     """The shape of the records. By default it is detected."""
-    fields: dict[str, str] = Field(default={})
-    """Where the file's field names differ from the usual ones, such as `{prompt: question, completion: answer}`."""
+    fields: dict[str, FieldPaths] = Field(default={})
+    """The file's own names for the usual fields, such as `{instruction: question}`. A list joins several texts."""
+    ignore: tuple[str, ...] = ()
+    """Fields of records or turns that are neither read nor reported as unused."""
+    limit: PositiveInt | None = None
+    """Take only this many records, from the start."""
+    reasoning: Literal["template", "keep", "drop"] | None = None
+    """`keep` trains reasoning that the chat template leaves out, `drop` removes all, and `template` leaves it so."""
+    quoted: bool | None = None
+    """Whether double quotes enclose a table's cells. By default they do, and a TSV that may mean either is refused."""
     encoding: str = "utf-8"
     """How the files' text is encoded, such as `cp1252` or `utf-16`."""
     split: str | None = None
@@ -96,6 +105,8 @@ class DataConfig(Section):
     """Tokens in a packed row."""
     too_long: Literal["drop", "truncate"] = "drop"
     """What happens to a fine-tuning example that is longer than a row. `truncate` keeps its start."""
+    date: datetime.date | None = None
+    """The day that a chat template writes as today's, such as `2025-01-31`. By default the day that the run began."""
     cache: FilePath | None = None
     """The folder for tokenised data. By default `$BROADLOOM_CACHE`, else `~/.cache/broadloom`."""
 

@@ -55,6 +55,13 @@ def _count_or_all(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
         raise ValueError(f"should be a count or `all`, not {value!r}") from None
 
 
+def _one_or_several(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return validate(value or None)
+    except ValidationError:
+        raise ValueError(f"should be a field's name or a list of names, not {value!r}") from None
+
+
 def source_list(value: Any) -> list[Any]:
     """A source may be just its path, and a list of one may be just that one."""
     sources = value if isinstance(value, list | tuple) else [] if value is None else [value]
@@ -72,3 +79,4 @@ def named_sources(value: Any) -> list[Any]:
 Location = Annotated[str, BeforeValidator(_expand_home)]
 FilePath = Annotated[Path, BeforeValidator(_expand_home)]
 CountOrAll = Annotated[NonNegativeInt | Literal["all"] | None, WrapValidator(_count_or_all)]
+FieldPaths = Annotated[str | tuple[str, ...], WrapValidator(_one_or_several)]

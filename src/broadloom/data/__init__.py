@@ -1,7 +1,8 @@
 """Readers, the token cache and packed rows. No torch.
 
-Files become records (`readers`), records become samples (`shapes`, `samples`), and those become shards of tokens in the
-cache (`tokenising`, `store`). Shards are laid out in rows (`layouts`), which are shuffled and mixed (`row_sets`).
+Files become records (`readers`), records become samples (`records`), and those become shards of tokens in the cache
+(`tokens`). Shards are laid out in rows (`layouts`), which are shuffled and mixed (`order`). Whatever is left out on the
+way is counted (`findings`).
 """
 
 from broadloom.data.preparation import PreparedData, evaluation_rows, prepare_data

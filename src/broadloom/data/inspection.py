@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from broadloom.data.findings import Count, Kind
 from broadloom.data.rows import IGNORED, Rows
 from broadloom.data.sources import PreparedSource
-from broadloom.data.tokens.shards import Dropped
 from broadloom.text import Tokenizer
 
 MEASURED = 100_000  # lengths come from at most this many of a source's documents, evenly spaced
@@ -26,7 +26,9 @@ class Summary:
     rows: int
     fill: float
     held_out_rows: int
-    dropped: dict[str, Dropped]
+    dropped: dict[str, Count]  # by reason
+    notes: dict[str, Count]  # about records that were kept, such as text that they lost
+    unused: dict[str, dict[str, object]]  # by the field's name
 
     def lines(self) -> Iterator[str]:
         yield f"{self.path}: {self.tokens:,} tokens in {self.rows:,} rows, {self.fill:.1%} full"
@@ -54,7 +56,11 @@ def summarise(source: PreparedSource, sequence_length: int) -> Summary:
         rows=source.layout.length,
         fill=min(1.0, source.layout.tokens / (source.layout.length * sequence_length)),
         held_out_rows=source.held_out.length if source.held_out else 0,
-        dropped=source.dropped,
+        dropped=source.findings.dropped,
+        notes=source.findings.notes,
+        unused={
+            name: vars(one) | {"kind": Kind(one.kind).name.lower()} for name, one in source.findings.unused.items()
+        },
     )
 
 

@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from broadloom.data.cache import Cache, Manifest, digest
+from broadloom.data.findings import TOO_LONG, Findings
 from broadloom.data.rows import IGNORED, Rows
 from broadloom.data.spans import Chain
-from broadloom.data.tokens.shards import DiskArray, Dropped, add_dropped
+from broadloom.data.tokens.shards import DiskArray
 
 WINDOW = 2**18  # examples that are packed together, which bounds the packer's memory
 MEMBERS, ROW_BORDERS = "members.bin", "rows.bin"
@@ -25,7 +26,7 @@ class Layout(Protocol):
     tokens: int
     pairs: int
     fingerprint: str
-    dropped: dict[str, Dropped]
+    findings: Findings
 
     def fill(self, index: int, rows: Rows, row: int, first_pair: int) -> int:
         """Writes its row `index` into a blank row of `rows`, and returns the number of slots that it used."""
@@ -41,7 +42,7 @@ class Stream:
         self.length = max(0, -(-(chain.length - 1) // sequence_length))  # the very last token predicts nothing
         self.pairs = 0
         self.fingerprint = digest(["stream", chain.fingerprint, sequence_length])
-        self.dropped: dict[str, Dropped] = {}
+        self.findings = Findings()
 
     def fill(self, index: int, rows: Rows, row: int, first_pair: int) -> int:
         slot = 0
@@ -71,8 +72,9 @@ class PackingRule:
 class Packed:
     """Whole examples or pairs, which the chain counts. Which share a row is worked out once and cached."""
 
-    def __init__(self, chain: Chain, rule: PackingRule, cache: Cache) -> None:
+    def __init__(self, chain: Chain, rule: PackingRule, cache: Cache, name: str) -> None:
         self._chain = chain
+        self._name = name
         self._rule = rule
         self.fingerprint = digest(["packed", chain.fingerprint, asdict(rule)])
         folder, manifest = cache.entry("packing", self.fingerprint, self._plan)
@@ -82,7 +84,7 @@ class Packed:
         self.tokens: int = manifest["tokens"]
         self.truncated: int = manifest["truncated"]
         self.pairs: int = manifest["examples"] if rule.paired else 0
-        self.dropped = {reason: Dropped(**dropped) for reason, dropped in manifest["dropped"].items()}
+        self.findings = Findings.load(manifest["findings"])
 
     def fill(self, index: int, rows: Rows, row: int, first_pair: int) -> int:
         first, last = self._row_borders[index : index + 2].tolist()
@@ -98,15 +100,14 @@ class Packed:
 
     def _plan(self, folder: Path) -> Manifest:
         counts = dict.fromkeys(("examples", "rows", "tokens", "truncated"), 0)
-        dropped: dict[str, Dropped] = {}
+        findings = Findings()
         with (folder / MEMBERS).open("wb") as members_file, (folder / ROW_BORDERS).open("wb") as borders_file:
             borders_file.write(bytes(8))
             for members in self._windows():
                 lengths = members[:, 3] - members[:, 1]
                 usable = self._fit(members)
                 if not usable.all():
-                    first = f"one of {lengths[~usable][0]:,} tokens"
-                    add_dropped(dropped, self._rule.too_long, Dropped(int((~usable).sum()), first))
+                    findings.drop(TOO_LONG, f"one of {lengths[~usable][0]:,} tokens", int((~usable).sum()))
                 counts["truncated"] += int((lengths[usable] > self._rule.sequence_length).sum())
                 members, lengths = members[usable], lengths[usable].clip(max=self._rule.sequence_length)
                 rows = pack(lengths, self._rule.sequence_length)
@@ -115,7 +116,7 @@ class Packed:
                 counts["examples"] += len(members)
                 counts["rows"] += len(rows)
                 counts["tokens"] += int(lengths.sum())
-        return counts | {"dropped": {reason: asdict(count) for reason, count in dropped.items()}}
+        return counts | {"source": self._name, "findings": findings.save()}
 
     def _windows(self) -> Iterator[NDArray[np.int64]]:
         step = 2 if self._rule.paired else 1
@@ -140,8 +141,7 @@ class Packed:
         if self._rule.truncate:
             for index in np.flatnonzero(~usable):
                 span, start = members[index, :2]
-                targets = self._chain.spans[span].shard.targets
-                usable[index] = targets is None or targets[start : start + limit].any()
+                usable[index] = self._chain.spans[span].shard.targets(start + 1, start + limit).any()
                 members[index, 2:] = start + limit
         return usable
 

@@ -1,5 +1,6 @@
 """From a config to the rows of a run."""
 
+import datetime
 import logging
 import math
 from collections.abc import Mapping
@@ -31,6 +32,7 @@ class PreparedData:
     validation: dict[str, RowSet]
     train_sources: list[PreparedSource]
     validation_sources: list[PreparedSource]
+    cache: Cache  # which counts as in use while this lives
 
     def steps(self, batch_size: int) -> int:
         return -(-self.train.length // batch_size)
@@ -62,7 +64,10 @@ def prepare_data(
     data = config.data
     _check_settings(config)
     vocab_size = _vocab_size(config, tokenizer)
-    loader = CorpusLoader(tokenizer, config.objective, Cache(data.cache), vocab_size, progress, in_memory)
+    cache = Cache(data.cache)
+    cache.mark_in_use()
+    date = data.date or datetime.date.today()
+    loader = CorpusLoader(tokenizer, config.objective, cache, vocab_size, progress, in_memory, date)
     rule = PackingRule(data.sequence_length, paired=config.objective == "dpo", truncate=data.too_long == "truncate")
     names = _validation_names(config)
     # Validation sets are small, so a mistake in one shows before the long work starts.
@@ -83,7 +88,7 @@ def prepare_data(
     weighted = any(source.weight for source in data.train)
     weights = [source.weight or 1 for source in data.train] if weighted else [layout.length for layout in layouts]
     train = Shuffled(layouts, data.sequence_length, weights, config.seed, _run_length(config, once.length))
-    prepared = PreparedData(train, once, validation, train_sources, validation_sources)
+    prepared = PreparedData(train, once, validation, train_sources, validation_sources, cache)
     if tokenizer.vocab_size <= prepared.largest_token < loader.vocab_size:
         logger.warning(
             f"The data has token {prepared.largest_token}, which the tokenizer lacks. Its end token, id "

@@ -1,15 +1,17 @@
 """Lays one source out in rows, less its held-out share, and says what was lost on the way."""
 
 import logging
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from broadloom.config.schema import Source
+from broadloom.data.findings import TOO_LONG, Findings
 from broadloom.data.layouts import Layout, Packed, PackingRule, Stream
 from broadloom.data.spans import Chain, Span
 from broadloom.data.tokens.corpus import CorpusLoader
-from broadloom.data.tokens.shards import Dropped, Shard, add_dropped
+from broadloom.data.tokens.shards import Shard
 from broadloom.data.tokens.store import CachedShard
 from broadloom.errors import BroadloomError
 
@@ -23,16 +25,16 @@ class PreparedSource:
     shards: list[Shard]
     layout: Layout
     held_out: Layout | None
-    dropped: dict[str, Dropped]  # by reason
+    findings: Findings
 
 
 def prepare_source(source: Source, loader: CorpusLoader, rule: PackingRule, share: float = 0.0) -> PreparedSource:
-    shards = loader.shards(source)
+    shards = loader.shards(source, longest=math.inf if rule.truncate else rule.sequence_length)
     if _holds_examples(shards, loader, source):
         unit = "pairs" if rule.paired else "examples"
         whole = Chain([Span(shard, 0, shard.documents // (2 if rule.paired else 1)) for shard in shards])
         chains = whole.hold_out(_held_count(whole, share))
-        packed = [Packed(chain, rule, loader.cache) for chain in chains[: 2 if share else 1]]
+        packed = [Packed(chain, rule, loader.cache, source.path) for chain in chains[: 2 if share else 1]]
         if truncated := sum(layout.truncated for layout in packed):
             logger.warning("%s: cut %d examples down to %d tokens.", source.path, truncated, rule.sequence_length)
         layouts: list[Layout] = list(packed)
@@ -40,21 +42,22 @@ def prepare_source(source: Source, loader: CorpusLoader, rule: PackingRule, shar
         unit = "documents"
         layouts = [Stream(chain, rule.sequence_length) for chain in _split_stream(shards, share, source)]
 
-    dropped: dict[str, Dropped] = {}
-    for counts in [shard.dropped for shard in shards] + [layout.dropped for layout in layouts]:
-        for reason, more in counts.items():
-            add_dropped(dropped, reason, more)
-    _report(source, layouts[0], dropped)
-    return PreparedSource(source.path, unit, shards, layouts[0], layouts[1] if share else None, dropped)
+    findings = Findings()
+    for part in [shard.findings for shard in shards] + [layout.findings for layout in layouts]:
+        findings.add(part)
+    if TOO_LONG in findings.dropped:
+        findings.dropped[rule.too_long] = findings.dropped.pop(TOO_LONG)
+    _report(source, layouts[0], findings)
+    return PreparedSource(source.path, unit, shards, layouts[0], layouts[1] if share else None, findings)
 
 
 def _holds_examples(shards: list[Shard], loader: CorpusLoader, source: Source) -> bool:
     if loader.objective != "distill":
         return loader.objective != "pretrain"
-    shapes = {shape for shard in shards if isinstance(shard, CachedShard) for shape in shard.shapes}
-    if "text" in shapes and len(shapes) > 1:
+    formats = {format for shard in shards if isinstance(shard, CachedShard) for format in shard.formats}
+    if "text" in formats and len(formats) > 1:
         raise BroadloomError(f"{source.path} mixes plain text with other records. List them as separate sources.")
-    return bool(shapes - {"text", "tokenised"}) or any(shard.targets is not None for shard in shards)
+    return bool(formats - {"text", "tokenised"}) or any(shard.masked for shard in shards)
 
 
 def _held_count(whole: Chain, share: float) -> int:
@@ -76,9 +79,10 @@ def _split_stream(shards: list[Shard], share: float, source: Source) -> list[Cha
     ]
 
 
-def _report(source: Source, layout: Layout, dropped: dict[str, Dropped]) -> None:
-    lines = [lost.describe(reason) for reason, lost in dropped.items()]
+def _report(source: Source, layout: Layout, findings: Findings) -> None:
+    lines = list(findings.lines(warn_of_reasoning=source.reasoning is None))
     if not layout.length:
-        raise BroadloomError(" ".join([f"{source.path} has no tokens to train on or to score:", *lines]))
-    for line in lines:
-        logger.warning("%s: %s", source.path, line)
+        causes = [line for level, line in lines if level >= logging.WARNING]
+        raise BroadloomError(" ".join([f"{source.path} has no tokens to train on or to score:", *causes]))
+    for level, line in lines:
+        logger.log(level, "%s: %s", source.path, line)

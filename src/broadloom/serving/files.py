@@ -8,8 +8,8 @@ from typing import Any
 from broadloom.config.schema import Source
 from broadloom.data.readers.containers import read_records
 from broadloom.data.readers.files import find_files
-from broadloom.data.records.formats import Fields
-from broadloom.data.records.turns import RecordError, brief, to_messages, to_tools
+from broadloom.data.records.fields import MISSING, Fields, RecordError, brief
+from broadloom.data.records.turns import to_messages, to_tools, to_variables
 from broadloom.errors import BroadloomError
 from broadloom.text import Conversation
 
@@ -52,7 +52,7 @@ def _records(path: str, names: list[str]) -> Iterator[tuple[Any, str]]:
     source = Source(path=path)
     for file in find_files(source):
         with file.open("rb") as handle:
-            yield from read_records(handle, file, source.encoding, names)
+            yield from read_records(handle, file, source, names)
 
 
 def _whole_file(record: Any) -> str | None:
@@ -61,12 +61,11 @@ def _whole_file(record: Any) -> str | None:
 
 
 def _prompt(fields: Fields, field: str | None) -> str | Conversation:
-    name = field or ("messages" if fields.get("messages") else "prompt")
-    if not fields.has(name):
+    name = field or ("messages" if fields.peek("messages") else "prompt")
+    if (value := fields.at(fields.name(name))) is MISSING:
         raise RecordError(f"the record has no `{name}`. Name one of its fields with --field: {fields.listing()}.")
-    value = fields.get(name)
     if isinstance(value, list):
-        return Conversation(to_messages(value, name), to_tools(fields.get("tools")))
+        return Conversation(to_messages(value, name, fields), to_tools(fields), variables=to_variables(fields))
     if not isinstance(value, str):
         raise RecordError(f"`{name}` must be text or a list of messages, not {brief(value)}.")
     return value

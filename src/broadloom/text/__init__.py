@@ -1,8 +1,8 @@
 """Tokenizers and chat templates, read from Hugging Face's files without transformers or torch."""
 
-from broadloom.text.examples import Completion, Example, Refusal, encode_examples, encode_preferences
+from broadloom.chat.messages import Conversation, Refusal
+from broadloom.text.examples import Completion, Example, encode_examples, encode_preferences
 from broadloom.text.loading import load_tokenizer
-from broadloom.text.messages import Conversation
 from broadloom.text.tokenizer import Tokenizer
 
 __all__ = [

@@ -13,6 +13,7 @@ from broadloom.config.jsonfile import read_json
 from broadloom.errors import BroadloomError
 
 TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 BYTE_TOKENS = ("<|endoftext|>", *CHATML_TOKENS)
 
@@ -25,6 +26,7 @@ class TokenizerFiles:
     template: str | None = field(default=None, repr=False)
     generation: dict[str, Any] = field(default_factory=dict)  # generation_config.json
     sentencepiece: bytes | None = field(default=None, repr=False)  # tokenizer.model, which is only passed on
+    added: tuple[dict[str, Any], ...] = ()  # tokens that tokenizer.json may lack, as `AddedToken` takes them
 
     def parse(self) -> tokenizers.Tokenizer:
         try:
@@ -73,7 +75,33 @@ def read_files(path: Path) -> TokenizerFiles:
     ids = {key: value for key, value in _read_object(folder / "config.json").items() if key.endswith("os_token_id")}
     generation = ids | _read_object(folder / "generation_config.json")
     sentencepiece = _read_bytes(folder / SENTENCEPIECE) if (folder / SENTENCEPIECE).is_file() else None
-    return TokenizerFiles(str(path), definition, roles, read_template(folder), generation, sentencepiece)
+    added = _added(folder, settings)
+    return TokenizerFiles(str(path), definition, roles, read_template(folder), generation, sentencepiece, added)
+
+
+def special_token(content: str) -> dict[str, Any]:
+    return {"content": content, "special": True, "normalized": False}
+
+
+def _added(folder: Path, settings: dict[str, Any]) -> tuple[dict[str, Any], ...]:
+    """In the order in which transformers adds them."""
+    try:
+        numbered = {int(id): token for id, token in (settings.get("added_tokens_decoder") or {}).items()}
+        older = {int(id): {"content": text} for text, id in _read_object(folder / "added_tokens.json").items()}
+        listed = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+        tokens = [token for _, token in sorted((numbered or older).items())]
+        tokens += [settings[role] for role in ("bos_token", "eos_token") if settings.get(role)]
+        tokens += listed.values() if isinstance(listed, dict) else listed
+        added: dict[str, dict[str, Any]] = {}
+        for token in tokens:
+            given = special_token(token) if isinstance(token, str) else token
+            flags = {flag: bool(given[flag]) for flag in TOKEN_FLAGS if flag in given}
+            added.setdefault(str(given["content"]), {"content": str(given["content"]), **flags})
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise BroadloomError(
+            f"{folder / 'tokenizer_config.json'}: its added tokens are damaged. Save it again."
+        ) from None
+    return tuple(added.values())
 
 
 def read_template(folder: Path) -> str | None:

@@ -4,19 +4,18 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-import tokenizers
-
 from broadloom.config.hub import model_folder
 from broadloom.config.schema import ModelConfig
 from broadloom.errors import BroadloomError, ConfigError
-from broadloom.text.files import TokenizerFiles, byte_files, read_files, read_template, read_text
+from broadloom.text.files import TokenizerFiles, byte_files, read_files, read_template, read_text, special_token
 from broadloom.text.tokenizer import Tokenizer
 
 
 def load_tokenizer(model: ModelConfig) -> Tokenizer:
     files = _find_files(model.tokenizer or model.pretrained or "bytes")
-    if model.special_tokens:
-        files = _with_special_tokens(files, model.special_tokens)
+    if not all(model.special_tokens):
+        raise ConfigError("model.special_tokens", "a token can't be empty.")
+    files = replace(files, added=(*files.added, *map(special_token, model.special_tokens)))
     if model.chat_template is not None:
         files = replace(files, template=_find_template(model.chat_template))
     return Tokenizer(files)
@@ -37,18 +36,6 @@ def _find_files(name: str) -> TokenizerFiles:
             "load it with transformers' AutoTokenizer and call save_pretrained."
         )
     return read_files(path)
-
-
-def _with_special_tokens(files: TokenizerFiles, tokens: tuple[str, ...]) -> TokenizerFiles:
-    if not all(tokens):
-        raise ConfigError("model.special_tokens", "a token can't be empty.")
-    parsed = files.parse()
-    present = {token.content for token in parsed.get_added_tokens_decoder().values()}
-    new = [tokenizers.AddedToken(token, special=True, normalized=False) for token in tokens if token not in present]
-    if not new:
-        return files
-    parsed.add_special_tokens(new)
-    return replace(files, definition=parsed.to_str(pretty=True).encode())
 
 
 def _find_template(name: str) -> str:

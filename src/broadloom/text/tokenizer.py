@@ -1,11 +1,14 @@
 """A tokenizer.json, used exactly as it is written, with the tokens that end documents and turns."""
 
 import hashlib
+import itertools
 import json
 import logging
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,11 +17,11 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
+from broadloom.chat.messages import Conversation, Rendering, Span
+from broadloom.chat.sandbox import ChatTemplate, TemplateSettings
 from broadloom.config.hub import SENTENCEPIECE
 from broadloom.errors import BroadloomError
-from broadloom.text.chat import ChatTemplate, Rendering, Span
 from broadloom.text.files import BYTE_TOKENS, CHATML_TOKENS, TokenizerFiles, built_in_template, byte_files
-from broadloom.text.messages import Conversation
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +31,8 @@ BYTE_TOKEN = re.compile("|".join(map(re.escape, BYTE_TOKENS)))
 
 class Tokenizer:
     def __init__(self, files: TokenizerFiles) -> None:
-        self._files = files
         self._backend: Any = files.parse()
+        self._files = files = _with_added_tokens(files, self._backend)
         self._backend.no_truncation()
         self._backend.no_padding()
         if getattr(self._backend.model, "dropout", None):
@@ -57,6 +60,16 @@ class Tokenizer:
         """False for a base model, whose chats are rendered with a built-in template."""
         return self._files.template is not None
 
+    @property
+    def writes_date(self) -> bool:
+        """Whether a chat's tokens depend on the day."""
+        return "strftime_now" in self._template
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters, or more."""
+        return max(map(len, self._backend.get_vocab()))
+
     @cached_property
     def chat(self) -> ChatTemplate:
         if not self.has_chat_template:
@@ -65,9 +78,17 @@ class Tokenizer:
                 "another.",
                 "ChatML" if self._has_chatml else "plain-text",
             )
-        added = [token.content for token in self._backend.get_added_tokens_decoder().values()]
-        stops = [self._backend.id_to_token(id) for id in self.stop_tokens]
-        return ChatTemplate(self._template, self._roles, added, stops)
+        added = tuple(token.content for token in self._backend.get_added_tokens_decoder().values())
+        stops = tuple(self._backend.id_to_token(id) for id in self.stop_tokens)
+        chat = ChatTemplate(TemplateSettings(self._template, tuple(self._roles.items()), added, stops, datetime.now()))
+        if chat.turn_end is None:
+            log.warning(
+                "The chat template ends no turn with a special token, so a model would never stop. %s is added after "
+                "the last answer of each chat. Better: end turns with {{ eos_token }}, or list the template's own "
+                "markers in model.special_tokens.",
+                self._roles["eos_token"],
+            )
+        return chat
 
     def stops(self, chat: bool) -> tuple[int, ...]:
         """The tokens that end generation. In a chat, the one that ends a turn comes first."""
@@ -190,6 +211,16 @@ class Tokenizer:
         return before, after if after[-1:] == [self.end_token] else [*after, self.end_token]
 
 
+def _with_added_tokens(files: TokenizerFiles, backend: Any) -> TokenizerFiles:
+    """Gives the tokens that the file lacks the next ids, as transformers does. A file that has them all is kept."""
+    present = {token.content for token in backend.get_added_tokens_decoder().values()}
+    new = [tokenizers.AddedToken(**token) for token in files.added if token["content"] not in present]
+    if not new:
+        return files
+    backend.add_tokens(new)
+    return replace(files, definition=backend.to_str(pretty=True).encode())
+
+
 def _encode_batch(encode: Callable[..., Any], texts: Sequence[str]) -> list[tokenizers.Encoding]:
     try:
         return encode(list(texts), add_special_tokens=False)
@@ -207,9 +238,10 @@ def _token_span(encoding: Any, span: Span) -> Span:
 
 
 def _byte_spans(rendering: Rendering) -> tuple[NDArray[np.uint32], list[Span]]:
-    text = rendering.text
+    text, borders = rendering.text, [0, *itertools.chain.from_iterable(rendering.spans)]
     ids = np.frombuffer(_utf8(text), np.uint8).astype(np.uint32)
-    return ids, [(len(text[:start].encode()), len(text[:stop].encode())) for start, stop in rendering.spans]
+    offsets = list(itertools.accumulate(len(text[start:stop].encode()) for start, stop in itertools.pairwise(borders)))
+    return ids, list(zip(offsets[::2], offsets[1::2], strict=True))
 
 
 def _utf8(text: str) -> bytes:

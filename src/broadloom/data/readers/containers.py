@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
+from broadloom.config.schema import Source
 from broadloom.data.readers.decoding import DECOMPRESSORS, TextReader
 from broadloom.data.readers.files import container_of
 from broadloom.data.readers.json_values import read_json
@@ -20,9 +21,9 @@ TEXT_BLOCK = 2**18
 JSON_LINE = re.compile(r'\{"\w+": ?.*\}$', re.MULTILINE)
 
 
-def read_records(file: IO[bytes], path: Path, encoding: str, known: Collection[str]) -> Iterator[Record]:
+def read_records(file: IO[bytes], path: Path, source: Source, known: Collection[str]) -> Iterator[Record]:
     """The records of an open file. `known` holds the field names that the caller can use."""
-    container = container_of(path)
+    container, encoding = container_of(path), source.encoding
     if container in ("parquet", "arrow"):
         if path.suffix.lower() in DECOMPRESSORS:
             raise BroadloomError(f"{path}: Parquet and Arrow can't be read inside an archive. Unpack it first.")
@@ -32,7 +33,7 @@ def read_records(file: IO[bytes], path: Path, encoding: str, known: Collection[s
     if container in ("json", "jsonl"):
         return read_json(TextReader(file, path, encoding, newline="\n"), lines=container == "jsonl")
     if container in ("csv", "tsv"):
-        return read_table(TextReader(file, path, encoding), "," if container == "csv" else "\t", known)
+        return read_table(TextReader(file, path, encoding), "," if container == "csv" else "\t", known, source.quoted)
     return _read_document(TextReader(file, path, encoding))
 
 

@@ -143,7 +143,7 @@ def _download(source: Source) -> list[Path]:
         raise BroadloomError(f"{source.path}: hub data sets need `pip install 'broadloom[datasets]'`.") from None
     split = source.split or "train"
     if "[" in split:
-        raise BroadloomError(f"{source.path}: `split` takes a whole split. Limit the run with `training.steps`.")
+        raise BroadloomError(f"{source.path}: `split` takes a whole split. Take its first records with `limit`.")
     try:
         dataset = datasets.load_dataset(source.path.removeprefix(HUB_PREFIX), source.subset, split=split)
     except Exception as error:  # the library's own errors and the network's share no narrower base

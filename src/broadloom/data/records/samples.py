@@ -1,25 +1,24 @@
-"""Turns a record of a known shape into what the tokenizer takes."""
+"""Turns a record of a known format into what the tokenizer takes."""
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from broadloom.chat.messages import Message, as_flag
 from broadloom.config.schema import RowFormat
-from broadloom.data.records.formats import Fields
-from broadloom.data.records.turns import Message, RecordError, as_list, brief, checked_size, to_messages, to_tools
-from broadloom.data.rows import IGNORED
+from broadloom.data.readers.decoding import first_surrogate
+from broadloom.data.readers.record import DEEPEST_NESTING, TOO_DEEP
+from broadloom.data.records.fields import Fields, RecordError, brief, is_blank
+from broadloom.data.records.tokenised import to_examples
+from broadloom.data.records.turns import as_list, holds_turns, to_messages, to_tools, to_variables
 from broadloom.text import Completion, Conversation, Example, Refusal
 
-LARGEST_TOKEN = 2**31 - 1
-LARGEST_EXAMPLE = 2**22  # characters, about a million tokens. An example is tokenised whole, at 200 bytes a token.
-
 EMPTY = Refusal("empty text or answer")
-NO_TARGET = Refusal("no token to train on")
+MEDIA_FIELDS = {"image", "images", "video", "videos", "audio", "audios"}
+MEDIA_PLACEHOLDER = re.compile(r"<\|?(image|video|audio)")
+CHAT_FIELDS = ("system", "tools", "reasoning_content", "chat_template_kwargs")  # which only a template can place
 
 Exchange = Conversation | Completion
 Pair = tuple[Exchange, Exchange]  # chosen, rejected
@@ -33,25 +32,48 @@ class Document:
 Sample = Document | Exchange | Pair | Example | Refusal
 
 
-def to_sample(fields: Fields, shape: RowFormat) -> tuple[Sample, int]:
-    """The record's sample, and its size in characters or tokens. A document's size shows only as it is read."""
-    sample = _CONVERTERS[shape](fields)
-    if isinstance(sample, Document | Refusal):
-        return sample, 0
-    if isinstance(sample, Example):
-        return sample, len(sample.ids)
-    size = sum(map(_size, sample if isinstance(sample, tuple) else [sample]))
-    return (sample, size) if size <= LARGEST_EXAMPLE else (Refusal(f"over {LARGEST_EXAMPLE:,} characters"), 0)
+def to_samples(fields: Fields, format: RowFormat, templated: bool = False) -> Sequence[Sample]:
+    """One, unless the record packs several. With `templated`, plain strings get the chat template too."""
+    if format == "tokenised":
+        return to_examples(fields)
+    sample = _CONVERTERS[format](fields, templated)
+    if isinstance(sample, Exchange) and _is_unwanted(fields):
+        label = fields.name("label")
+        return [Refusal(f"`{label}` is false, which marks an unwanted answer. If it doesn't, set `ignore: [{label}]`")]
+    media = [name for name in sorted(MEDIA_FIELDS & fields.keys.keys()) if not is_blank(fields.peek(name))]
+    if media and MEDIA_PLACEHOLDER.search(fields.used_text):
+        for name in media:
+            fields.take(name)
+        return [
+            Refusal(f"the text refers to `{media[0]}`, and only text can be trained. To go on without, `ignore` it")
+        ]
+    return [sample]
 
 
-def _size(exchange: Exchange) -> int:
-    if isinstance(exchange, Completion):
-        return checked_size([exchange.prompt, exchange.completion])
-    return checked_size([exchange.messages, exchange.tools])
+def checked_size(value: Any, depth: int = 0) -> int:
+    """Roughly how many characters a value holds. Refuses what would break a template or a tokenizer."""
+    if isinstance(value, str):
+        if first_surrogate(value) >= 0:
+            raise RecordError("the text has a \\u escape that is only half of a character. Mend or remove it.")
+        return len(value)
+    if not isinstance(value, dict | list | tuple):
+        return 1
+    if depth > DEEPEST_NESTING:
+        raise RecordError(f"the record {TOO_DEEP}")
+    items = [*value, *value.values()] if isinstance(value, dict) else value
+    return 1 + sum(checked_size(item, depth + 1) for item in items)
 
 
-def _text(fields: Fields, field: str, required: bool = True) -> str:
-    value = fields.require(field) if required else fields.get(field)
+def _is_unwanted(fields: Fields) -> bool:
+    """A 0 may be a class's number, so it counts only where the mapping asks for it."""
+    label = fields.peek("label")
+    if as_flag(label) is None or not ("label" in fields.mapping or str(label).strip().lower() in ("true", "false")):
+        return False
+    return not as_flag(fields.take("label"))
+
+
+def _text(fields: Fields, field: str, required: bool = False) -> str:
+    value = fields.take(field, required)
     if value is None or type(value) in (str, int):
         return "" if value is None else str(value)
     raise RecordError(f"`{fields.name(field)}` must be text, not {brief(value)}.")
@@ -59,90 +81,116 @@ def _text(fields: Fields, field: str, required: bool = True) -> str:
 
 def _turns(fields: Fields, field: str, role: str | None = None) -> list[Message]:
     """A field's turns. Given a role, the field may also be one turn's plain text."""
-    value = fields.require(field)
-    if role and not isinstance(value, list | dict):
+    value = fields.take(field, required=True)
+    if role and not holds_turns(value, fields):
         return [{"role": role, "content": text}] if (text := _text(fields, field)) else []
-    return to_messages(value or [], fields.name(field), fields.name("role"), fields.name("content"))
+    return to_messages(value, fields.name(field), fields)
 
 
 def _conversation(fields: Fields, prompt: list[Message], rest: list[Message]) -> Conversation:
-    """Adds the record's `system` and `tools`. No turn of `prompt` is trained."""
+    """Adds what the record has beside its turns. No turn of `prompt` is trained."""
     has_system = any(turn["role"] == "system" for turn in [*prompt, *rest][:1])
-    if not has_system and (system := _text(fields, "system", required=False)):
+    if not has_system and (system := _text(fields, "system")):
         prompt = [{"role": "system", "content": system}, *prompt]
-    return Conversation([*prompt, *rest], to_tools(fields.get("tools")), len(prompt))
+    return Conversation([*prompt, *rest], to_tools(fields), len(prompt), to_variables(fields))
 
 
-def _document(fields: Fields) -> Sample:
-    if isinstance(blocks := fields.require("text"), Iterator):
+def _with_reasoning(fields: Fields, turns: list[Message]) -> list[Message]:
+    """Reasoning that lies beside the turns belongs to the last answer."""
+    is_free = turns and turns[-1]["role"] == "assistant" and "reasoning_content" not in turns[-1]
+    if is_free and isinstance(fields.peek("reasoning_content"), str):
+        return [*turns[:-1], turns[-1] | {"reasoning_content": fields.take("reasoning_content")}]
+    return turns
+
+
+def _document(fields: Fields, templated: bool) -> Sample:
+    if isinstance(blocks := fields.take("text", required=True), Iterator):
         return Document(blocks)
     text = _text(fields, "text")
     return Document(iter([text])) if checked_size(text) else EMPTY
 
 
 def _chat(fields: Fields, field: str) -> Sample:
-    turns = _turns(fields, field)
+    turns = _with_reasoning(fields, _turns(fields, field))
     return _conversation(fields, [], turns) if turns else EMPTY
 
 
-def _instruction(fields: Fields) -> list[Message]:
-    """Alpaca's earlier rounds, then its instruction and input as one turn."""
-    turns = []
-    for exchange in as_list(fields.get("history") or [], fields.name("history")):
-        if not (isinstance(exchange, list) and len(exchange) == 2 and all(isinstance(part, str) for part in exchange)):
-            raise RecordError(f"each entry of `{fields.name('history')}` must be a list of a question and its answer.")
-        turns += [{"role": "user", "content": exchange[0]}, {"role": "assistant", "content": exchange[1]}]
-    parts = (_text(fields, "instruction"), _text(fields, "input", required=False))
-    return [*turns, {"role": "user", "content": "\n\n".join(filter(None, parts))}]
+def _history(fields: Fields) -> list[Message]:
+    """Earlier rounds, as turns or as Alpaca's pairs."""
+    name = fields.name("history")
+    rounds = as_list(fields.take("history"), name)
+    if all(isinstance(turn, dict) for turn in rounds):
+        return to_messages(rounds, name, fields)
+    if not all(isinstance(pair, list) and [*map(type, pair)] == [str, str] for pair in rounds):
+        raise RecordError(f"each entry of `{name}` must be a list of a question and its answer.")
+    roles = ("user", "assistant")
+    return [{"role": role, "content": text} for pair in rounds for role, text in zip(roles, pair, strict=True)]
 
 
-def _alpaca(fields: Fields) -> Sample:
-    answer = _turns(fields, "output", "assistant")
-    return _conversation(fields, [], _instruction(fields) + answer) if answer else EMPTY
+def _question(fields: Fields, field: str) -> list[Message]:
+    """A field's turns, or its text and the record's `input` as one turn."""
+    if holds_turns(fields.peek(field), fields):
+        return _turns(fields, field)
+    text = _text(fields, field, required=field == "instruction")
+    given = fields.peek("input")
+    # A `prompt` is often made from the record's other fields, and then holds the input already.
+    if field == "instruction" or (type(given) in (str, int) and not (" " in str(given) and str(given) in text)):
+        text = "\n\n".join(filter(None, [text, _text(fields, "input")]))
+    return [{"role": "user", "content": text}] if text or field == "instruction" else []
+
+
+def _alpaca(fields: Fields, templated: bool) -> Sample:
+    turns = _history(fields) + _question(fields, "instruction")
+    answer = _with_reasoning(fields, _turns(fields, "output", "assistant"))
+    return _conversation(fields, [], turns + answer) if answer else EMPTY
 
 
 def _is_plain(fields: Fields, *names: str) -> bool:
     """Whether these fields are bare strings, which take no chat template."""
-    needs_template = fields.get("system") or fields.get("tools")
-    return not needs_template and not any(isinstance(fields.get(name), list | dict) for name in names)
+    if not all(is_blank(fields.peek(name)) for name in CHAT_FIELDS):
+        return False
+    return not any(holds_turns(fields.peek(name), fields) for name in names)
 
 
-def _after_prompt(prompt: list[Message], answer: list[Message]) -> list[Message]:
-    """Some data sets repeat the prompt, or have a fuller one, at the start of the answer's list."""
-    return answer if answer[0]["role"] in ("system", "user") else prompt + answer
-
-
-def _completion(fields: Fields) -> Sample:
-    if _is_plain(fields, "prompt", "completion"):
-        answer = _text(fields, "completion")
-        return Completion(_text(fields, "prompt"), answer) if answer else EMPTY
-    prompt, turns = _turns(fields, "prompt", "user"), _turns(fields, "completion", "assistant")
+def _completion(fields: Fields, templated: bool) -> Sample:
+    fields.require("prompt")
+    prompt, turns = _question(fields, "prompt"), _turns(fields, "completion", "assistant")
     if not turns:
         return EMPTY
-    return _conversation(fields, prompt, turns[len(prompt) :] if turns[: len(prompt)] == prompt else turns)
+    if not templated and _is_plain(fields, "prompt", "completion"):
+        return Completion(prompt[0]["content"] if prompt else "", turns[0]["content"])
+    rest = turns[len(prompt) :] if turns[: len(prompt)] == prompt else turns
+    return _conversation(fields, prompt, _with_reasoning(fields, rest))
 
 
-def _preference(fields: Fields) -> Sample:
-    chosen, rejected = _turns(fields, "chosen", "assistant"), _turns(fields, "rejected", "assistant")
-    if not (chosen and rejected):
+def _preference(fields: Fields, templated: bool) -> Sample:
+    answers = [_turns(fields, field, "assistant") for field in ("chosen", "rejected")]
+    places = ("prompt", "instruction", "conversations", "messages", "question", "input")
+    place = next((field for field in places if not is_blank(fields.peek(field))), "prompt")
+    # Some data sets repeat the prompt, or have a fuller one, at the start of each answer's list.
+    opens_itself = [bool(turns) and turns[0]["role"] in ("system", "user") for turns in answers]
+    prompt = [] if all(opens_itself) else _preference_prompt(fields, place)
+    if not all(answers):
         return EMPTY
-    if chosen == rejected:
+    if answers[0] == answers[1]:
         return Refusal("chosen and rejected are the same")
-    if fields.get("prompt") or not any(map(fields.get, ("conversations", "messages", "instruction"))):
-        if _is_plain(fields, "prompt", "chosen", "rejected"):
-            return _plain_preference(_text(fields, "prompt", False), chosen[0]["content"], rejected[0]["content"])
-        prompt = _turns(fields, "prompt", "user") if fields.has("prompt") else []
-    elif fields.get("instruction"):
-        prompt = _instruction(fields)
-    else:
-        prompt = _turns(fields, "conversations" if fields.get("conversations") else "messages")
+    if not templated and place == "prompt" and _is_plain(fields, "prompt", "chosen", "rejected"):
+        return _plain_preference(prompt[0]["content"] if prompt else "", *(turns[0]["content"] for turns in answers))
 
-    chosen, rejected = _after_prompt(prompt, chosen), _after_prompt(prompt, rejected)
+    chosen, rejected = (turns if whole else prompt + turns for turns, whole in zip(answers, opens_itself, strict=True))
     shared = next((i for i, turn in enumerate(chosen) if rejected[i : i + 1] != [turn]), len(chosen))
     if not shared or any(not turns[shared:] or turns[shared]["role"] != "assistant" for turns in (chosen, rejected)):
         return Refusal("chosen and rejected aren't two answers to one prompt")
     prompt = chosen[:shared]
     return _conversation(fields, prompt, chosen[shared:]), _conversation(fields, prompt, rejected[shared:])
+
+
+def _preference_prompt(fields: Fields, field: str) -> list[Message]:
+    if field in ("conversations", "messages"):
+        return _turns(fields, field)
+    if field == "input":
+        return _turns(fields, field, "user")
+    return (_history(fields) if field == "instruction" else []) + _question(fields, field)
 
 
 def _plain_preference(prompt: str, chosen: str, rejected: str) -> Sample:
@@ -153,40 +201,15 @@ def _plain_preference(prompt: str, chosen: str, rejected: str) -> Sample:
         prompt = last_space.group() if last_space else shared
         chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
     if not prompt:
-        return Refusal("no prompt, and no shared start to serve as one. Name it with `fields: {prompt: ...}`")
+        return Refusal("no prompt, and no shared start to serve as one")
     return Completion(prompt, chosen), Completion(prompt, rejected)
 
 
-def _integers(value: Any, name: str) -> NDArray[np.int64]:
-    values = as_list(value or [], name)
-    if not set(map(type, values)) <= {int} or (values and not IGNORED <= min(values) <= max(values) <= LARGEST_TOKEN):
-        raise RecordError(f"`{name}` must be a flat list of whole numbers from 0 to {LARGEST_TOKEN:,}.")
-    return np.array(values, dtype=np.int64)
-
-
-def _tokenised(fields: Fields) -> Sample:
-    ids = _integers(fields.require("input_ids"), fields.name("input_ids"))
-    labels = ids if fields.get("labels") is None else _integers(fields.get("labels"), fields.name("labels"))
-    if (ids < 0).any():
-        raise RecordError(f"`{fields.name('input_ids')}` holds the negative id {ids.min()}.")
-    targets = labels != IGNORED
-    if len(labels) != len(ids) or (labels != ids)[targets].any():
-        raise RecordError(f"each of `{fields.name('labels')}` must be its own token's id, unshifted, or {IGNORED}.")
-    if fields.get("attention_mask") is not None:
-        real = _integers(fields.get("attention_mask"), fields.name("attention_mask")) != 0
-        if len(real) != len(ids):
-            raise RecordError(f"`{fields.name('attention_mask')}` must have one entry for each token.")
-        ids, targets = ids[real], targets[real]
-    targets[:1] = False
-    return Example(ids.astype(np.uint32), targets) if targets.any() else NO_TARGET
-
-
-_CONVERTERS: dict[RowFormat, Callable[[Fields], Sample]] = {
+_CONVERTERS: dict[RowFormat, Callable[[Fields, bool], Sample]] = {
     "text": _document,
-    "chat": lambda fields: _chat(fields, "messages"),
-    "sharegpt": lambda fields: _chat(fields, "conversations"),
+    "chat": lambda fields, _: _chat(fields, "messages"),
+    "sharegpt": lambda fields, _: _chat(fields, "conversations"),
     "alpaca": _alpaca,
     "completion": _completion,
     "preference": _preference,
-    "tokenised": _tokenised,
 }

@@ -1,9 +1,12 @@
-"""A source's tokens: its token files as they are, and its other files through the cache."""
+"""A source's tokens: its token files as they are, and its other files and rows through the cache."""
 
+import datetime
+import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import IO
 
 from broadloom.config.schema import Objective, Source
 from broadloom.data.cache import Cache, Manifest, file_states
@@ -11,8 +14,9 @@ from broadloom.data.readers.containers import read_records
 from broadloom.data.readers.files import container_of, find_files
 from broadloom.data.readers.memory import MemoryRows
 from broadloom.data.readers.record import Record
-from broadloom.data.records.formats import check_mapping, column_names
-from broadloom.data.tokens.files import open_token_file
+from broadloom.data.records.fields import check_mapping, column_names
+from broadloom.data.records.reading import Reading, SampleReader
+from broadloom.data.tokens.files import open_token_files
 from broadloom.data.tokens.shards import Shard
 from broadloom.data.tokens.store import CachedShard, ShardWriter
 from broadloom.data.tokens.tokenising import Tokenising
@@ -21,8 +25,62 @@ from broadloom.text import Tokenizer
 
 # Files are tokenised in groups of about this many bytes. A killed preparation loses one group, or one larger file.
 SHARD_BYTES = 2**28
+# An example that may be this short is always tokenised, so that the cache seldom depends on the sequence length.
+ALWAYS_TOKENISED = 1024
 
 Progress = Callable[[str, int, int], None]  # a source's path, the bytes done, and the bytes in all
+
+
+class FileGroup:
+    """The files that make one shard."""
+
+    def __init__(self, source: Source, files: list[Path], advance: Callable[[int], None]) -> None:
+        self._source, self._files, self._advance = source, files, advance
+        self._states: list[tuple[str, int, int, int]] = []
+        self._finished = 0  # bytes
+        self._file: IO[bytes] | None = None
+
+    def key(self, cache: Cache) -> object:
+        self._states = file_states(self._files)
+        # A few records of a huge file are read sooner than the file is hashed.
+        is_sampled = self._source.limit and sum(size for _, size, *_ in self._states) > SHARD_BYTES
+        return [[*map(container_of, self._files)], self._states if is_sampled else cache.content_digest(self._files)]
+
+    def inputs(self) -> Iterator[tuple[str, Iterator[Record]]]:
+        self._finished = 0
+        for path in self._files:
+            with path.open("rb") as self._file:
+                yield str(path), read_records(self._file, path, self._source, column_names(self._source))
+            self._finished += path.stat().st_size
+
+    def report(self) -> None:
+        self._advance(self._finished + (self._file.tell() if self._file and not self._file.closed else 0))
+
+    def check_unchanged(self) -> None:
+        if file_states(self._files) != self._states:
+            raise BroadloomError(f"{self._source.path} changed while it was being read. Run again once it is complete.")
+
+
+@dataclass(frozen=True)
+class RowGroup:
+    """Rows in memory, which make one shard."""
+
+    rows: MemoryRows
+
+    def key(self, cache: Cache) -> object:
+        return self.rows.digest()
+
+    def inputs(self) -> Iterator[tuple[str, Iterator[Record]]]:
+        yield self.rows.name, self.rows.records()
+
+    def report(self) -> None:
+        pass
+
+    def check_unchanged(self) -> None:
+        pass
+
+
+Group = FileGroup | RowGroup
 
 
 @dataclass(frozen=True)
@@ -33,43 +91,22 @@ class CorpusLoader:
     vocab_size: int
     progress: Progress | None = None
     in_memory: Mapping[str, MemoryRows] = field(default_factory=dict)  # by the path that stands for them
+    date: datetime.date = field(default_factory=datetime.date.today)  # for a chat template that writes it
 
-    def shards(self, source: Source) -> list[Shard]:
+    def shards(self, source: Source, longest: float = math.inf) -> list[Shard]:
+        """An example that is sure to have more than `longest` tokens may be dropped already."""
         check_mapping(source)
-        if source.path in self.in_memory:
-            return [self._from_memory(source, self.in_memory[source.path])]
         try:
+            if source.path in self.in_memory:
+                return self._cached(source, [RowGroup(self.in_memory[source.path])], longest)
             files = find_files(source)
             if any(container_of(file) == "tokens" for file in files):
-                return self._token_files(source, files)
-            return list(self._cached(source, files))
+                return open_token_files(source, files, self.objective, self.vocab_size, self.tokenizer.end_token)
+            return self._cached(source, list(self._groups(source, files)), longest)
         except OSError as error:
             raise BroadloomError(f"{error.filename or source.path} can't be read: {error.strerror}.") from None
 
-    def _token_files(self, source: Source, files: list[Path]) -> list[Shard]:
-        if other := next((file for file in files if container_of(file) != "tokens"), None):
-            raise BroadloomError(f"{source.path} mixes token files with {other.name}. Narrow it, as in `folder/*.bin`.")
-        if self.objective in ("sft", "dpo"):
-            raise BroadloomError(f"{source.path}: token files don't mark answers. Use the objective pretrain.")
-        if source.fields or source.format not in (None, "tokenised"):
-            raise BroadloomError(f"{source.path}: token files have no records. Remove `fields` and `format`.")
-        return [open_token_file(file, self.vocab_size, self.tokenizer.end_token) for file in files]
-
-    def _settings(self, source: Source) -> list[object]:
-        return [self.tokenizer.fingerprint, self.objective, source.format, source.fields, source.encoding]
-
-    def _from_memory(self, source: Source, rows: MemoryRows) -> Shard:
-        def build(folder: Path) -> Manifest:
-            with ShardWriter(folder, self.tokenizer.vocab_size) as writer:
-                Tokenising(source, self.objective, self.tokenizer, writer).run(
-                    [(rows.name, rows.records())], lambda: None
-                )
-                return writer.manifest()
-
-        return CachedShard.open(*self.cache.entry("tokens", [self._settings(source), rows.digest()], build))
-
-    def _cached(self, source: Source, files: list[Path]) -> Iterator[Shard]:
-        settings = self._settings(source)
+    def _groups(self, source: Source, files: list[Path]) -> Iterator[FileGroup]:
         sizes = [file.stat().st_size for file in files]
         total = sum(sizes)
 
@@ -77,41 +114,55 @@ class CorpusLoader:
             if self.progress:
                 self.progress(source.path, before + done, total)
 
-        before = 0
-        for start, stop in _groups(sizes):
-            group = files[start:stop]
-            states = file_states(group)
-            key = [settings, [container_of(file) for file in group], self.cache.content_digest(group)]
-            build = partial(self._tokenise, source, group, states, partial(advance, before))
-            yield CachedShard.open(*self.cache.entry("tokens", key, build))
-            before += sum(sizes[start:stop])
+        start = before = gathered = 0
+        for stop, size in enumerate(sizes, 1):
+            gathered += size
+            if gathered >= SHARD_BYTES or stop == len(sizes):
+                yield FileGroup(source, files[start:stop], partial(advance, before))
+                start, before, gathered = stop, before + gathered, 0
 
-    def _tokenise(
-        self, source: Source, files: list[Path], states: object, advance: Callable[[int], None], folder: Path
-    ) -> Manifest:
-        finished, file = 0, None
+    def _cached(self, source: Source, groups: list[Group], longest: float, templated: bool = False) -> list[Shard]:
+        date = self.date if self.objective != "pretrain" and self.tokenizer.writes_date else None
+        reading = Reading(self.objective, templated, source.limit or math.inf, max(longest, ALWAYS_TOKENISED), date)
+        shards: list[Shard] = []
+        forms: set[str] = set()
+        unseen = set(source.fields)
+        for group in groups:
+            folder, manifest = self._entry(source, group, reading)
+            if len(forms := forms.union(manifest["forms"])) > 1:
+                return self._cached(source, groups, longest, templated=True)
+            shards.append(CachedShard.open(folder, manifest))
+            unseen.intersection_update(manifest["unseen"])
+            reading = replace(reading, limit=reading.limit - manifest["records"])
+            if not reading.limit:
+                break
+        if unseen and any(shard.documents for shard in shards):
+            name = min(unseen)
+            raise BroadloomError(
+                f"{source.path}: `fields` maps `{name}` to `{source.fields[name]}`, which no record has."
+            )
+        return shards
 
-        def inputs() -> Iterator[tuple[str, Iterator[Record]]]:
-            nonlocal finished, file
-            for path in files:
-                with path.open("rb") as file:
-                    yield str(path), read_records(file, path, source.encoding, column_names(source))
-                finished += path.stat().st_size
+    def _entry(self, source: Source, group: Group, reading: Reading) -> tuple[Path, Manifest]:
+        settings = source.model_dump(include={"format", "fields", "ignore", "encoding", "quoted"})
+        settings |= vars(reading) | {
+            "reasoning": source.reasoning or "template",
+            "date": str(reading.date),
+            "longest": 0,
+        }
+        key = [self.tokenizer.fingerprint, settings, group.key(self.cache)]
+        build = partial(self._tokenise, source, group, reading)
+        folder, manifest = self.cache.entry("tokens", key, build)
+        # An entry that was made for another length serves only if this one would skip the same examples.
+        if manifest["longest_kept"] <= reading.longest and all(
+            reading.longest < n for n in manifest["shortest_skipped"]
+        ):
+            return folder, manifest
+        return self.cache.entry("tokens", [key, reading.longest], build)
 
-        def report() -> None:
-            advance(finished + (file.tell() if file and not file.closed else 0))
-
+    def _tokenise(self, source: Source, group: Group, reading: Reading, folder: Path) -> Manifest:
+        reader = SampleReader(source, reading, self.tokenizer.longest_token)
         with ShardWriter(folder, self.tokenizer.vocab_size) as writer:
-            Tokenising(source, self.objective, self.tokenizer, writer).run(inputs(), report)
-            if file_states(files) != states:
-                raise BroadloomError(f"{source.path} changed while it was being read. Run again once it is complete.")
-            return writer.manifest()
-
-
-def _groups(sizes: list[int]) -> Iterator[tuple[int, int]]:
-    start = gathered = 0
-    for stop, size in enumerate(sizes, 1):
-        gathered += size
-        if gathered >= SHARD_BYTES or stop == len(sizes):
-            yield start, stop
-            start, gathered = stop, 0
+            Tokenising(reader, self.tokenizer, writer).run(group.inputs(), group.report)
+            group.check_unchanged()
+            return {"source": source.path} | writer.manifest() | reader.manifest()

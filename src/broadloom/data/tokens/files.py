@@ -2,6 +2,7 @@
 
 import bisect
 import hashlib
+import itertools
 import logging
 import struct
 from dataclasses import dataclass
@@ -11,7 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from broadloom.config.schema import Objective, Source
 from broadloom.data.cache import digest
+from broadloom.data.readers.files import container_of
 from broadloom.data.tokens.shards import DiskArray, Shard
 from broadloom.errors import BroadloomError
 
@@ -79,7 +82,34 @@ class BareFile(TokenFile):
         return np.flatnonzero(self.tokens[start : stop - 1] == self.end_token) + start + 1
 
 
-def open_token_file(path: Path, vocab_size: int, end_token: int) -> TokenFile:
+def open_token_files(
+    source: Source, files: list[Path], objective: Objective, vocab_size: int, end_token: int
+) -> list[Shard]:
+    if other := next((file for file in files if container_of(file) != "tokens"), None):
+        raise BroadloomError(f"{source.path} mixes token files with {other.name}. Narrow it, as in `folder/*.bin`.")
+    if objective in ("sft", "dpo"):
+        raise BroadloomError(f"{source.path}: token files don't mark answers. Use the objective pretrain.")
+    refuse_record_settings(source)
+    shards: list[Shard] = [_open(file, vocab_size, end_token) for file in files]
+    return first_documents(shards, source) if source.limit else shards
+
+
+def refuse_record_settings(source: Source) -> None:
+    given = [key for key in ("fields", "ignore", "reasoning") if getattr(source, key)]
+    if given or source.format not in (None, "tokenised"):
+        raise BroadloomError(f"{source.path} holds tokens, and no records. Remove `{[*given, 'format'][0]}`.")
+
+
+def first_documents(shards: list[Shard], source: Source, each: int = 1) -> list[Shard]:
+    """The source's `limit`, for records of `each` documents."""
+    if not all(shard.documents for shard in shards):
+        raise BroadloomError(f"{source.path} has no index of its documents. Remove `limit`, and set `training.steps`.")
+    before = itertools.accumulate((shard.documents for shard in shards), initial=0)
+    left = [each * (source.limit or 0) - count for count in before]
+    return [shard.part(0, min(count, shard.documents)) for shard, count in zip(shards, left, strict=False) if count > 0]
+
+
+def _open(path: Path, vocab_size: int, end_token: int) -> TokenFile:
     if path.suffix.lower() != ".bin":
         raise BroadloomError(f"{path}: token files are read in place, so they can't be compressed. Unpack it first.")
     if not path.is_file():

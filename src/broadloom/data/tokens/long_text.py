@@ -9,7 +9,7 @@ import itertools
 import logging
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -23,7 +23,8 @@ ATTEMPTS = 16
 WORD_END = re.compile(r"(?<=\S)\s")
 
 
-class Piece(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Piece:
     text: str
     skip: int  # leading tokens that the piece before already gave
     trim: int  # closing special tokens to drop, since the document goes on; 0 on its last piece

@@ -1,7 +1,7 @@
 """Tokens on disk, behind one interface whether they lie in the cache or in a user's own token files."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from broadloom.data.cache import digest
+from broadloom.data.findings import Findings
 from broadloom.data.rows import IGNORED, Rows
 
 OPEN_MAPS = 256  # each holds a file descriptor, and a large corpus has thousands of files
@@ -29,6 +31,9 @@ class DiskArray:
     def __getitem__(self, index: Any) -> Any:
         return _mapped(self)[index]
 
+    def part(self, start: int, stop: int) -> "DiskArray":
+        return replace(self, length=stop - start, offset=self.offset + start * np.dtype(self.dtype).itemsize)
+
     @property
     def end(self) -> int:
         return self.offset + self.length * np.dtype(self.dtype).itemsize
@@ -41,30 +46,16 @@ def _mapped(array: DiskArray) -> NDArray[Any]:
     return np.memmap(array.path, array.dtype, "r", array.offset, (array.length,)).view(np.ndarray)
 
 
-@dataclass(frozen=True)
-class Dropped:
-    count: int
-    first: str  # where the first one is
-
-    def describe(self, reason: str) -> str:
-        return f"dropped {self.count:,} (first: {self.first}): {reason.rstrip('.')}."
-
-
-def add_dropped(total: dict[str, Dropped], reason: str, more: Dropped) -> None:
-    before = total.get(reason, Dropped(0, more.first))
-    total[reason] = Dropped(before.count + more.count, before.first)
-
-
 @dataclass(eq=False, kw_only=True)
 class Shard(ABC):
     """Documents end to end. An example is one document, and a preference pair is two."""
 
     tokens: DiskArray
-    targets: DiskArray | None = None  # which tokens are trained, if not all but each document's first
+    masked: bool = False  # whether `targets` says more than that each document's first token isn't one
     documents: int  # 0 where only reading every token would tell
     largest_token: int
     fingerprint: str
-    dropped: dict[str, Dropped] = field(default_factory=dict)
+    findings: Findings = field(default_factory=Findings)
 
     @abstractmethod
     def borders(self, documents: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -77,6 +68,26 @@ class Shard(ABC):
     def ids(self, start: int, stop: int) -> NDArray[Any]:
         return self.tokens[start:stop]
 
+    def targets(self, start: int, stop: int) -> NDArray[np.bool_]:
+        """Which of these tokens may be trained."""
+        return np.ones(stop - start, np.bool_)
+
+    def part(self, first: int, last: int) -> "Shard":
+        """Only the documents from `first` up to `last`."""
+        if (first, last) == (0, self.documents):
+            return self
+        start, stop = self.borders(np.array([first, last])).tolist()
+        return _Part(
+            whole=self,
+            first=first,
+            start=start,
+            tokens=self.tokens.part(start, stop),
+            masked=self.masked,
+            documents=last - first,
+            largest_token=self.largest_token,
+            fingerprint=digest([self.fingerprint, first, last]),
+        )
+
     def copy(self, start: int, stop: int, rows: Rows, row: int, slot: int) -> None:
         """Puts tokens into a blank row from `slot` on. The last one's label is the token after `stop`."""
         ids = self.ids(start, stop + 1)
@@ -84,10 +95,29 @@ class Shard(ABC):
         labels = rows.labels[row, slot : slot + len(ids) - 1]
         rows.tokens[row, slot : slot + size] = ids[:size]
         labels[:] = ids[1:]
-        if self.targets is not None:
-            labels[~self.targets[start + 1 : stop + 1]] = IGNORED
+        if self.masked:
+            labels[~self.targets(start + 1, start + len(ids))] = IGNORED
         starts = self.starts_between(start, start + len(ids)) - start
         labels[starts - 1] = IGNORED
         document_start = np.zeros(size + 1, np.int64)
         document_start[starts] = starts
         rows.positions[row, slot : slot + size] = np.arange(size) - np.maximum.accumulate(document_start[:size])
+
+
+@dataclass(eq=False, kw_only=True)
+class _Part(Shard):
+    whole: Shard
+    first: int  # document
+    start: int  # token
+
+    def borders(self, documents: NDArray[np.int64]) -> NDArray[np.int64]:
+        return self.whole.borders(documents + self.first) - self.start
+
+    def starts_between(self, start: int, stop: int) -> NDArray[np.int64]:
+        return self.whole.starts_between(self.start + start, self.start + stop) - self.start
+
+    def ids(self, start: int, stop: int) -> NDArray[Any]:
+        return self.whole.ids(self.start + start, self.start + min(stop, len(self.tokens)))
+
+    def targets(self, start: int, stop: int) -> NDArray[np.bool_]:
+        return self.whole.targets(self.start + start, self.start + stop)

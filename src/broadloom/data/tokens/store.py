@@ -2,7 +2,7 @@
 
 import hashlib
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,30 +10,35 @@ import numpy as np
 from numpy.typing import NDArray
 
 from broadloom.data.cache import Manifest, digest
-from broadloom.data.tokens.shards import DiskArray, Dropped, Shard, add_dropped
+from broadloom.data.findings import Findings
+from broadloom.data.tokens.shards import DiskArray, Shard
 
 TOKENS, TARGETS, BORDERS = "tokens.bin", "targets.bin", "borders.bin"
-MOST_REASONS = 32  # a template's own error messages may differ for every record
 
 
 @dataclass(eq=False, kw_only=True)
 class CachedShard(Shard):
     offsets: DiskArray
-    shapes: list[str]
+    flags: DiskArray  # for each token, whether it is a target
+    formats: list[str]
 
     @classmethod
     def open(cls, folder: Path, manifest: Manifest) -> Self:
         count = manifest["tokens"]
         return cls(
             tokens=DiskArray(folder / TOKENS, manifest["token_type"], count),
-            targets=DiskArray(folder / TARGETS, "?", count) if manifest["masked"] else None,
+            masked=manifest["masked"],
+            flags=DiskArray(folder / TARGETS, "?", count),
             offsets=DiskArray(folder / BORDERS, "<i8", manifest["documents"] + 1),
             documents=manifest["documents"],
             largest_token=manifest["largest_token"],
             fingerprint=manifest["fingerprint"],
-            shapes=manifest["shapes"],
-            dropped={reason: Dropped(**dropped) for reason, dropped in manifest["dropped"].items()},
+            formats=manifest["formats"],
+            findings=Findings.load(manifest["findings"]),
         )
+
+    def targets(self, start: int, stop: int) -> NDArray[np.bool_]:
+        return self.flags[start:stop] if self.masked else super().targets(start, stop)
 
     def borders(self, documents: NDArray[np.int64]) -> NDArray[np.int64]:
         return self.offsets[documents]
@@ -49,7 +54,6 @@ class ShardWriter(ExitStack):
 
     def __init__(self, folder: Path, vocab_size: int) -> None:
         super().__init__()
-        self.shapes: set[str] = set()
         self._vocab_size = vocab_size
         self._files = {name: self.enter_context((folder / name).open("wb")) for name in (TOKENS, TARGETS, BORDERS)}
         self._hashes = {name: hashlib.sha256() for name in self._files}
@@ -57,12 +61,7 @@ class ShardWriter(ExitStack):
         self._targets: list[NDArray[np.bool_]] = []
         self._borders = [0]
         self._tokens = self._documents = self._largest = self._trained = 0
-        self._dropped: dict[str, Dropped] = {}
-
-    @property
-    def _token_type(self) -> str:
-        # Only plain text is narrowed: other shapes may share a shard with given ids, which needn't be the tokenizer's.
-        return "<u2" if self._vocab_size <= 2**16 and "text" in self.shapes else "<u4"
+        self._token_type = "<u4"
 
     def add(self, ids: NDArray[np.uint32], targets: NDArray[np.bool_] | None = None, ends: bool = True) -> None:
         self._ids.append(ids)
@@ -73,11 +72,10 @@ class ShardWriter(ExitStack):
             self._borders.append(self._tokens)
             self._documents += 1
 
-    def drop(self, reason: str, place: str) -> None:
-        has_room = reason in self._dropped or len(self._dropped) < MOST_REASONS
-        add_dropped(self._dropped, reason if has_room else "other reasons", Dropped(1, place))
-
-    def flush(self) -> None:
+    def flush(self, is_text: bool) -> None:
+        # Only plain text is narrowed: other formats may share a shard with given ids, which needn't be the tokenizer's.
+        if is_text and self._vocab_size <= 2**16:
+            self._token_type = "<u2"
         if self._ids:
             ids = np.concatenate(self._ids)
             self._largest = int(ids.max(initial=self._largest))
@@ -94,7 +92,6 @@ class ShardWriter(ExitStack):
         self._hashes[name].update(array.data)
 
     def manifest(self) -> Manifest:
-        self.flush()
         return {
             "tokens": self._tokens,
             "token_type": self._token_type,
@@ -102,6 +99,4 @@ class ShardWriter(ExitStack):
             "masked": 0 < self._trained < self._tokens - self._documents,
             "largest_token": self._largest,
             "fingerprint": digest([content.hexdigest() for content in self._hashes.values()]),
-            "shapes": sorted(self.shapes),
-            "dropped": {reason: asdict(dropped) for reason, dropped in self._dropped.items()},
         }
