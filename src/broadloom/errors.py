@@ -32,6 +32,10 @@ class RankError(BroadloomError):
     """A rank failed, died or stalled. The message names it."""
 
 
+class NotFiniteError(BroadloomError):
+    """Training gives no finite gradient any more."""
+
+
 def summary(error: BaseException) -> str:
     """The message of an error, with its type unless the message was written for users."""
     return str(error) if isinstance(error, BroadloomError) else f"{type(error).__name__}: {error}"

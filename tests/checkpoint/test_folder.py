@@ -1,11 +1,12 @@
 import shutil
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from broadloom import BroadloomError, load_config
 from broadloom.checkpoint import folder as folders
-from tests.checkpoint.runs import contents, make_config, saved_steps, train
+from tests.checkpoint.runs import attach_zeros, contents, make_config, open_run, saved_steps, train
 from tests.commands import Job
 
 
@@ -62,6 +63,22 @@ def test_a_model_whose_checkpoints_were_deleted_is_not_trained_over(run):
     with pytest.raises(BroadloomError, match="has a finished model but no checkpoint"):
         train(run)
     assert contents(run) == before
+
+
+def test_a_run_whose_checkpoints_were_deleted_says_that_it_starts_over_and_keeps_its_metrics(run, log):
+    shutil.rmtree(run / "checkpoints")
+    shutil.rmtree(run / "model")
+    before = (run / "metrics.jsonl").read_text()
+    train(run, "training.steps=1")
+    assert "starts over" in log.text and (run / "metrics-earlier.jsonl").read_text() == before
+
+
+def test_a_disk_with_too_little_room_is_named_before_the_first_step(tmp_path, monkeypatch, log):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=800_000))
+    with open_run(tmp_path / "run", "checkpoint.keep=2") as run:
+        pieces = attach_zeros(run, "cpu")
+    size = sum(tensor.nbytes for piece in pieces for tensor in piece.tensors.values())
+    assert f"room for 3 more checkpoint(s) of {size / 1e9:.3g} GB" in log.text
 
 
 def test_with_checkpoints_off_no_weights_are_written(tmp_path):

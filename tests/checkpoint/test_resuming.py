@@ -7,6 +7,7 @@ from broadloom import BroadloomError
 from tests.checkpoint.runs import (
     assert_same_run,
     contents,
+    flip_byte,
     make_config,
     metric,
     rewind,
@@ -91,7 +92,7 @@ def test_each_step_on_another_layout(tmp_path):
 def test_a_finished_run_says_so_and_changes_nothing(run, log):
     before = contents(run)
     train(run, "optimizer.lr=1")
-    assert "already finished" in log.text
+    assert "already finished" in log.text and "no effect" in log.text and "optimizer.lr: 0.01 -> 1.0" in log.text
     assert contents(run) == before
 
 
@@ -103,6 +104,8 @@ def test_a_missing_export_is_made_again(run, unbroken, lost):
 
 def test_more_steps_stretch_the_schedule_and_the_run_says_so(run, unbroken, log):
     (run / "model" / "README.md").write_text("mine")
+    train(run, "training.steps=6", STOP_AT_ONCE)
+    assert not (run / "model").exists() and (run / "model-step-000004/model.safetensors").exists()
     train(run, "training.steps=6", "optimizer.weight_decay=0")
     assert metric(run, "step") == [1, 2, 3, 4, 5, 6]
     assert "optimizer.weight_decay: 0.1 -> 0.0" in log.text and "stretches the cosine schedule" in log.text
@@ -146,6 +149,37 @@ def test_another_pretrained_model_is_refused_but_a_moved_one_is_not(run, tmp_pat
         train(tuned, f"model.pretrained={run / 'checkpoints/step-000002'}")
     moved = (run / "model").rename(tmp_path / "moved")
     assert saved_steps(train(tuned, f"model.pretrained={moved}"))[-1] == 4
+
+
+@pytest.mark.parametrize("objective", ["pretrain", "sft", "dpo"])
+def test_a_run_goes_on_once_its_pretrained_model_is_deleted(run, tmp_path, objective):
+    settings = [f"model={{pretrained: '{run / 'model'}', special_tokens: [<new>]}}", "training.steps=2"]
+    whole = train(tmp_path / "whole", *settings, objective=objective)
+    tuned = train(tmp_path / "tuned", *settings, STOP_AT_ONCE, objective=objective)
+    shutil.rmtree(run / "model")
+    assert_same_run(train(tuned, *settings, objective=objective), whole)
+    for name in ("config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json"):
+        assert (tuned / "model" / name).read_text() == (whole / "model" / name).read_text()
+
+
+@pytest.mark.parametrize(("objective", "key"), [("distill", "distill.teacher"), ("dpo", "model.pretrained")])
+def test_a_second_model_that_changed_under_its_name_is_refused(run, tmp_path, objective, key):
+    given = f"{key}={run / 'model'}"
+    tuned = train(tmp_path / "tuned", given, STOP_AT_ONCE, objective=objective)
+    shutil.rmtree(tuned / "reference", ignore_errors=True)  # while DPO has its scores, it doesn't read the weights
+    flip_byte(run / "model/model.safetensors")  # in the last norm
+    with pytest.raises(BroadloomError, match=f"{key}: .*its weights have changed"):
+        train(tuned, given, objective=objective)
+    assert saved_steps(tuned) == [1]
+
+
+def test_a_branch_goes_on_once_its_origin_has_moved_but_takes_no_other(run, tmp_path):
+    origin = run / "checkpoints/step-000002"
+    branch = train(tmp_path / "branch", f"checkpoint.branch_from={origin}", STOP_AT_ONCE)
+    moved = origin.rename(tmp_path / "moved")
+    with pytest.raises(BroadloomError, match="has checkpoints of its own"):
+        train(branch, f"checkpoint.branch_from={run}")
+    assert saved_steps(train(branch, f"checkpoint.branch_from={moved}")) == [3, 4]
 
 
 def test_a_branch_has_the_optimizer_state_and_leaves_its_source_alone(run, unbroken, tmp_path):

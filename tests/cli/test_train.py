@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import broadloom
-from benchmarks.faults import campaign
+from benchmarks.faults import KINDS, campaign
 from tests.commands import SMALL_RUN, Job, run, start, write_small_run
 
 ENDLESS = ["training.steps=100000", "checkpoint.every=100000", "optimizer.schedule=constant"]
@@ -171,6 +171,7 @@ def test_bad_gradients_on_one_rank_stop_all_and_spare_the_good_checkpoints():
     assert checkpoints() == [3, 4]
 
 
-def test_killed_runs_end_bitwise_as_the_unbroken_one(tmp_path):
-    tally = campaign(tmp_path, kills=8, seed=1, layouts=["1 rank", "2 ranks, ZeRO-3"])
-    assert tally["kills"] == 8 and tally["1 rank"] and tally["2 ranks, ZeRO-3"]
+@pytest.mark.slow
+def test_broken_runs_end_bitwise_as_the_unbroken_one(tmp_path):
+    tally = campaign(tmp_path, faults=8, seed=1, most_ranks=2)
+    assert all(tally[label] for label in (*KINDS, "ranks: 1", "ranks: 2")), tally

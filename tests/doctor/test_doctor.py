@@ -19,13 +19,13 @@ def test_a_wrong_kernel_and_one_that_fails_are_named_and_the_others_pass(monkeyp
         result = right(gate_up)  # the values stay right, and only the gradient is a tenth too large
         return result + 0.1 * (result - result.detach()) * (gate_up.dtype == torch.bfloat16)
 
-    def embed_backward(tokens, gradient, table, right=ops.embed_backward):
-        if gradient.dtype == torch.bfloat16:
+    def embed(tokens, table, anchor, right=ops.embed):
+        if anchor.dtype == torch.bfloat16:
             raise RuntimeError("out of shared memory")
-        right(tokens, gradient, table)
+        return right(tokens, table, anchor)
 
     monkeypatch.setattr(ops, "swiglu", swiglu)
-    monkeypatch.setattr(ops, "embed_backward", embed_backward)
+    monkeypatch.setattr(ops, "embed", embed)
     monkeypatch.setattr(kernels, "has_float8", lambda device: True)
     problems = {verdict.name: verdict.problem for verdict in kernels.check_kernels(CPU, TINY) if verdict.problem}
     assert problems.keys() == {"SwiGLU", "embedding"}

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers
@@ -26,3 +28,10 @@ def test_no_step_is_wasted_at_a_rate_of_zero():
     config = OptimizerConfig(lr=1.0, warmup_steps=4)
     assert [learning_rate(config, step, 6) for step in range(1, 7)] == pytest.approx([0.25, 0.5, 0.75, 1, 1, 0.5])
     assert learning_rate(OptimizerConfig(lr=1.0), 1, 1) == 1
+
+
+@pytest.mark.parametrize(("ratio", "steps"), [(0.03, 250), (0.1, 30), (1, 7)])
+def test_a_warm_up_given_as_a_share_is_as_long_as_in_transformers(ratio, steps):
+    warmup = transformers.TrainingArguments.get_warmup_steps(SimpleNamespace(warmup_steps=min(ratio, 1 - 1e-9)), steps)
+    by_share, by_steps = OptimizerConfig(warmup_ratio=ratio), OptimizerConfig(warmup_steps=warmup)
+    assert all(learning_rate(by_share, s, steps) == learning_rate(by_steps, s, steps) for s in range(1, steps + 1))

@@ -7,9 +7,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from torch.nn.functional import kl_div
+from transformers import AutoModelForCausalLM
 
 import broadloom
+from broadloom.comm.connect import Connection
+from broadloom.comm.link import emulated_link
 from broadloom.errors import BroadloomError
+from broadloom.model.opening import open_architecture
+from broadloom.training import setup
 from broadloom.training.evaluation import evaluate
 from tests.commands import write_small_run
 
@@ -141,3 +148,34 @@ def test_a_teacher_needs_the_students_vocabulary():
         train(*distill)
     with pytest.raises(BroadloomError, match="reads token 259 as '<one>'"):
         train(*distill, "model.special_tokens=['<two>']")
+
+
+@pytest.mark.parametrize(("teachers", "students"), [(400, 260), (260, 400)])
+def test_a_teacher_may_be_padded_differently(teachers, students):
+    train(f"model.architecture.vocab_size={teachers}", output="teacher")
+    train(f"model.architecture.vocab_size={students}", "seed=1", output="student")
+    Path("one.jsonl").write_text(json.dumps({"input_ids": (ids := list(range(40, 72)))}))
+    settings = ["objective=distill", "distill.teacher=teacher", "model={pretrained: student}", "data.train=one.jsonl"]
+    first = train(*settings, "training.batch_size=1")[0]
+    teacher, student = (AutoModelForCausalLM.from_pretrained(f"{name}/model") for name in ("teacher", "student"))
+    wanted = teacher(torch.tensor([ids])).logits[0, :-1, :260].detach().softmax(-1)
+    loss = kl_div(student(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)[:, :260], wanted, reduction="batchmean")
+    loss.backward()
+    norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in student.parameters()])
+    assert (first["loss"], first["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
+
+
+def test_a_teacher_too_shallow_for_the_pipeline_is_named():
+    train("model.architecture.num_hidden_layers=1", output="teacher")
+    settings = ["objective=distill", "distill.teacher=teacher", "parallel={pipeline: 2, stages_per_rank: 2}"]
+    with emulated_link(2), pytest.raises(BroadloomError, match=r"distill\.teacher: .*can't fill 4 stages"):
+        train(*settings)
+
+
+def test_bf16_is_refused_on_a_card_without_it(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla T4")
+    monkeypatch.setattr(setup, "memory_bytes", lambda _: 2**34)
+    config = broadloom.load_config("run.yaml", ["training.precision=bf16"])
+    with pytest.raises(BroadloomError, match="the Tesla T4 has no bf16"):
+        setup.plan_job(config, open_architecture(config.model, 259), Connection(torch.device("cuda", 0)))

@@ -24,7 +24,7 @@ _FINGERPRINTED = {
     "data.train": "the training rows aren't the same: the files, their weights or how they are tokenised changed",
     "model.tokenizer": "the vocabulary changed",
     "model.pretrained": "these are other weights",
-    "distill.teacher": "this is another teacher",
+    "distill.teacher": "this is another teacher, or its weights have changed",
 }
 
 
@@ -49,8 +49,8 @@ class Changes:
         tokenizer = {key: cause for key, cause in self.contents.items() if key == "model.tokenizer"}
         return _lines(adapters | tokenizer) + self.parameters
 
-    def summary(self) -> str:
-        return "; ".join(_lines(self.settings))
+    def summary(self, without: tuple[str, ...] = ()) -> str:
+        return "; ".join(_lines({key: change for key, change in self.settings.items() if key not in without}))
 
 
 def compare(
@@ -60,10 +60,13 @@ def compare(
     saved = architecture_from(read_config(checkpoint.folder), checkpoint.folder / "config.json")
     settings = dict(_differences(_settings(old), _settings(setup), ""))
     shape = dict(_differences(_mathematics(saved), _mathematics(architecture), "model.architecture."))
-    contents = {
-        key: cause for key, cause in _FINGERPRINTED.items() if old.fingerprints.get(key) != setup.fingerprints.get(key)
-    }
+    contents = {key: cause for key, cause in _FINGERPRINTED.items() if not _same_content(old, setup, key)}
     return Changes(settings, shape, contents, _parameter_differences(checkpoint, parameters))
+
+
+def _same_content(old: RunSettings, new: RunSettings, key: str) -> bool:
+    before, after = old.fingerprints.get(key), new.fingerprints.get(key)
+    return after.startswith(before) if before and after else before == after  # older fingerprints are shorter
 
 
 def _settings(setup: RunSettings) -> dict[str, Any]:

@@ -4,16 +4,18 @@ import logging
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from shlex import quote
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from broadloom.checkpoint.adapter import write_adapter
+from broadloom.checkpoint.card import CARD, UPLOAD, is_untouched, write_card
 from broadloom.checkpoint.files import Planned, publish, write_safetensors, write_text
 from broadloom.checkpoint.reading import Checkpoint, require_checkpoint
 from broadloom.checkpoint.weights import MergedWeights
-from broadloom.config.hub import WEIGHTS, WEIGHTS_INDEX, is_inside
+from broadloom.config.hub import RECORD, WEIGHTS, WEIGHTS_INDEX, is_inside
 from broadloom.config.jsonfile import json_text, read_json
 from broadloom.disk import sync
 from broadloom.errors import BroadloomError
@@ -27,7 +29,6 @@ from broadloom.text.auto_class import pin_auto_class
 
 logger = logging.getLogger(__name__)
 
-RECORD = "broadloom.json"  # marks a folder as our export, and lists the files that the next export may replace
 SHARD_BYTES = 5 * 10**9
 _ELEMENTS_AT_ONCE = 1 << 24
 _PARTIAL = ".export.partial"
@@ -48,14 +49,15 @@ def is_exported(checkpoint: Checkpoint, folder: Path) -> bool:
     return current and all((folder / name).is_file() for name in _own_files(folder))
 
 
-def write_export(checkpoint: Checkpoint, folder: Path, dtype: Dtype | None = None) -> None:
+def write_export(checkpoint: Checkpoint, folder: Path, dtype: Dtype | None = None, best: bool = False) -> None:
+    """`best` records that this step was chosen over the run's later ones."""
     _check_target(folder)
     exists = folder.exists()
     partial = folder / _PARTIAL if exists else folder.with_name(f".{folder.name}{_PARTIAL}")
     try:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
-        names = _write_files(checkpoint, partial, dtype)
+        names = _write_files(checkpoint, partial, dtype, best)
         if exists:
             _swap_files(partial, folder, names)
         else:
@@ -66,7 +68,15 @@ def write_export(checkpoint: Checkpoint, folder: Path, dtype: Dtype | None = Non
         ) from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    logger.info("Exported step %d to %s.", checkpoint.manifest.step, folder)
+    logger.info(f"Exported step {checkpoint.manifest.step} to {folder}. To share it: {UPLOAD} {quote(str(folder))}")
+
+
+def move_added_files(earlier: Path, folder: Path) -> None:
+    """Take what the user added to an earlier export, such as their own card or a `.git`, over into a new one."""
+    ours = {Path(name).parts[0] for name in (RECORD, _PARTIAL, *_own_files(earlier))}
+    for path in earlier.iterdir():
+        if path.name not in ours and (path.name == CARD or not (folder / path.name).exists()):
+            shutil.move(path, folder / path.name)
 
 
 def _check_target(folder: Path) -> None:
@@ -76,7 +86,7 @@ def _check_target(folder: Path) -> None:
         raise BroadloomError(f"{folder} holds files, and isn't an earlier export. Give a new or an empty folder.")
 
 
-def _write_files(checkpoint: Checkpoint, folder: Path, dtype: Dtype | None) -> list[str]:
+def _write_files(checkpoint: Checkpoint, folder: Path, dtype: Dtype | None, best: bool) -> list[str]:
     manifest, config = checkpoint.manifest, read_config(checkpoint.folder)
     architecture = architecture_from(config, checkpoint.folder / "config.json")
     kind = torch.float32 if (dtype or manifest.setup.precision) == "fp32" else torch.bfloat16
@@ -90,9 +100,10 @@ def _write_files(checkpoint: Checkpoint, folder: Path, dtype: Dtype | None) -> l
     pin_auto_class(folder, config["model_type"])
     spellings = dict.fromkeys(("dtype", "torch_dtype"), str(kind).removeprefix("torch."))
     write_text(folder / "config.json", json_text(config | spellings))
+    write_card(folder, manifest)
     names = sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
     record = {"format_version": 1, "step": manifest.step, "fingerprint": manifest.fingerprint, "files": names}
-    write_text(folder / RECORD, json_text(record))
+    write_text(folder / RECORD, json_text(record | {"best": best}))
     for path in folder.rglob("*"):
         sync(path)
     return names
@@ -139,7 +150,8 @@ def _swap_files(partial: Path, folder: Path, names: list[str]) -> None:
         (folder / name).unlink(missing_ok=True)
     for name in (RECORD, *sorted(names, key=lambda name: name == "config.json")):
         (folder / name).parent.mkdir(exist_ok=True)
-        (partial / name).replace(folder / name)
+        if name != CARD or not (folder / name).exists():
+            (partial / name).replace(folder / name)
     sync(folder)
 
 
@@ -150,4 +162,5 @@ def _record(folder: Path) -> dict[str, Any]:
 def _own_files(folder: Path) -> list[str]:
     names = _record(folder).get("files")
     relative = [name for name in names if isinstance(name, str) and is_inside(name)] if isinstance(names, list) else []
+    relative = [name for name in relative if name != CARD or is_untouched(folder / name)]
     return [name for name in relative if (folder / name).parent.resolve().is_relative_to(folder.resolve())]

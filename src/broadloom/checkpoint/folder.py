@@ -10,16 +10,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from broadloom.checkpoint.files import write_text
+from broadloom.checkpoint.files import unused_name, write_text
 from broadloom.config import Config, dump_config
-from broadloom.config.hub import CHECKPOINTS, EXPORT, MANIFEST, checkpoint_folders
+from broadloom.config.hub import CHECKPOINTS, EXPORT, MANIFEST, RECORD, checkpoint_folders
+from broadloom.config.jsonfile import read_json
 from broadloom.errors import BroadloomError, ConfigError
 
 logger = logging.getLogger(__name__)
 
 LOCK_PATIENCE_SECONDS = 2.0  # a run that was just killed takes a moment to let go
 _HEADER = "# The resolved config of this Broadloom run.\n"
-_NAMES_IN_USE = ("config.yaml", "config.json", "metrics.jsonl", CHECKPOINTS, EXPORT)
+_METRICS = "metrics.jsonl"
+_NAMES_IN_USE = ("config.yaml", "config.json", _METRICS, CHECKPOINTS, EXPORT)
 
 # A process never conflicts with its own POSIX locks, so it has to remember them.
 _locked: set[Path] = set()
@@ -41,6 +43,31 @@ def claim(folder: Path) -> Iterator[None]:
 
 def write_config(folder: Path, config: Config) -> None:
     write_text(folder / "config.yaml", _HEADER + dump_config(config))
+
+
+def keep_old_metrics(folder: Path) -> None:
+    """For a run that has no checkpoint, and so is about to start its metrics afresh."""
+    metrics = folder / _METRICS
+    if metrics.is_file() and metrics.stat().st_size:
+        kept = metrics.rename(unused_name(folder / "metrics-earlier.jsonl"))
+        logger.warning(f"{folder} has no checkpoint, so the run starts over. Its earlier metrics are kept as {kept}.")
+
+
+def retire_export(folder: Path) -> None:
+    """Scripts take `model/` to mean that a run is finished, so it makes way while the run goes on."""
+    if (folder / EXPORT / RECORD).is_file():
+        step = read_json(folder / EXPORT / RECORD).get("step")
+        try:
+            kept = (folder / EXPORT).rename(
+                unused_name(folder / f"{EXPORT}-step-{step if isinstance(step, int) else 0:06d}")
+            )
+            logger.info(f"The earlier export is kept as {kept}.")
+        except OSError as error:  # it may be a mount
+            logger.warning(f"{folder / EXPORT} can't be renamed ({error.strerror}). It is stale until the run ends.")
+
+
+def retired_exports(folder: Path) -> list[Path]:
+    return [record.parent for record in sorted(folder.glob(f"{EXPORT}-step-*/{RECORD}"))]
 
 
 def _check_ours(folder: Path) -> None:

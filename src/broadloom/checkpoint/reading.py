@@ -12,7 +12,7 @@ from torch import Tensor
 from broadloom.checkpoint.agreement import on_every_rank, on_first_rank
 from broadloom.checkpoint.manifest import Content, DamageError, file_name, read_manifest, tensor_name
 from broadloom.comm.group import ALONE, Group
-from broadloom.config.hub import MANIFEST, WEIGHTS, WEIGHTS_INDEX, checkpoint_folders, is_run_folder
+from broadloom.config.hub import MANIFEST, WEIGHTS, WEIGHTS_INDEX, checkpoint_folders, chosen_checkpoints, is_run_folder
 from broadloom.disk import Checksum, checksum
 from broadloom.engine.state import Piece
 from broadloom.errors import BroadloomError
@@ -93,8 +93,9 @@ def require_checkpoint(path: Path, host: Group = ALONE, moments: bool = False) -
 
 
 def search_run(run: Path, host: Group, moments: bool) -> Search:
+    listing = (lambda run: checkpoint_folders(run).values()) if moments else chosen_checkpoints
     # The first rank's listing decides, since a run that is still going may publish while the ranks look.
-    folders = on_first_rank(host, lambda: [str(folder) for folder in checkpoint_folders(run).values()])
+    folders = on_first_rank(host, lambda: list(map(str, listing(run))))
     return _first_whole([Path(folder) for folder in folders], host, moments)
 
 

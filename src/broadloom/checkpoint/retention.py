@@ -2,9 +2,11 @@
 
 import logging
 import shutil
-from itertools import count
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from broadloom.checkpoint.files import unused_name
 from broadloom.checkpoint.manifest import DamageError, Manifest, read_manifest
 from broadloom.checkpoint.reading import verify_sizes
 from broadloom.config.hub import CHECKPOINTS, MANIFEST, checkpoint_folders
@@ -40,10 +42,18 @@ class Retention:
 
     def set_aside(self, folder: Path) -> None:
         """Free a damaged checkpoint's name. It stays until the user deletes it."""
-        names = (f"damaged-{folder.name}" + (f"-{number}" if number > 1 else "") for number in count(1))
-        kept = next(path for path in map(folder.with_name, names) if not path.exists())
+        kept = unused_name(folder.with_name(f"damaged-{folder.name}"))
         folder.rename(kept)
         logger.warning("The damaged checkpoint is kept as %s. Delete it when you no longer need it.", kept)
+
+    def warn_of_little_room(self, size: int) -> None:
+        """`size` is a checkpoint's. Pruning follows a whole save, so there is one more than `keep` for a while."""
+        count, free = max(1, self.keep + 1 - len(checkpoint_folders(self._run))), shutil.disk_usage(self._run).free
+        if count * size > free:
+            logger.warning(
+                f"The run needs room for {count} more checkpoint(s) of {size / 1e9:.3g} GB, and the disk of "
+                f"{self._run} has {free / 1e9:.3g} GB free. Make room before it saves, or lower checkpoint.keep."
+            )
 
     def prune(self) -> None:
         """Only after a whole save. A failure here costs disk space, so it doesn't stop the run."""
@@ -56,14 +66,24 @@ class Retention:
         except (OSError, BroadloomError) as error:
             logger.warning("Old checkpoints couldn't be pruned: %s", error)
 
-    def _surplus(self) -> list[tuple[int, Path]]:
-        folders = {step: folder for step, folder in checkpoint_folders(self._run).items() if self._is_sound(folder)}
+    def best(self, like: Manifest) -> Path | None:
+        """The checkpoint with the lowest loss on the validation sets that `like` has."""
+        step = self._best_steps(self._sound()).get(_validation_sets(like))
+        return None if step is None else self.folder(step)
+
+    def _sound(self) -> dict[int, Path]:
+        return {step: folder for step, folder in checkpoint_folders(self._run).items() if self._is_sound(folder)}
+
+    def _best_steps(self, folders: dict[int, Path]) -> dict[str, int]:
         known = {step: self._known[folder] for step, folder in folders.items()}
-        spared = {step for step in folders if self.is_milestone(step) or known[step].milestone}
+        scored = [(m.validation_loss, step) for step, m in known.items() if m.validation_loss is not None]
+        return {_validation_sets(known[step]): step for _, step in sorted(scored, reverse=True)}
+
+    def _surplus(self) -> list[tuple[int, Path]]:
+        folders = self._sound()
+        spared = {step for step, folder in folders.items() if self.is_milestone(step) or self._known[folder].milestone}
         if self._settings.keep_best:
-            scored = [(m.validation_loss, step) for step, m in known.items() if m.validation_loss is not None]
-            best = {_validation_sets(known[step]): step for _, step in sorted(scored, reverse=True)}
-            spared.update(best.values())
+            spared.update(self._best_steps(folders).values())
         return [(step, folder) for step, folder in list(folders.items())[self.keep :] if step not in spared]
 
     def _is_sound(self, folder: Path) -> bool:
@@ -82,6 +102,11 @@ class Retention:
 
 
 def _validation_sets(manifest: Manifest) -> str:
+    return validation_sets(manifest.setup.config)
+
+
+def validation_sets(config: Mapping[str, Any]) -> str:
     """Losses on different sets can't be compared, so each has its own best."""
-    data = manifest.setup.config.get("data", {})
-    return repr([data.get("validation"), data.get("validation_share")])
+    data = config.get("data", {})
+    sources = [[source.get(key) for key in ("path", "split", "subset")] for source in data.get("validation") or []]
+    return repr([sources, data.get("validation_share"), config.get("training", {}).get("evaluate_rows")])

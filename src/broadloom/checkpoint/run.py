@@ -7,19 +7,21 @@ import secrets
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import asdict, dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
 
 import torch.distributed as dist
 
-from broadloom.checkpoint.agreement import on_first_rank, wait_for_first_rank
+from broadloom.checkpoint import resuming
+from broadloom.checkpoint.agreement import exchange, on_first_rank, wait_for_first_rank
 from broadloom.checkpoint.changes import compare
-from broadloom.checkpoint.exporting import is_exported, write_export
-from broadloom.checkpoint.folder import claim, write_config
+from broadloom.checkpoint.exporting import is_exported, move_added_files, write_export
+from broadloom.checkpoint.folder import claim, keep_old_metrics, retire_export, retired_exports, write_config
 from broadloom.checkpoint.manifest import RunSettings
 from broadloom.checkpoint.reading import Checkpoint, require_checkpoint, search_run
-from broadloom.checkpoint.retention import Retention
+from broadloom.checkpoint.retention import Retention, validation_sets
 from broadloom.checkpoint.saving import Destination, Saver
 from broadloom.checkpoint.weights import weights_fingerprint
 from broadloom.comm.group import ALONE, Group
@@ -28,7 +30,7 @@ from broadloom.config.hub import EXPORT
 from broadloom.config.jsonfile import json_text
 from broadloom.config.schema import Precision
 from broadloom.engine.state import Piece
-from broadloom.errors import BroadloomError, ConfigError
+from broadloom.errors import ConfigError
 from broadloom.spec.architecture import Architecture
 from broadloom.spec.huggingface import config_json, refuse_dropout
 from broadloom.spec.objectives import OBJECTIVES
@@ -37,7 +39,14 @@ from broadloom.text import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_NEW = "For a new run, give another output folder."
+
+@dataclass
+class _Best:
+    """The lowest validation loss so far."""
+
+    sets: str
+    loss: float | None = None
+    validations_since: int = 0
 
 
 class Run:
@@ -50,9 +59,11 @@ class Run:
         self.extra: dict[str, Any] = {}  # what the trainer saved with that checkpoint
         self.origin: Path | None = None  # that checkpoint
         self.finished = False
+        self.unproven = False  # the last save waits for `settle`
         self._config, self._architecture, self._tokenizer, self._host = config, architecture, tokenizer, host
         self._parameters = parameters_of(declare_units(architecture, config.model.lora, config.model.freeze))
         self._retention = Retention(self.folder, config.checkpoint)
+        self._best = _Best(validation_sets(config.model_dump(mode="json")))
         self._resources = ExitStack()
         self._start: Checkpoint | None = None
         self._saver: Saver | None = None
@@ -76,20 +87,27 @@ class Run:
         config, branch = self._config, self._config.checkpoint.branch_from
         own, damaged = search_run(self.folder, self._host, moments=True)
         if own is None and (self.folder / EXPORT).exists():
-            raise ConfigError("output", f"{self.folder} has a finished model but no checkpoint to go on from. {_NEW}")
+            problem = f"{self.folder} has a finished model but no checkpoint to go on from."
+            raise ConfigError("output", f"{problem} {resuming.NEW_RUN}")
         start = self._start = own or (require_checkpoint(branch, self._host, moments=True) if branch else None)
         self._setup = RunSettings(
             config=config.model_dump(mode="json"),
             steps=steps,
             precision=precision,
-            fingerprints=on_first_rank(self._host, lambda: self._fingerprints(data)),
+            fingerprints=wait_for_first_rank(self._host, lambda: self._fingerprints(data, branching=own is None)),
             lora=config.model.lora,
         )
         if start:
             self.step, self.extra, self.origin = start.manifest.step, start.manifest.extra, start.folder
-            self.finished = self.step >= steps
-            (self._check_resuming if own else self._check_branching)(start)
-        self._attempt = on_first_rank(self._host, lambda: self._prepare_folder(damaged))
+            self._go_on_from(start, branching=own is None)
+        self._attempt = on_first_rank(self._host, lambda: self._prepare_folder(damaged, afresh=own is None))
+
+    def require_initial_weights(self) -> None:
+        """Before a resumed run reads model.pretrained again, as DPO does for its reference."""
+        name, known = self._config.model.pretrained, self._setup.fingerprints.get("model.pretrained", "")
+        if name and not wait_for_first_rank(self._host, lambda: weights_fingerprint(name)).startswith(known):
+            problem = f"{name} is this run's reference, and its weights have changed since the run began."
+            raise ConfigError("model.pretrained", f"{problem} Give the weights that it began with. {resuming.NEW_RUN}")
 
     def attach(self, pieces: Sequence[Piece]) -> None:
         """Fill this rank's state from the checkpoint, if there is one, and get ready to save it."""
@@ -99,17 +117,48 @@ class Run:
         if self._config.checkpoint.enabled:
             destination = Destination(self._retention, self._attempt, self._setup, self._describe_model)
             self._saver = Saver(pieces, destination, self._second_group())
+            size = sum(tensor.nbytes for piece in pieces if piece.primary for tensor in piece.tensors.values())
+            size = sum(exchange(self._host, size))
+            on_first_rank(self._host, lambda: self._retention.warn_of_little_room(size))
 
-    def is_due(self, step: int) -> bool:
+    def note_validation(self, loss: float) -> bool:
+        """Returns whether this loss is the lowest yet."""
+        best = self._best
+        if math.isfinite(loss) and (best.loss is None or loss < best.loss):
+            best.loss, best.validations_since = loss, 0
+        else:
+            best.validations_since += 1
+        return best.validations_since == 0
+
+    @property
+    def out_of_patience(self) -> bool:
+        return self._best.validations_since >= (self._config.training.patience or math.inf)
+
+    def is_due(self, step: int, improved: bool = False) -> bool:
         settings = self._config.checkpoint
-        return settings.enabled and (step % settings.every == 0 or self._retention.is_milestone(step))
+        regular = step % settings.every == 0 or self._retention.is_milestone(step)
+        return settings.enabled and (regular or (improved and settings.keep_best))
 
-    def save(self, step: int, extra: Mapping[str, Any] | None = None, validation_loss: float | None = None) -> None:
-        """Start to save the state as the current stream will leave it."""
+    def save(
+        self,
+        step: int,
+        extra: Mapping[str, Any] | None = None,
+        validation_loss: float | None = None,
+        proven: bool = True,
+    ) -> None:
+        """Start to save the state as the current stream will leave it. If it isn't `proven`, `settle` must follow."""
         if self._saver and step > self.step:
             loss = validation_loss if validation_loss is not None and math.isfinite(validation_loss) else None
-            self._saver.save(step, json.loads(json.dumps(dict(extra or {}))), loss)
-            self.step = step
+            self._saver.save(step, json.loads(json.dumps({**(extra or {}), "best": asdict(self._best)})), loss)
+            self.step, self.unproven = step, True
+            if proven:
+                self.settle(sound=True)
+
+    def settle(self, sound: bool) -> None:
+        """Say whether the last save's state gives a finite gradient. If not, it never becomes a checkpoint."""
+        if self._saver and self.unproven:
+            self.unproven = False
+            self._saver.settle("sound" if sound else "ruined")
 
     def before_update(self) -> None:
         """Call this before anything writes to the pieces."""
@@ -117,7 +166,7 @@ class Run:
             self._saver.before_update()
 
     def finish(self) -> None:
-        """Wait for the last save, and export it as `model/` unless that has been done."""
+        """Wait for the last save, and export it or the best as `model/` unless that has been done."""
         if self._saver:
             self._saver.wait()
         if self._config.checkpoint.enabled:
@@ -125,79 +174,60 @@ class Run:
 
     def _export(self) -> None:
         checkpoint = Checkpoint(self._retention.folder(self.step))
-        if not is_exported(checkpoint, self.folder / EXPORT):
-            write_export(checkpoint, self.folder / EXPORT)
+        export, best = self.folder / EXPORT, self._config.checkpoint.export == "best"
+        if best and (chosen := self._retention.best(like=checkpoint.manifest)):
+            checkpoint = require_checkpoint(chosen)  # it may be old, so its checksums are checked
+            logger.info(f"Step {checkpoint.manifest.step} has the lowest validation loss.")
+        elif best:
+            logger.warning("No checkpoint has a finite validation loss, so the last one is exported.")
+        if not is_exported(checkpoint, export):
+            is_new = not export.exists()
+            write_export(checkpoint, export, best=best)
+            for earlier in retired_exports(self.folder) if is_new else ():
+                move_added_files(earlier, export)
 
-    def _fingerprints(self, data: str) -> dict[str, str]:
-        config, old = self._config, self._start.manifest.setup if self._start else None
+    def _fingerprints(self, data: str, branching: bool) -> dict[str, str]:
+        config, start = self._config, self._start
+        old = start.manifest.setup.fingerprints if start else {}
         # The weights depend only on what each id means. The rest of the tokenizer shows in the data's fingerprint.
         vocabulary = self._tokenizer.decode(range(self._tokenizer.vocab_size))
-        fingerprints = {"data.train": data, "model.tokenizer": f"{zlib.crc32(vocabulary.encode()):08x}"}
-        teacher = config.distill.teacher if config.distill else None
-        for section, key, name in (("model", "pretrained", config.model.pretrained), ("distill", "teacher", teacher)):
-            # A model under the same name isn't looked at again: it may be a run that has trained on since.
-            if name and old and (old.config.get(section) or {}).get(key) == name:
-                fingerprints[f"{section}.{key}"] = old.fingerprints[f"{section}.{key}"]
-            elif name:
-                fingerprints[f"{section}.{key}"] = weights_fingerprint(name)
-        return fingerprints
+        found = {"data.train": data, "model.tokenizer": f"{zlib.crc32(vocabulary.encode()):08x}"}
+        if start and (origin := start.manifest.fingerprint if branching else old.get(resuming.BRANCH)):
+            found[resuming.BRANCH] = origin
+        if start and start.manifest.setup.config.get("model", {}).get("pretrained") == config.model.pretrained:
+            # Only the first steps needed these weights. They may be gone, or be a run that has trained on since.
+            found |= {key: value for key, value in old.items() if key == "model.pretrained"}
+        elif config.model.pretrained:
+            found["model.pretrained"] = weights_fingerprint(config.model.pretrained)
+        if config.distill:
+            found["distill.teacher"] = weights_fingerprint(config.distill.teacher)
+        return found
 
-    def _check_resuming(self, start: Checkpoint) -> None:
+    def _go_on_from(self, start: Checkpoint, branching: bool) -> None:
+        config, steps = self._config, self._setup.steps
         changes = compare(start, self._setup, self._architecture, self._parameters)
-        if refused := changes.against_resuming():
-            raise BroadloomError(
-                f"{self.folder} holds a run with other settings, so it can't go on:{_listed(refused)}\n"
-                f"Put them back. {_NEW} With checkpoint.branch_from or model.pretrained, it can start from this one."
-            )
-        if self._config.checkpoint.branch_from and "checkpoint.branch_from" in changes.settings:
-            raise ConfigError("checkpoint.branch_from", f"{self.folder} has checkpoints of its own already. {_NEW}")
+        if branching:
+            resuming.check_branching(config, start, changes, steps)
+        else:
+            resuming.check_resuming(config, start, changes)
+            if self.extra.get("best", {}).get("sets") == self._best.sets:
+                self._best = _Best(**self.extra["best"])
+        self.finished = self.step >= steps or self.out_of_patience
         if self.finished:
-            logger.info("The run in %s is already finished, at step %d. Lengthen it to go on.", self.folder, self.step)
-            return
-        logger.info("Resuming from step %d, %s.", self.step, start.folder)
-        self._report(start, changes.summary())
+            resuming.report_finished(config, start, changes, steps)
+        else:
+            logger.info(f"{'Branching' if branching else 'Resuming'} from step {self.step}, {start.folder}.")
+            resuming.report_changes(config, start, changes, steps)
 
-    def _check_branching(self, start: Checkpoint) -> None:
-        changes = compare(start, self._setup, self._architecture, self._parameters)
-        if refused := changes.against_branching():
-            raise ConfigError(
-                "checkpoint.branch_from",
-                f"the state in {start.folder} doesn't fit this model:{_listed(refused)}\n"
-                "To take only its weights, give it as model.pretrained.",
-            )
-        other_start = "objective" in changes.settings or "model.pretrained" in changes.contents
-        if OBJECTIVES[self._config.objective].second_model == "reference" and other_start:
-            raise ConfigError(
-                "checkpoint.branch_from",
-                "a DPO branch needs a DPO run with the same model.pretrained, since that is its reference. "
-                f"To start DPO from {start.folder}, give it as model.pretrained.",
-            )
-        if self.finished:
-            raise ConfigError(
-                "checkpoint.branch_from",
-                f"{start.folder} is at step {self.step}, and a branch counts on from there, but this run ends at step "
-                f"{self._setup.steps}. Raise training.steps.",
-            )
-        logger.info("Branching from step %d, %s.", self.step, start.folder)
-        self._report(start, changes.summary())
-
-    def _report(self, start: Checkpoint, changed: str) -> None:
-        if changed:
-            logger.info("Changed since that checkpoint: %s.", changed)
-        before, after, schedule = start.manifest.setup.steps, self._setup.steps, self._config.optimizer.schedule
-        if before != after and schedule != "constant":
-            effect = "stretches" if after > before else "shortens"
-            logger.warning(
-                f"The run now has {after} steps instead of {before}. That {effect} the {schedule} schedule, "
-                "so the learning rate jumps to its place on the new curve."
-            )
-
-    def _prepare_folder(self, damaged: list[Path]) -> str:
+    def _prepare_folder(self, damaged: list[Path], afresh: bool) -> str:
         for folder in damaged:
             self._retention.set_aside(folder)
         self._retention.remove_partial()
+        if afresh:
+            keep_old_metrics(self.folder)
         if not self.finished:
             write_config(self.folder, self._config)
+            retire_export(self.folder)
         return secrets.token_hex(4)
 
     def _second_group(self) -> Group:
@@ -216,7 +246,3 @@ class Run:
             config["max_position_embeddings"] = length
         (folder / "config.json").write_text(json_text(config))
         self._tokenizer.save(folder, chat)
-
-
-def _listed(lines: list[str]) -> str:
-    return "".join(f"\n  {line}" for line in lines)

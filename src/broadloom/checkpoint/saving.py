@@ -6,11 +6,11 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from broadloom.checkpoint.agreement import exchange, on_every_rank, on_first_rank
 from broadloom.checkpoint.files import publish
@@ -23,6 +23,9 @@ from broadloom.engine.state import Piece
 from broadloom.errors import BroadloomError
 
 logger = logging.getLogger(__name__)
+
+# Whether a saved state gives a finite gradient. One that an error left unknown is published, but displaces no other.
+Verdict = Literal["sound", "ruined", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -44,16 +47,24 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._all_started = threading.Event()
         self._failure: Exception | None = None
+        self._verdict: Future[Verdict] = Future()
+        self._is_retry = False
 
     def save(self, step: int, extra: dict[str, Any], validation_loss: float | None) -> None:
-        """One failed save is a warning, as the disk may have room again by the next. A second in a row raises."""
+        """One failed save is a warning, as the disk may have room again by the next. A second in a row raises.
+
+        The files stay hidden until `settle`, or else until the next save or `wait`.
+        """
         self._join()
-        is_retry, self._failure = self._failure is not None, None
+        self._is_retry, self._failure, self._verdict = self._failure is not None, None, Future()
         self._snapshot.take()
         self._all_started.clear()
         self._thread = threading.Thread(target=self._run, args=(step, extra, validation_loss), daemon=True)
         self._thread.start()
-        if is_retry:
+
+    def settle(self, verdict: Verdict) -> None:
+        self._verdict.set_result(verdict)
+        if self._is_retry and verdict == "sound":
             self.wait()
 
     def before_update(self) -> None:
@@ -76,6 +87,8 @@ class Saver:
             self._join()
 
     def _join(self) -> None:
+        if not self._verdict.done():
+            self._verdict.set_result("unknown")
         if self._thread:
             self._thread.join()
             self._thread = None
@@ -86,19 +99,25 @@ class Saver:
         try:
             receipts = on_every_rank(self.group, lambda: self._write_files(partial))
             files = {name: Checksum(*entry) for receipt in receipts for name, entry in receipt.items()}
+            if self._verdict.result() == "ruined":
+                logger.warning(f"Step {step} isn't saved, because its weights give no finite gradient.")
+                return self._discard(partial)
             on_first_rank(self.group, lambda: self._publish(partial, step, extra, validation_loss, files))
         except Exception as error:
             known = isinstance(error, BroadloomError)
             self._failure = BroadloomError(f"Step {step} couldn't be saved: {error}") if known else error
             logger.warning("Step %d couldn't be saved: %s The earlier checkpoints are untouched.", step, error)
-            if self.group.rank == 0:
-                shutil.rmtree(partial, ignore_errors=True)
-            return
+            return self._discard(partial)
         if (name := file_name("frozen", self.group.rank)) in files:
             self._frozen = [*self._frozen[-1:], (retention.folder(step) / name, files[name])]
         logger.info("Saved %s in %.1f s.", retention.folder(step), time.monotonic() - began)
-        if self.group.rank == 0:
+        if self.group.rank == 0 and self._verdict.result() == "sound":
             retention.prune()
+        return None
+
+    def _discard(self, partial: Path) -> None:
+        if self.group.rank == 0:
+            shutil.rmtree(partial, ignore_errors=True)
 
     def _write_files(self, partial: Path) -> dict[str, Checksum]:
         snapshot = self._snapshot

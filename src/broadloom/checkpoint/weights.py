@@ -1,5 +1,6 @@
 """The weights of any MODEL: a hub name, a Hugging Face folder, a run folder or a checkpoint."""
 
+import math
 import zlib
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from broadloom.model.weights import WeightSource
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.architecture import Architecture
 
+_SAMPLED_ELEMENTS = 2**14  # at each end of a weight
+
 
 def open_weights(
     name: str | Path, architecture: Architecture, fallback: WeightSource | None = None, host: Group = ALONE
@@ -29,15 +32,26 @@ def open_weights(
 
 
 def weights_fingerprint(name: str) -> str:
-    """Tells two models apart from the first row of each matrix, and stays the same when a model's folder is moved."""
+    """Tells two models apart from a sample of each weight, and stays the same when a model's folder is moved.
+
+    Older checkpoints recorded only the part before the dash, so compare with `startswith`.
+    """
     folder = model_folder(name, weights=True)
     if is_checkpoint(folder):
         return read_manifest(folder).fingerprint
-    stored, crc = SafetensorsFolder(folder), 0
+    stored, first_rows, samples = SafetensorsFolder(folder), 0, 0
     for weight, shape in sorted(stored.shapes.items()):
-        if weight.endswith(".weight") and len(shape) == 2 and all(shape):
-            crc = zlib.crc32(stored.read(weight, Box(range(1), range(shape[1]))).float().numpy().tobytes(), crc)
-    return f"{crc:08x}"
+        if not (weight.endswith((".weight", ".bias")) and 0 < len(shape) <= 2 and all(shape)):
+            continue
+        rows, columns = range(shape[0]), range(math.prod(shape[1:]))
+        height = max(1, _SAMPLED_ELEMENTS // len(columns))
+        top, bottom = (
+            stored.read(weight, Box(end, columns)).float().numpy() for end in (rows[:height], rows[-height:])
+        )
+        samples = zlib.crc32(top.tobytes() + bottom.tobytes(), samples)
+        if weight.endswith(".weight") and len(shape) == 2:
+            first_rows = zlib.crc32(top[0].tobytes(), first_rows)
+    return f"{first_rows:08x}-{samples:08x}"
 
 
 def is_adapter(name: str) -> bool:

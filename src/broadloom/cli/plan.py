@@ -74,7 +74,7 @@ def plan(
     site = Site(overhead, co2_per_kwh)
     with open_config(config, overrides or ()) as settings:
         architecture = open_architecture(settings.model, load_tokenizer(settings.model).vocab_size)
-        job = open_job(settings, architecture, ranks, hardware, open_teacher(settings))
+        job = open_job(settings, architecture, ranks, hardware, open_teacher(settings, architecture))
         jobs = best_jobs(job, hardware) if search else [configured(job, hardware)]
         forecasts = [forecast(job, hardware, site) for job in jobs]
     timeline = make_timeline(jobs[0], hardware)

@@ -23,6 +23,12 @@ def contradictions(config: Config) -> Iterator[ConfigError]:
         yield ConfigError("training.epochs", "training.steps is given too. Remove one, or set it to null.")
     if optimizer.min_lr > optimizer.lr:
         yield ConfigError("optimizer.min_lr", f"the floor is above optimizer.lr, which is {optimizer.lr}.")
+    if optimizer.warmup_steps and optimizer.warmup_ratio:
+        yield ConfigError("optimizer.warmup_ratio", "optimizer.warmup_steps is given too. Remove one, or set it to 0.")
+    for key in keys_that_need_validation(config) if training.evaluate_every is None else ():
+        yield ConfigError(key, "compares validations, but there is only one, at the end. Give training.evaluate_every.")
+    if config.checkpoint.export == "best" and not config.checkpoint.keep_best:
+        yield ConfigError("checkpoint.export", "best needs that step's checkpoint. Leave checkpoint.keep_best on.")
     if optimizer.decay_steps is not None and optimizer.schedule != "wsd":
         yield ConfigError("optimizer.decay_steps", "only applies with `schedule: wsd`. Set that, or remove this key.")
     if config.objective == "distill" and config.distill is None:
@@ -34,6 +40,10 @@ def contradictions(config: Config) -> Iterator[ConfigError]:
     if training.z_loss and config.objective in ("dpo", "distill"):
         yield ConfigError("training.z_loss", f"only applies to pretrain and sft, not {config.objective}. Remove it.")
     yield from _source_contradictions(config)
+
+
+def keys_that_need_validation(config: Config) -> list[str]:
+    return [key for key in ("training.patience", "checkpoint.export") if _is_changed(config, key)]
 
 
 def _source_contradictions(config: Config) -> Iterator[ConfigError]:
@@ -64,7 +74,7 @@ def idle_settings(config: Config) -> Iterator[ConfigError]:
         (
             not config.checkpoint.enabled,
             "while checkpoint.enabled is false",
-            ["checkpoint.every", "checkpoint.keep", "checkpoint.milestone_every", "checkpoint.keep_best"],
+            [f"checkpoint.{key}" for key in ("every", "keep", "milestone_every", "keep_best", "export")],
         ),
     ]
     for idle, when, keys in rules:

@@ -1,5 +1,6 @@
 """Finds a model's files, given a hub name, a Hugging Face folder, a run folder or a checkpoint."""
 
+import math
 import re
 import zlib
 from functools import cache
@@ -14,6 +15,7 @@ CHECKPOINTS = "checkpoints"
 MANIFEST = "manifest.json"
 MANIFEST_BYTES = 2**30  # a 70B model sharded over 1,024 ranks has 7 MiB
 EXPORT = "model"
+RECORD = "broadloom.json"  # marks a folder as our export, and lists the files that the next export may replace
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 SENTENCEPIECE = "tokenizer.model"
@@ -34,7 +36,8 @@ class _NotCachedError(BroadloomError):
 def model_folder(name: str | Path, weights: bool = False) -> Path:
     """The folder with a model's config.json and tokenizer files. A hub model's weights are fetched only if asked for.
 
-    A run folder stands for its newest checkpoint, or for its export once the checkpoints are gone.
+    A run folder stands for its newest checkpoint, or its best if it exported that. Once the checkpoints are gone, it
+    stands for its export.
     """
     path = Path(name).expanduser()
     if path.is_dir():
@@ -55,8 +58,20 @@ def model_folder(name: str | Path, weights: bool = False) -> Path:
 def fetch_weights(config: Config) -> None:
     """Download those of a run's models that are on the hub."""
     for name in filter(None, (config.model.pretrained, config.distill.teacher if config.distill else None)):
-        if _HUB_NAME.fullmatch(name) and not Path(name).exists():
+        if is_hub_name(name):
             model_folder(name, weights=True)
+
+
+def is_hub_name(name: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(name)) and not Path(name).exists()
+
+
+def holds_model(name: str) -> bool:
+    """Whether a model or a tokenizer can be found under this name."""
+    try:
+        return name == "bytes" or Path(name).is_file() or any(model_folder(name).glob("*.json"))
+    except BroadloomError:
+        return False
 
 
 def is_run_folder(path: Path) -> bool:
@@ -67,6 +82,19 @@ def checkpoint_folders(run: Path) -> dict[int, Path]:
     """A run's published checkpoints by step, newest first. They may have been damaged since."""
     matches = ((_CHECKPOINT_NAME.fullmatch(path.name), path) for path in (run / CHECKPOINTS).glob("step-*"))
     return dict(sorted(((int(match[1]), path) for match, path in matches if match), reverse=True))
+
+
+def chosen_checkpoints(run: Path) -> list[Path]:
+    """Those that a run folder stands for, the first by preference. Where it exported its best step, none is later."""
+    record = read_json(run / EXPORT / RECORD) if (run / EXPORT / RECORD).is_file() else {}
+    folders = checkpoint_folders(run)
+    newest = record["step"] if record.get("best") and record.get("step") in list(folders) else math.inf
+    return [folder for step, folder in folders.items() if step <= newest]
+
+
+def described_in(run: Path) -> Path | None:
+    """The run's checkpoint whose config.json and tokenizer files describe its model."""
+    return next(filter(_describes_model, chosen_checkpoints(run)), None)
 
 
 def weight_files(folder: Path) -> dict[str, str]:
@@ -90,7 +118,7 @@ def is_inside(relative: str) -> bool:
 
 
 def _inside_run(run: Path) -> Path:
-    if newest := next(filter(_describes_model, checkpoint_folders(run).values()), None):
+    if newest := described_in(run):
         return newest
     if (run / EXPORT / "config.json").is_file():
         return run / EXPORT

@@ -136,6 +136,8 @@ class TrainingConfig(Section):
     """Steps between validations. There is always one at the end."""
     evaluate_rows: PositiveInt | None = None
     """Score at most this many rows of each validation set. By default all."""
+    patience: PositiveInt | None = None
+    """Finish the run after this many validations in a row that don't improve on the lowest loss."""
     time_limit_minutes: PositiveFloat | None = None
     """Save and exit after this long. The same command goes on from there."""
     max_skipped_steps: PositiveInt = 5
@@ -157,6 +159,8 @@ class OptimizerConfig(Section):
     """How the learning rate falls after the warm-up. `wsd` holds it, then falls linearly over `decay_steps`."""
     warmup_steps: NonNegativeInt = 0
     """Steps over which the learning rate rises linearly to its peak."""
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The warm-up as a share of the run, rounded up to whole steps. Give this or `warmup_steps`."""
     decay_steps: PositiveInt | None = None
     """Length of the `wsd` schedule's decay. By default a tenth of the run."""
     min_lr: NonNegativeFloat = 0.0
@@ -200,7 +204,9 @@ class CheckpointConfig(Section):
     milestone_every: PositiveInt | None = None
     """Also save at every multiple of this step, and never prune those."""
     keep_best: bool = True
-    """Never prune the checkpoint with the lowest validation loss."""
+    """Save whenever the validation loss is the lowest yet, and never prune the best checkpoint."""
+    export: Literal["last", "best"] = "last"
+    """The step that becomes `model/`: the last, or the one with the lowest validation loss."""
     branch_from: FilePath | None = None
     """Start a new run from this checkpoint or run folder, at its step and with its optimizer state."""
 

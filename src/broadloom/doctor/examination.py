@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from broadloom.checkpoint.agreement import exchange, on_every_rank, unhurried
+from broadloom.checkpoint.agreement import exchange, on_every_rank, on_first_rank, unhurried
 from broadloom.comm.connect import Connection, connect
 from broadloom.comm.network import node_name
 from broadloom.config.schema import Config
@@ -16,7 +16,9 @@ from broadloom.doctor import links, machine
 from broadloom.doctor.kernels import Verdict, check_kernels
 from broadloom.model.precision import default_precision
 from broadloom.ops import cards
-from broadloom.training.launch.preflight import require_same_start
+from broadloom.training.inputs import Inputs
+from broadloom.training.launch.preflight import require_same_start, require_shared
+from broadloom.training.notices import announce
 from broadloom.training.setup import device_name, memory_bytes
 
 logger = logging.getLogger(__name__)
@@ -56,10 +58,10 @@ def examine(config: Config | None) -> Findings | None:
     """Every rank calls this together. The first gets the findings. What would stop a run raises, as it does there."""
     with connect(config.training.device if config else None) as connection:
         host, device = connection.host, connection.device
-        require_same_start(host, config)
-        checked = ["All ranks have the same versions."] * (host.size > 1)
+        folder = Path(on_first_rank(host, lambda: str(_nearest_folder(config.output if config else Path()))))
+        checked = _check_inputs(config, connection, folder)
         logger.info("Measuring.")
-        rates, job = _measure(connection, config.output.absolute() if config else Path.cwd())
+        rates, job = _measure(connection, folder)
         with unhurried(host):
             verdicts = _check_kernels(device)
         own = Rank(node_name(), device_name(device), memory_bytes(device) / 2**30, _choices(device), verdicts, rates)
@@ -69,14 +71,31 @@ def examine(config: Config | None) -> Findings | None:
     return Findings(ranks, usual, job, checked, list(_problems(ranks, usual))) if host.rank == 0 else None
 
 
-def _measure(connection: Connection, output: Path) -> tuple[dict[str, float], dict[str, float]]:
+def _nearest_folder(output: Path) -> Path:
+    return next(folder for folder in (output, *output.parents) if folder.is_dir())
+
+
+def _check_inputs(config: Config | None, connection: Connection, folder: Path) -> list[str]:
+    """The checks that every run starts with. Returns what was found to hold."""
+    several = connection.host.size > 1
+    if config is None:
+        require_same_start(connection.host, None)
+        return ["All ranks have the same versions. Give a config to compare their inputs and disks too."] * several
+    inputs = Inputs(config, connection)
+    require_shared(connection.host, folder)
+    data = inputs.prepare()
+    announce(inputs.job, connection.device, data.steps(config.training.batch_size), data.rows_per_epoch)
+    agreement = "All ranks have the same versions, config, data and weights, and share the output's disk."
+    return ["The config's model and data can be read, and its layout works."] + [agreement] * several
+
+
+def _measure(connection: Connection, folder: Path) -> tuple[dict[str, float], dict[str, float]]:
     """This rank's rates, and the job's."""
     host, device = connection.host, connection.device
     rates: dict[str, float | None] = {}
     for measure in (machine.matmul_tflops, machine.memory_gbs, machine.host_gbs):
         exchange(host, None)  # so that all start together
         rates[measure.__name__] = measure(device)
-    folder = next(folder for folder in (output, *output.parents) if folder.is_dir())
     job = {"disk_gbs": sum(on_every_rank(host, lambda: machine.disk_gbs(folder)))}
     if host.size > 1:
         names = exchange(host, node_name())

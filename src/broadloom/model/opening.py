@@ -11,10 +11,13 @@ def open_architecture(model: ModelConfig, vocabulary: int | None = None) -> Arch
     return resolve_architecture(model, vocabulary)
 
 
-def open_teacher(config: Config) -> Architecture | None:
+def open_teacher(config: Config, student: Architecture) -> Architecture | None:
+    """Its vocabulary is padded as the student's is, so that each tensor rank holds the same tokens of both."""
     if config.distill is None:
         return None
     try:
-        return open_architecture(ModelConfig(pretrained=config.distill.teacher))
+        own = open_architecture(model := ModelConfig(pretrained=config.distill.teacher))
+        padded = model.model_copy(update={"architecture": {"vocab_size": student.vocab_size}})
+        return own if own.vocab_size == student.vocab_size else open_architecture(padded)
     except BroadloomError as error:
         raise ConfigError("distill.teacher", str(error)) from None

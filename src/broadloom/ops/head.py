@@ -16,6 +16,7 @@ from broadloom.ops.softmax import cross_entropy_in_place, distillation_in_place,
 from broadloom.ops.weight import Weight
 
 IGNORED = -100
+_NEVER = -1e9  # the logit of a token with no probability; minus infinity would give NaN in the divergence
 
 # On a GPU, 4096 tokens of a 128k vocabulary: with fewer, adding to the fp32 weight gradient bounds the product.
 GPU_CHUNK_LOGITS = 2**29
@@ -82,7 +83,8 @@ def distillation(
 ) -> tuple[Tensor, Tensor | None]:
     """Like `cross_entropy`, for `(1 - w) * T^2 * KL(teacher || student) + w * cross-entropy` (arXiv 1503.02531).
 
-    The two vocabularies hold the same tokens. Without `scale`, no gradient is worked out.
+    The two vocabularies hold the same tokens, but the teacher's may end sooner.
+    Without `scale`, no gradient is worked out.
     """
     columns, ignored = labels - vocabulary.first_id, labels == IGNORED
     losses = hidden.new_empty(len(hidden), dtype=torch.float32)
@@ -90,6 +92,7 @@ def distillation(
     scale = torch.zeros_like(losses) if scale is None else scale.masked_fill(ignored, 0).contiguous()
     for chunk, logits in _chunks(hidden, vocabulary):
         teacher_logits = teacher_hidden[chunk] @ teacher_vocabulary.weight.data.T
+        teacher_logits[:, teacher_vocabulary.size : vocabulary.size] = _NEVER
         log_sum, picked = _statistics(logits, vocabulary, columns[chunk])
         soft = log_sum if temperature == 1 else _statistics(logits, vocabulary, columns[chunk], temperature)[0]
         log_sums = torch.stack([log_sum, soft, _statistics(teacher_logits, vocabulary, columns[chunk], temperature)[0]])

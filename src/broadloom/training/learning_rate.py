@@ -7,9 +7,10 @@ from broadloom.config.schema import OptimizerConfig
 
 def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
     """For `step` from 1 to `steps`. A decay starts at the peak and meets the floor as the last step ends."""
-    if step <= config.warmup_steps:
-        return config.lr * step / config.warmup_steps
-    decay_steps = steps - config.warmup_steps
+    warmup = config.warmup_steps or math.ceil(config.warmup_ratio * steps)
+    if step <= warmup:
+        return config.lr * step / warmup
+    decay_steps = steps - warmup
     if config.schedule == "wsd":
         decay_steps = min(decay_steps, config.decay_steps or max(1, steps // 10))
     left = (steps - step + 1) / decay_steps

@@ -5,6 +5,7 @@ import logging
 from broadloom.checkpoint import Run
 from broadloom.comm.connect import Connection, connect
 from broadloom.config.schema import Config
+from broadloom.training.checkpointing import Checkpointing
 from broadloom.training.launch.stopping import Stopper
 from broadloom.training.learning_rate import learning_rate
 from broadloom.training.logs.metrics import Metrics
@@ -30,7 +31,10 @@ def _take_steps(config: Config, connection: Connection, run: Run, work: Work, st
     """Returns why the run stopped, if that was before its end."""
     evaluate_every = config.training.evaluate_every or work.steps
     stopper.defer_signals()
-    with Metrics(work.trainer.job, connection, run.step, work.steps) as metrics:
+    with (
+        Metrics(work.trainer.job, connection, run.step, work.steps) as metrics,
+        Checkpointing(run, work, metrics) as checkpointing,
+    ):
         for step in range(run.step + 1, work.steps + 1):
             last, lr = step == work.steps, learning_rate(config.optimizer, step, work.steps)
             with metrics.timing(step):
@@ -38,10 +42,10 @@ def _take_steps(config: Config, connection: Connection, run: Run, work: Work, st
             validation = _validate(config, work) if last or step % evaluate_every == 0 else {}
             metrics.record(step, values | validation, counts.tokens, counts.flops)
             stop = None if last else stopper.requested(connection.host)
-            if stop or last or (run.is_due(step) and metrics.healthy()):
-                metrics.flush()
-                work.trainer.optimizer.finish()
-                run.save(step, work.extra(), validation.get("validation_loss"))
+            checkpointing.after_step(step, validation.get("validation_loss"), final=last or bool(stop))
+            if run.out_of_patience and not last:
+                logger.info(f"The run ends at step {step}, as its validation loss has stopped improving.")
+                break
             if stop:
                 return stop
     return None

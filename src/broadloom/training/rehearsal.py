@@ -90,7 +90,7 @@ def rehearsal_trainer(config: Config, steps: int) -> tuple[Trainer, Task]:
     """A trainer on the default process group, with random weights and enough random rows."""
     architecture = open_architecture(config.model, load_tokenizer(config.model).vocab_size)
     with connect(config.training.device) as connection:
-        trainer = Trainer(plan_job(config, architecture, connection, open_teacher(config)), connection)
+        trainer = Trainer(plan_job(config, architecture, connection, open_teacher(config, architecture)), connection)
     trainer.load(InitialWeights(config.seed, trainer.world.device))
     pairs = config.training.batch_size * (trainer.job.objective.rows == "pairs")
     rows = RandomRows(steps * config.training.batch_size, pairs, config.data.sequence_length, architecture.vocab_size)

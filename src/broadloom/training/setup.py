@@ -14,6 +14,7 @@ from broadloom.config.schema import Config
 from broadloom.engine.pinned import host_memory_per_rank
 from broadloom.errors import BroadloomError, ConfigError
 from broadloom.model.precision import default_precision
+from broadloom.ops.cards import has_bf16, has_float8
 from broadloom.ops.float8 import MULTIPLE
 from broadloom.plan.choice import configured, out_of_memory_advice
 from broadloom.plan.estimate.graph import uses_graph
@@ -35,6 +36,8 @@ def plan_job(
         raise ConfigError("model.freeze", "leaves no weight to train. Remove a pattern.")
     hardware = hardware_of(device_name(device), -int(connection.host.max(torch.tensor([-memory_bytes(device)]))))
     job = configured(job, hardware)
+    if job.precision == "bf16" and device.type == "cuda" and not has_bf16(device):
+        raise ConfigError("training.precision", f"the {device_name(device)} has no bf16. Use fp32, or leave it out.")
     if job.precision == "fp8":
         _check_float8(job, device)
     return replace(job, cuda_graph=uses_graph(job, hardware, _has_attention_kernels(architecture, device)))
@@ -66,10 +69,6 @@ def _has_attention_kernels(architecture: Architecture, device: torch.device) -> 
         torch.empty(1, 1, each.head_dim, dtype=torch.bfloat16, device=device) for each in architecture.find(Attention)
     )
     return all(attention_backend(head, cu_seqlens=head.new_zeros(2, dtype=torch.int32)) == "triton" for head in heads)
-
-
-def has_float8(device: torch.device) -> bool:
-    return device.type == "cuda" and bool(torch.version.cuda) and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 def _check_float8(job: Job, device: torch.device) -> None:

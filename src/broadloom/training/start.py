@@ -11,16 +11,15 @@ import torch
 from broadloom.checkpoint import Run, open_weights
 from broadloom.comm.connect import Connection
 from broadloom.config.schema import Config
-from broadloom.data import PreparedData, prepare_data, show_progress
-from broadloom.errors import ConfigError
+from broadloom.data import PreparedData
 from broadloom.model.initial import InitialWeights
-from broadloom.model.opening import open_architecture, open_teacher
 from broadloom.model.weights import WeightSource
 from broadloom.plan.job import Job
-from broadloom.text import load_tokenizer
+from broadloom.training.inputs import Inputs
+from broadloom.training.launch.preflight import require_shared
 from broadloom.training.notices import announce, warn_of_frozen_tokens, warn_of_skipped_rows
 from broadloom.training.objectives import OBJECTIVES, Start, Task
-from broadloom.training.setup import naming_what_fits, plan_job
+from broadloom.training.setup import naming_what_fits
 from broadloom.training.trainer import Trainer
 
 
@@ -42,17 +41,13 @@ class Work:
 @contextmanager
 def open_run(config: Config, connection: Connection) -> Iterator[tuple[Run, Work | None]]:
     """The locked run folder, and its work, unless it has taken all its steps."""
-    tokenizer = load_tokenizer(config.model)
-    architecture = open_architecture(config.model, tokenizer.vocab_size)
-    job = plan_job(config, architecture, connection, open_teacher(config))
-    OBJECTIVES[config.objective].check(job, tokenizer)
-    warn_of_frozen_tokens(config, tokenizer)
-    with Run(config, architecture, tokenizer, connection.host) as run:
-        with show_progress() as progress:
-            data = prepare_data(config, tokenizer, progress)
-        if data.largest_token >= architecture.vocab_size:
-            problem = f"has token {data.largest_token}, but the model has only {architecture.vocab_size} tokens"
-            raise ConfigError("data", f"{problem}. Tokenise it for this model, or raise model.architecture.vocab_size.")
+    inputs = Inputs(config, connection)
+    job = inputs.job
+    warn_of_frozen_tokens(config, inputs.tokenizer)
+    with Run(config, job.architecture, inputs.tokenizer, connection.host) as run:
+        if config.checkpoint.enabled:
+            require_shared(connection.host, config.output)
+        data = inputs.prepare()
         steps = data.steps(config.training.batch_size)
         run.begin(data=data.train.fingerprint, steps=steps, precision=job.precision)
         warn_of_skipped_rows(config, run.step, run.extra.get("rows", data.train.length), data.train.length)
@@ -75,6 +70,8 @@ def _start(job: Job, connection: Connection, run: Run, data: PreparedData, steps
     @cache
     def load_initial_weights() -> None:
         source: WeightSource = InitialWeights(config.seed, connection.device)
+        if run.step > 0:
+            run.require_initial_weights()
         if config.model.pretrained:
             source = open_weights(config.model.pretrained, job.architecture, source, connection.host)
         trainer.load(source)

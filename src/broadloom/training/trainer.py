@@ -1,5 +1,6 @@
 """One training step, for every objective and layout."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -45,21 +46,32 @@ class Trainer:
 
     def step(self, task: Task, step: int, lr: float, before_update: Callable[[], None] | None = None) -> StepResult:
         """Steps count from 1. The update is left running beside what comes next: see `AdamW.finish`."""
+        means, norm, counts = self._backward(task, step, self.config.training.batch_size)
+        if before_update:
+            before_update()
+        # With no targets there is nothing to learn, and momentum and decay must not move the weights either.
+        self.optimizer.step(lr, norm if task.objective.divisor(counts) else norm * math.nan, self.engine.note_update)
+        values = dict(zip(task.objective.spec.metrics, means, strict=True))
+        return StepResult({**values, "grad_norm": norm, "lr": lr, "target_tokens": counts.targets}, counts)
+
+    def has_finite_gradient(self, task: Task, step: int, whole_step: bool) -> bool:
+        """On a step's rows, or only its first micro-batches. Nothing is updated, and this waits for the device."""
+        rows = self.config.training.batch_size if whole_step else self.job.micro_batch_size * self.job.grid.data
+        return bool(self._backward(task, step, rows)[1].isfinite())
+
+    def _backward(self, task: Task, step: int, most_rows: int) -> tuple[Tensor, Tensor, Counts]:
+        """Leaves the gradient in the shards. Returns the metrics' means and the gradient's norm, over all ranks."""
         size = self.config.training.batch_size
         noise_key = (self.config.seed, step) if self.config.model.lora else None
-        micro_batches, counts = self.loader.load(task.rows, range((step - 1) * size, step * size), noise_key)
+        rows = range((step - 1) * size, step * size)[:most_rows]
+        micro_batches, counts = self.loader.load(task.rows, rows, noise_key)
         scale = torch.full((), 1 / max(1, task.objective.divisor(counts)), device=self.world.device)
         if self._graphed:
             self.optimizer.wait()  # a graph can't wait for each unit's update
         sums = (self._graphed or run_objective)(self.engine, task.objective, micro_batches, scale)
         self.gradients.sum_copies()
         totals = self.world.everyone.sum(torch.cat([sums * scale, self.gradients.squared_norm()[None]]))
-        norm = totals[-1].sqrt()
-        if before_update:
-            before_update()
-        self.optimizer.step(lr, norm, self.engine.note_update)
-        means = dict(zip(task.objective.spec.metrics, totals[:-1], strict=True))
-        return StepResult({**means, "grad_norm": norm, "lr": lr, "target_tokens": counts.targets}, counts)
+        return totals[:-1], totals[-1].sqrt(), counts
 
     def evaluate(self, task: Task, limit: int | None = None) -> Score:
         return score_rows(self.engine, self.loader, task, self.config.training.batch_size, limit)

@@ -5,8 +5,8 @@ Every rank calls each of these together, and all raise the same error.
 
 import json
 import os
-import secrets
 import shutil
+import tempfile
 import time
 import zlib
 from collections import Counter
@@ -71,17 +71,10 @@ def require_shared(host: Group, folder: Path) -> None:
     """Each rank writes into a folder that the first has just made."""
     if host.size == 1:
         return
-    probes = folder / ".probes"
-
-    def lay_probe() -> str:
-        shutil.rmtree(probes, ignore_errors=True)
-        (probes / (token := secrets.token_hex(8))).mkdir(parents=True)
-        return token
-
-    own = probes / on_first_rank(host, lay_probe) / str(host.rank)
-    problems = dict.fromkeys(filter(None, exchange(host, _try_writing(own))))
+    probe = folder / on_first_rank(host, lambda: Path(tempfile.mkdtemp(prefix=".probe-", dir=folder)).name)
+    problems = dict.fromkeys(filter(None, exchange(host, _try_writing(probe / str(host.rank)))))
     if host.rank == 0:
-        shutil.rmtree(probes, ignore_errors=True)
+        shutil.rmtree(probe, ignore_errors=True)
     if problems:
         found = "; ".join(list(problems)[:_MOST_LINES])
         raise ConfigError("output", f"{folder} must be on a disk that all nodes share, but {found}.")
@@ -99,6 +92,6 @@ def _try_writing(path: Path) -> str | None:
         except OSError as error:
             return f"{node_name()} can't write there ({error.strerror})"
         time.sleep(0.1)
-        for folder in path.parents[1:4]:
+        for folder in list(path.parents)[1:3]:
             with suppress(OSError):
                 os.listdir(folder)  # noqa: PTH208 - this makes NFS forget that a name was missing

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from broadloom.comm.connect import Connection
-from broadloom.errors import BroadloomError
+from broadloom.errors import NotFiniteError
 from broadloom.plan.estimate.hardware import peak_flops
 from broadloom.plan.job import Job
 from broadloom.training.logs.journal import Journal, record_start
@@ -74,6 +74,7 @@ class Metrics:
         self._peak_flops = (peak_flops(device_name(self._device)) or math.nan) * connection.everyone.size
         self._unchecked: deque[_Reading] = deque()
         self._skipped_in_a_row = 0
+        self.last_finite_step = 0  # of those that have been checked since this start
         self._logs = _Logs(job, self._device, done, steps) if connection.host.rank == 0 else None
 
     def __enter__(self) -> Self:
@@ -124,8 +125,10 @@ class Metrics:
         while len(self._unchecked) > leave:
             reading = self._unchecked.popleft()
             self._skipped_in_a_row = self._skipped_in_a_row + 1 if _was_skipped(reading.wait()) else 0
+            if self._skipped_in_a_row == 0:
+                self.last_finite_step = reading.step
             if self._skipped_in_a_row >= self._config.training.max_skipped_steps:
-                raise BroadloomError(
+                raise NotFiniteError(
                     f"The gradient wasn't finite in {self._skipped_in_a_row} steps in a row, up to step {reading.step}."
                     " They were skipped, and the checkpoints are untouched. Lower optimizer.lr and run the same"
                     " command, or go further back with checkpoint.branch_from."

@@ -13,7 +13,9 @@ from broadloom.data.rows import RowSet
 from broadloom.engine.engine import Engine
 from broadloom.errors import BroadloomError, ConfigError
 from broadloom.model.initial import InitialWeights
+from broadloom.model.opening import open_architecture
 from broadloom.plan.job import Job
+from broadloom.spec.architecture import Architecture
 from broadloom.spec.objectives import OBJECTIVES
 from broadloom.text import Tokenizer, load_tokenizer
 from broadloom.training.batches import MicroBatch
@@ -34,6 +36,7 @@ class Distillation(Objective):
         self.teacher = Engine.of(trainer.job.teaching, trainer.world)
         self._settings: DistillConfig = trainer.config.distill
         self._features: dict[int, Tensor] = {}
+        self._known_tokens = self.teacher.architecture.vocab_size  # any rows after these only pad its vocabulary
 
     @classmethod
     def check(cls, job: Job, tokenizer: Tokenizer) -> None:
@@ -42,8 +45,9 @@ class Distillation(Objective):
             own = load_tokenizer(ModelConfig(pretrained=job.config.distill.teacher))
         except BroadloomError as error:
             raise ConfigError("distill.teacher", str(error)) from None
-        if (size := job.teacher.architecture.vocab_size) != job.architecture.vocab_size:
-            sizes = f"has {size} tokens, and the student {job.architecture.vocab_size}"
+        size, students = _as_stored(job.config.distill).vocab_size, job.architecture.vocab_size
+        if size != students and max(own.vocab_size, tokenizer.vocab_size) > min(size, students):
+            sizes = f"has {size} tokens, and the student {students}, and the extra ones aren't just padding"
             raise ConfigError("distill.teacher", f"{sizes}. Choose a teacher with the student's vocabulary.")
         for token in range(min(own.vocab_size, tokenizer.vocab_size)):
             if (theirs := own.decode([token])) != (ours := tokenizer.decode([token])):
@@ -53,8 +57,9 @@ class Distillation(Objective):
     @classmethod
     def for_run(cls, start: Start) -> Callable[[RowSet], Objective]:
         shared = cls(start.trainer)
-        teacher = shared.teacher
-        teacher.load(open_weights(shared._settings.teacher, teacher.architecture, None, teacher.world.host))
+        teacher, stored = shared.teacher, _as_stored(shared._settings)
+        shared._known_tokens = min(stored.vocab_size, teacher.architecture.vocab_size)
+        teacher.load(open_weights(shared._settings.teacher, stored, None, teacher.world.host))
         return lambda rows: shared
 
     @classmethod
@@ -70,14 +75,19 @@ class Distillation(Objective):
         self.teacher.run([replace(batch.inputs, noise=None) for batch in micro_batches], keep, training=False)
 
     def score(self, features: Tensor, vocabulary: ops.Vocabulary, batch: MicroBatch, scale: Tensor | None) -> Outcome:
+        teachers = self.teacher.vocabulary  # still in its slot, since the head was the last unit to run
         losses, gradient = ops.distillation(
             features,
             vocabulary,
             self._features.pop(id(batch)),
-            self.teacher.vocabulary,  # still in its slot, since the head was the last unit to run
+            replace(teachers, size=max(0, min(teachers.size, self._known_tokens - teachers.first_id))),
             batch.labels,
             None if scale is None else batch.each(scale),
             self._settings.temperature,
             self._settings.label_weight,
         )
         return Outcome(losses.sum()[None], gradient)
+
+
+def _as_stored(settings: DistillConfig) -> Architecture:
+    return open_architecture(ModelConfig(pretrained=settings.teacher))

@@ -1,0 +1,64 @@
+"""What a run reads: its tokenizer, its models and its data. All ranks must find the same."""
+
+import json
+import zlib
+from typing import Any
+
+from broadloom.checkpoint.agreement import unhurried
+from broadloom.checkpoint.resuming import with_saved_description
+from broadloom.checkpoint.weights import weights_fingerprint
+from broadloom.comm.connect import Connection
+from broadloom.config.checks import keys_that_need_validation
+from broadloom.config.hub import checkpoint_folders
+from broadloom.config.schema import Config
+from broadloom.data import PreparedData, prepare_data, show_progress
+from broadloom.errors import ConfigError
+from broadloom.model.opening import open_architecture, open_teacher
+from broadloom.spec.huggingface import config_json
+from broadloom.text import load_tokenizer
+from broadloom.training.launch.preflight import require_same, require_same_start
+from broadloom.training.objectives import OBJECTIVES
+from broadloom.training.setup import plan_job
+
+
+class Inputs:
+    """Every rank makes the same calls. Nothing is written but the caches."""
+
+    def __init__(self, config: Config, connection: Connection) -> None:
+        """The part that is quick: the tokenizer, and the job."""
+        self._host = connection.host
+        require_same_start(self._host, config)
+        self._config = with_saved_description(config)
+        self.tokenizer = load_tokenizer(self._config.model)
+        architecture = open_architecture(self._config.model, self.tokenizer.vocab_size)
+        self.job = plan_job(config, architecture, connection, open_teacher(config, architecture))
+        OBJECTIVES[config.objective].check(self.job, self.tokenizer)
+
+    def prepare(self) -> PreparedData:
+        """The part that may take hours: tokenising the data, and downloading the weights."""
+        with unhurried(self._host):
+            with show_progress() as progress:
+                data = prepare_data(self._config, self.tokenizer, progress)
+            contents = self._contents(data) if self._host.size > 1 else {}
+        require_same(self._host, contents)
+        if data.largest_token >= (size := self.job.architecture.vocab_size):
+            problem = f"has token {data.largest_token}, but the model has only {size} tokens"
+            raise ConfigError("data", f"{problem}. Tokenise it for this model, or raise model.architecture.vocab_size.")
+        for key in keys_that_need_validation(self._config) if not data.validation else ():
+            raise ConfigError(key, "needs a validation loss. Give data.validation or data.validation_share.")
+        return data
+
+    def _contents(self, data: PreparedData) -> dict[str, Any]:
+        config, described = self._config, json.dumps(config_json(self.job.architecture), sort_keys=True)
+        contents = {
+            "the model's config.json": f"{zlib.crc32(described.encode()):08x}",
+            "the tokenizer": self.tokenizer.fingerprint[:8],
+            "the training data": data.train.fingerprint[:8],
+            "the validation data": [rows.fingerprint[:8] for rows in data.validation.values()],
+        }
+        resumes = checkpoint_folders(config.output) or config.checkpoint.branch_from
+        if config.model.pretrained and (not resumes or self.job.objective.second_model == "reference"):
+            contents["the weights of model.pretrained"] = weights_fingerprint(config.model.pretrained)
+        if config.distill:
+            contents["the weights of distill.teacher"] = weights_fingerprint(config.distill.teacher)
+        return contents

@@ -1,0 +1,68 @@
+"""Weights that give no finite step never become a checkpoint or an export."""
+
+import math
+from itertools import pairwise
+
+import pytest
+
+from broadloom import BroadloomError
+from broadloom.training.trainer import Trainer
+from tests.checkpoint.runs import (
+    assert_same_run,
+    attach_zeros,
+    metric,
+    open_run,
+    rewind,
+    saved_steps,
+    train,
+    weights,
+)
+from tests.data.fixtures import write_lines
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["training.steps=6"],
+        ["training.steps=3"],
+        ["training.steps=6", "checkpoint.every=1"],
+        ["training.steps=20", "checkpoint.every=1"],
+        ["training.time_limit_minutes=1e-9"],
+    ],
+    ids=["to its end", "in its last step", "with a save on the ruinous step", "until it gives up", "and stops at once"],
+)
+def test_a_ruined_run_fails_and_a_sane_rate_goes_on_from_the_sound_state(run, unbroken, settings):
+    with pytest.raises(BroadloomError, match="finite"):
+        train(rewind(run, 2), "checkpoint.keep=1", "optimizer.lr=1e30", *settings)
+    assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-000002"] and not (run / "model").exists()
+    assert_same_run(train(run, "checkpoint.keep=1"), unbroken)
+
+
+def test_bad_rows_cost_a_sound_state_neither_its_save_nor_its_export(tmp_path, monkeypatch):
+    def backward(trainer, task, step, rows, real=Trainer._backward):
+        means, norm, counts = real(trainer, task, step, rows)
+        return means, norm * (math.nan if step > 2 else 1), counts
+
+    monkeypatch.setattr(Trainer, "_backward", backward)
+    with pytest.raises(BroadloomError, match="2 steps in a row"):
+        train(tmp_path / "run", "training.max_skipped_steps=2")
+    assert saved_steps(tmp_path / "run") == [2]
+    assert metric(train(tmp_path / "run"), "skipped_steps")[-1] == 2 and weights(tmp_path / "run/model")
+
+
+def test_a_save_that_an_error_left_unproven_displaces_no_other(tmp_path):
+    with pytest.raises(ZeroDivisionError), open_run(tmp_path / "run", "checkpoint.keep=1") as run:
+        attach_zeros(run, "cpu")
+        run.save(1)
+        run.save(2, proven=False)
+        raise ZeroDivisionError
+    assert saved_steps(run.folder) == [1, 2]
+
+
+def test_a_step_with_no_targets_changes_no_weight(tmp_path):
+    data = write_lines(tmp_path / "ids.jsonl", [{"input_ids": [1] * 48, "labels": [1] * 9 + [-100] * 39}])
+    settings = [f"data.train={data}", "training.batch_size=1", "checkpoint={every: 1, keep: 9}"]
+    run = train(tmp_path / "run", *settings)
+    saved = [(run / f"checkpoints/step-00000{step}/weight-00000.safetensors").read_bytes() for step in (1, 2, 3, 4)]
+    learnt = [targets > 0 for targets in metric(run, "target_tokens")[1:]]
+    assert not all(learnt) and [before != after for before, after in pairwise(saved)] == learnt
