@@ -64,7 +64,11 @@ class Findings:
 
     def count_unused(self, name: str, kind: Kind, place: str) -> Unused | None:
         """Returns the entry if this value has changed what is known of the field, so that its offer is due."""
-        return self._add_unused(name[:100], Unused(1, place, kind))
+        if (known := self.unused.get(name)) and known.kind >= kind:
+            known.count += 1
+            return None
+        entry = self._add_unused(name[:100], Unused(1, place, kind))
+        return entry if entry is self.unused.get(name) else None
 
     def add(self, other: "Findings") -> None:
         for reason, dropped in other.dropped.items():
@@ -74,14 +78,12 @@ class Findings:
         for name, unused in other.unused.items():
             self._add_unused(name, unused)
 
-    def _add_unused(self, name: str, more: Unused) -> Unused | None:
+    def _add_unused(self, name: str, more: Unused) -> Unused:
         known = self.unused.get(name)
         if known is None and sum(one.kind == more.kind for one in self.unused.values()) >= MOST_ENTRIES:
             name, known = "...", self.unused.get("...")
-        if known and known.kind >= more.kind:
-            known.count += more.count
-            return None
-        self.unused[name] = replace(more, count=more.count + (known.count if known else 0))
+        higher = known if known and known.kind >= more.kind else more
+        self.unused[name] = replace(higher, count=more.count + (known.count if known else 0))
         return self.unused[name]
 
     def lines(self, warn_of_reasoning: bool) -> Iterator[tuple[int, str]]:

@@ -1,7 +1,7 @@
 """A record's values under their usual names, and a note of which of them were read."""
 
 from collections.abc import Collection, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from broadloom.config.schema import RowFormat, Source
@@ -43,7 +43,7 @@ def brief(value: Any) -> str:
 
 def is_blank(value: Any) -> bool:
     """pandas writes NaN, which alone differs from itself, for an empty cell."""
-    return value is None or value != value or (isinstance(value, str | list | dict) and not value)
+    return not value if isinstance(value, (str, list, dict)) else value is None or value != value
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -90,22 +90,19 @@ class Fields:
         self.mapping = mapping
         self.ignore = ignore
         self.used: dict[str, Any] = {}  # by path
-        # A key that the mapping gives another meaning has only that one. A name in lower case wins over others.
-        taken = {path for field, paths in mapping.items() if field not in TURN_FIELDS for path in as_paths(paths)}
-        free = [key for key in record if key not in taken and key not in ignore]
-        self.keys = {key.strip().lower(): key for key in free} | {key: key for key in free}
+        self._places = _places(tuple(record), tuple(mapping.items()), tuple(ignore))
 
     def paths_of(self, field: str) -> tuple[str, ...]:
-        if field in self.mapping:
-            return as_paths(self.mapping[field])
-        present = [self.keys[name] for name in (field, *OTHER_SPELLINGS.get(field, ())) if name in self.keys]
-        return tuple([key for key in present if not is_blank(self.record[key])][:1] or present[:1])
+        paths = self._places.get(field, ())
+        if len(paths) < 2 or field in self.mapping:
+            return paths
+        return (next((key for key in paths if not is_blank(self.record[key])), paths[0]),)
 
     def name(self, field: str) -> str:
         return "` and `".join(self.paths_of(field)) or field
 
     def has(self, field: str) -> bool:
-        return any(self.at(path) is not MISSING for path in self.paths_of(field))
+        return field in self._places and any(self.at(path) is not MISSING for path in self._places[field])
 
     def require(self, field: str) -> None:
         if not self.has(field):
@@ -113,19 +110,24 @@ class Fields:
 
     def peek(self, field: str) -> Any:
         """A field's value, or None. Looking doesn't count as using it."""
-        values = [self.at(path) for path in self.paths_of(field)]
-        values = [value for value in values if value is not MISSING and value is not None and value == value]
+        return self._value(field, {}) if field in self._places else None
+
+    def take(self, field: str, required: bool = False) -> Any:
+        value = self._value(field, self.used) if field in self._places else None
+        if value is None and required:
+            self.require(field)
+        return value
+
+    def _value(self, field: str, used: dict[str, Any]) -> Any:
+        values = []
+        for path in self.paths_of(field):
+            if (value := self.at(path)) is not MISSING and value is not None and value == value:
+                values.append(used.setdefault(path, value))
         if len(values) < 2:
             return values[0] if values else None
         if not all(type(value) in (str, int) for value in values):
             raise RecordError(f"`{self.name(field)}` can only be joined if each is text.")
         return "\n\n".join(filter(None, map(str, values)))
-
-    def take(self, field: str, required: bool = False) -> Any:
-        if required:
-            self.require(field)
-        self.used |= {path: value for path in self.paths_of(field) if (value := self.at(path)) is not MISSING}
-        return self.peek(field)
 
     def at(self, path: str) -> Any:
         value = self.record
@@ -142,6 +144,8 @@ class Fields:
 
     def each(self) -> list["Fields"]:
         """The record itself, or one view of it for each item of the list that a path like `a.*.b` runs through."""
+        if not self.mapping:
+            return [self]
         mapping = {field: as_paths(paths) for field, paths in self.mapping.items()}
         outer = next((path.partition(".*")[0] for paths in mapping.values() for path in paths if ".*" in path), None)
         if outer is None:
@@ -160,21 +164,22 @@ class Fields:
 
     def unused(self) -> Iterator[tuple[str, Any]]:
         """What holds something and wasn't taken, by a path in which `*` stands for any item of a list."""
-        if self.record.keys() <= self.used.keys():
-            return
-        entered = {path[:at] for path in self.used for at, character in enumerate(path) if character == "."}
+        return self._unused(self.record, "", "")
 
-        def walk(value: Any, path: str, shown: str) -> Iterator[tuple[str, Any]]:
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                inner, name = f"{path}{key}", f"{shown}{key}" if isinstance(value, dict) else f"{shown}*"
-                if inner in self.used or name in self.ignore or is_blank(item):
-                    continue
-                if inner in entered and isinstance(item, dict | list):
-                    yield from walk(item, f"{inner}.", f"{name}.")
-                else:
-                    yield name, item
+    def _unused(self, value: Any, path: str, shown: str) -> Iterator[tuple[str, Any]]:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            inner, name = f"{path}{key}", f"{shown}{key}" if isinstance(value, dict) else f"{shown}*"
+            if inner in self.used or name in self.ignore or is_blank(item):
+                continue
+            if self.mapping and isinstance(item, dict | list) and inner in self._entered:
+                yield from self._unused(item, f"{inner}.", f"{name}.")
+            else:
+                yield name, item
 
-        yield from walk(self.record, "", "")
+    @cached_property
+    def _entered(self) -> set[str]:
+        """The objects and lists of which a part was taken."""
+        return {path[:at] for path in self.used for at, character in enumerate(path) if character == "."}
 
     @cached_property
     def used_text(self) -> str:
@@ -186,6 +191,22 @@ class Fields:
 
     def listing(self) -> str:
         return ", ".join(f"`{path[:60]}`" for path in self.paths()[:20]) or "none"
+
+
+@lru_cache(maxsize=256)  # a file's records mostly have the same keys
+def _places(
+    keys: tuple[str, ...], mapping: tuple[tuple[str, str | tuple[str, ...]], ...], ignore: tuple[str, ...]
+) -> dict[str, tuple[str, ...]]:
+    """Where each field may be: at its mapped paths, or else at a key that spells its name in any case."""
+    mapped = {field: as_paths(paths) for field, paths in mapping}
+    # A key that the mapping gives another meaning has only that one.
+    taken = {*ignore, *(path for field, paths in mapped.items() if field not in TURN_FIELDS for path in paths)}
+    free = [key for key in keys if key not in taken]
+    places: dict[str, tuple[str, ...]] = {key.strip().lower(): (key,) for key in free} | {key: (key,) for key in free}
+    for field, others in OTHER_SPELLINGS.items():
+        if found := tuple(key for name in (field, *others) for key in places.get(name, ())):
+            places[field] = found
+    return places | mapped
 
 
 def _paths(path: str, value: Any) -> Iterator[str]:

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from broadloom.chat.messages import as_flag
 from broadloom.data.findings import Kind
-from broadloom.data.records.fields import Fields, leaves
+from broadloom.data.records.fields import Fields, is_blank, leaves
 from broadloom.data.records.samples import MEDIA_FIELDS
 
 # Words in a field's name. The first line that has one decides, so `system_prompt` is no question.
@@ -24,14 +23,16 @@ WORDS = {
     "text": "text content body document article code",
 }
 LETTERS = {"q": "instruction", "a": "output"}
-BOOKKEEPING = set(
-    "id ids idx index uuid hash url path file filename date time timestamp source origin dataset subset split "  # noqa: SIM905
-    "category type topic domain tag tags lang language license model author name version".split()
-)
+BOOKKEEPING = {
+    *("id", "idx", "index", "uuid", "hash", "url", "path", "file", "filename", "name", "version", "license", "author"),
+    *("date", "time", "timestamp", "created", "updated", "at", "source", "origin", "dataset", "subset", "split"),
+    *("category", "type", "topic", "domain", "tag", "tags", "lang", "language", "model"),
+}
 RECORD_KEEPING = {"meta", "metadata", "info", "stats"}  # whatever lies inside
 FLAGS = {"mask", "masks", "masked", "weight", "loss", "train", "label", "labels"}
 LONGEST_LABEL = 100  # characters
-SENTENCE = re.compile(r"[^\W\d]\S*\s.*[^\W\d]|[^\W\x00-\u024f]{2}", re.DOTALL)  # two words, or a script without spaces
+DATE = re.compile(r"\d+[-/.]\d+[-/.]\d+[ T][\d:.+ -]+[A-Z]*")
+UNSPACED_SCRIPT = re.compile(r"[^\W\x00-\u024f]{2}")
 
 
 @lru_cache(maxsize=1024)
@@ -50,36 +51,42 @@ def meaning_of(path: str) -> str | None:
 
 
 def is_sentence(text: str) -> bool:
-    return bool(SENTENCE.search(text, 0, 1000))
+    """Two words or more."""
+    if len(text.split(maxsplit=1)) > 1:
+        return not DATE.fullmatch(text)
+    return not text.isascii() and bool(UNSPACED_SCRIPT.search(text))
 
 
 def kind_of(path: str, value: Any) -> Kind:
     words = _words(path)
-    if words[-1] in RECORD_KEEPING:
-        return Kind.BOOKKEEPING
-    if isinstance(value, dict):
-        return max((kind_of(key, list(leaves(item))) for key, item in value.items()), default=Kind.BOOKKEEPING)
-    values = list(leaves(value))
-    texts = [one for one in values if isinstance(one, str)]
-    if not values:
+    if words[-1] in RECORD_KEEPING or is_blank(value):
         return Kind.BOOKKEEPING
     if words[-1] in MEDIA_FIELDS:
         return Kind.MEDIA
-    if any(len(text) > LONGEST_LABEL and is_sentence(text) for text in texts):
-        return Kind.TEXT
-    if any(str(one).lower() in ("true", "false") and as_flag(one) is not None for one in values[:100]):
+    if isinstance(value, dict):
+        return max(_kind_of_all(key, list(leaves(item))) for key, item in value.items())
+    return _kind_of_all(path, list(leaves(value))) if isinstance(value, list) else _kind_of_one(path, value)
+
+
+def _kind_of_all(path: str, values: list[Any]) -> Kind:
+    if values and all(type(value) is int for value in values):  # a mask, or tokens, or mere numbers
+        is_telling = set(values) == {0, 1} or path.endswith("input_ids") or not FLAGS.isdisjoint(_words(path))
+        return Kind.FLAG if is_telling else Kind.BOOKKEEPING
+    return max((_kind_of_one(path, value) for value in values), default=Kind.BOOKKEEPING)
+
+
+def _kind_of_one(path: str, value: Any) -> Kind:
+    words, is_text = _words(path), isinstance(value, str)
+    if isinstance(value, bool) or (is_text and value[:6].lower() in ("true", "false")):
         return Kind.FLAG
-    if words[-1] in BOOKKEEPING and not (words[-1] == "ids" and len(set(map(str, values))) > 1 and not texts):
+    if words[-1] in BOOKKEEPING and not (is_text and len(value) > LONGEST_LABEL):
         return Kind.BOOKKEEPING
-    if any(map(is_sentence, texts)) or (
-        meaning_of(path) and any(not text.replace(".", "").isdecimal() for text in texts)
-    ):
+    if is_text and is_sentence(value):
         return Kind.TEXT
-    return (
-        Kind.FLAG
-        if FLAGS.intersection(words) or (len(values) > 1 and set(map(str, values)) == {"0", "1"})
-        else Kind.BOOKKEEPING
-    )
+    # One word or a number is text where the name says so: `answer`, but not `answer_score`.
+    if meaning_of(path) and meaning_of(words[-1]) and isinstance(value, str | int):
+        return Kind.TEXT
+    return Kind.BOOKKEEPING if FLAGS.isdisjoint(words) else Kind.FLAG
 
 
 def unused_fields(fields: Fields) -> Iterator[tuple[str, Kind]]:
@@ -87,7 +94,7 @@ def unused_fields(fields: Fields) -> Iterator[tuple[str, Kind]]:
     for path, value in fields.unused():
         kind = kind_of(path, value)
         if kind == Kind.TEXT:
-            texts = [leaf.strip() for leaf in leaves(value) if isinstance(leaf, str)]
+            texts = [str(leaf).strip() for leaf in leaves(value)]
             if all(_repeats(text, fields.used_text) for text in [*filter(is_sentence, texts)] or texts):
                 kind = Kind.BOOKKEEPING
         yield path, kind

@@ -126,7 +126,11 @@ def _has_target(sample: Sample) -> bool:
 
 def _guesses(fields: Fields, format: RowFormat) -> Iterator[dict[str, str]]:
     """Ways to fill a format's fields with those that the record has."""
-    values = {path: fields.at(path.replace(".*", ".0")) for path in [*fields.keys.values(), *fields.paths()]}
+    values = {
+        path: fields.at(path.replace(".*", ".0"))
+        for path in [*fields.record, *fields.paths()]
+        if path not in fields.ignore
+    }
     turn_keys = {path: keys for path, value in values.items() if ".*" not in path and (keys := _turn_keys(value))}
     texts = {path: value for path, value in values.items() if type(value) in (str, int)}
     texts = {path: value for path, value in texts.items() if path.partition(".")[0] not in turn_keys}

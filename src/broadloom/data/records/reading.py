@@ -82,7 +82,7 @@ class SampleReader:
                 views = fields.each()
                 for view in views:
                     format = format or self._choose_format(view, records)
-                    self._unseen -= {field for field in self._unseen if view.has(field)}
+                    self._unseen = self._unseen and {field for field in self._unseen if not view.has(field)}
                     self._records += 1
                     for sample in to_samples(view, format, self._reading.templated):
                         checked, size = self._checked(sample, place)
@@ -121,7 +121,7 @@ class SampleReader:
         if isinstance(sample, Example):
             return sample, len(sample.ids)
         exchanges = [self._finished(one, place) for one in (sample if isinstance(sample, tuple) else [sample])]
-        size = sum(checked_size([*vars(exchange).values()]) for exchange in exchanges)
+        size = sum(map(_size, exchanges))
         if size > LARGEST_EXAMPLE:
             return Refusal(f"over {LARGEST_EXAMPLE:,} characters"), 0
         least = sum(-(-len(text) // self._longest_token) for one in exchanges for text in _surely_written(one))
@@ -137,6 +137,8 @@ class SampleReader:
             return exchange
         for role in {turn["role"] for turn in exchange.messages} - USUAL_ROLES:
             self.findings.note(f"the role {role[:40]!r} is unknown, so its turns are rendered but not trained", place)
+        if not (self._source.reasoning or self._reading.date):
+            return exchange
         return replace(exchange, reasoning=self._source.reasoning or "template", date=self._reading.date)
 
     def _choose_format(self, fields: Fields, later: Iterator[Record]) -> RowFormat:
@@ -172,6 +174,12 @@ class SampleReader:
             return f"the record's fields are {fields.listing()}, and {needs}, or the source's `fields` to map them."
         suited = next(other for other, formats in ACCEPTED.items() if candidates[0] in formats)
         return f"this is {candidates[0]} data, and {needs}. Use the objective {suited}, or other fields."
+
+
+def _size(exchange: Exchange) -> int:
+    if isinstance(exchange, Completion):
+        return checked_size([exchange.prompt, exchange.completion])
+    return checked_size([exchange.messages, exchange.tools, exchange.variables])
 
 
 def _surely_written(exchange: Exchange) -> list[str]:

@@ -16,7 +16,7 @@ from broadloom.data.records.turns import as_list, holds_turns, to_messages, to_t
 from broadloom.text import Completion, Conversation, Example, Refusal
 
 EMPTY = Refusal("empty text or answer")
-MEDIA_FIELDS = {"image", "images", "video", "videos", "audio", "audios"}
+MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios")
 MEDIA_PLACEHOLDER = re.compile(r"<\|?(image|video|audio)")
 CHAT_FIELDS = ("system", "tools", "reasoning_content", "chat_template_kwargs")  # which only a template can place
 
@@ -40,8 +40,7 @@ def to_samples(fields: Fields, format: RowFormat, templated: bool = False) -> Se
     if isinstance(sample, Exchange) and _is_unwanted(fields):
         label = fields.name("label")
         return [Refusal(f"`{label}` is false, which marks an unwanted answer. If it doesn't, set `ignore: [{label}]`")]
-    media = [name for name in sorted(MEDIA_FIELDS & fields.keys.keys()) if not is_blank(fields.peek(name))]
-    if media and MEDIA_PLACEHOLDER.search(fields.used_text):
+    if (media := [name for name in MEDIA_FIELDS if fields.peek(name)]) and MEDIA_PLACEHOLDER.search(fields.used_text):
         for name in media:
             fields.take(name)
         return [
@@ -60,8 +59,10 @@ def checked_size(value: Any, depth: int = 0) -> int:
         return 1
     if depth > DEEPEST_NESTING:
         raise RecordError(f"the record {TOO_DEEP}")
-    items = [*value, *value.values()] if isinstance(value, dict) else value
-    return 1 + sum(checked_size(item, depth + 1) for item in items)
+    size = 1
+    for item in [*value, *value.values()] if isinstance(value, dict) else value:
+        size += len(item) if type(item) is str and item.isascii() else checked_size(item, depth + 1)
+    return size
 
 
 def _is_unwanted(fields: Fields) -> bool:
