@@ -1,4 +1,4 @@
-"""Our engine and `shard()` against FSDP1 and FSDP2: one rank of a large job, on an emulated link.
+"""Our engine, `shard()` and `fully_shard()` against FSDP1 and FSDP2: one rank of a large job, on an emulated link.
 
     python -m benchmarks.sharding --workloads 8b 70b --profile
 
@@ -23,7 +23,8 @@ from broadloom.comm.link import LABEL, emulated_link
 from broadloom.training.rehearsal import median_seconds
 
 GIB = 2**30
-CASES = ["engine", *(system + mode for mode in ("", "-compiled") for system in ("shard", "fsdp1", "fsdp2"))]
+MODES = ("", "-compiled")
+CASES = ["engine", *(system + mode for mode in MODES for system in ("shard", "fully_shard", "fsdp1", "fsdp2"))]
 COPIES = ("aten::copy_", "aten::_foreach_copy_", "aten::cat", "aten::_chunk_cat", "aten::split_with_sizes_copy")
 
 
@@ -166,7 +167,8 @@ def main() -> None:
     }
     results = run_cases(cases, options.output)
     pairs = [("engine", peer) for peer in CASES if peer.startswith("fsdp")]
-    pairs += [(f"shard{mode}", peer + mode) for mode in ("", "-compiled") for peer in ("fsdp1", "fsdp2")]
+    pairs += [(f"shard{mode}", peer + mode) for mode in MODES for peer in ("fsdp1", "fsdp2")]
+    pairs += [(f"fully_shard{mode}", f"shard{mode}") for mode in MODES]
     for name in names:
         print(f"\n{name}, emulated link:")
         print_ratios({case: found[name] for case, found in results.items() if name in found}, "tokens_per_s", pairs)

@@ -84,10 +84,13 @@ def fsdp1(job: Job, forward_prefetch: bool, limit_all_gathers: bool) -> Step:
     return _step(job, model, model.clip_grad_norm_)
 
 
-def fsdp2(job: Job, prefetch: int) -> Step:
-    """With `prefetch` 0, FSDP2's own implicit prefetching is left to work."""
+def fsdp2(job: Job, prefetch: int, ours: bool = False) -> Step:
+    """With `prefetch` 0, FSDP2's own implicit prefetching is left to work. `ours` changes the import."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    if ours:
+        from broadloom import fully_shard
 
     model = _llama(job)
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=job.reduce_dtype)
@@ -109,6 +112,7 @@ def fsdp2(job: Job, prefetch: int) -> Step:
 SETTINGS: dict[str, dict[str, Callable[[Job], Step]]] = {
     "engine": {"default": engine},
     "shard": {f"prefetch={depth}": partial(shard, prefetch=depth) for depth in (2, 1)},
+    "fully_shard": {f"prefetch={depth}": partial(fsdp2, prefetch=depth, ours=True) for depth in (2, 1)},
     "fsdp1": {
         f"forward_prefetch={ahead},limit={limit}": partial(fsdp1, forward_prefetch=ahead, limit_all_gathers=limit)
         for ahead, limit in [(True, True), (False, True), (True, False)]

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
         shard,
         whole_weights,
     )
+    from broadloom.dropin.fsdp import fully_shard
     from broadloom.dropin.trainer import ShardedTrainer as ShardedTrainer
     from broadloom.errors import BroadloomError
     from broadloom.serving.loading import generate, load_generator
@@ -23,6 +24,7 @@ __all__ = [
     "Config",
     "clip_grad_norm_",
     "full_state_dict",
+    "fully_shard",
     "generate",
     "load_config",
     "load_generator",
@@ -47,6 +49,7 @@ _HOMES = {
     "save_sharded": "dropin",
     "load_sharded": "dropin",
     "whole_weights": "dropin",
+    "fully_shard": "dropin.fsdp",
     "ShardedTrainer": "dropin.trainer",  # not in __all__, because it needs transformers
 }
 

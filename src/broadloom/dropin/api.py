@@ -17,7 +17,7 @@ from broadloom.dropin.autograd import ShardedParameters, write_gradients_directl
 from broadloom.dropin.buffers import FlatBuffer
 from broadloom.dropin.optimizers import watch_optimizers
 from broadloom.dropin.ranks import Ranks, join_ranks
-from broadloom.dropin.runtime import Runtime, Settings
+from broadloom.dropin.runtime import DEFERRED, Runtime, Settings
 from broadloom.dropin.state.dicts import adapt_state_dicts
 from broadloom.dropin.state.files import WeightFiles
 from broadloom.dropin.state.filling import Initialiser, fill_shards, require_set
@@ -62,7 +62,7 @@ def shard(
         cast_inputs: Cast floating-point inputs to `dtype`.
         elementwise: Optimizer classes, beyond torch's own, that update each element on its own.
     """
-    _check_model(model)
+    check_model(model)
     settings = Settings(zero, prefetch, reduce_dtype, dtype if cast_inputs else None, tuple(elementwise))
     _check_settings(settings, dtype)
     units = find_units(model, blocks)
@@ -120,11 +120,14 @@ def _generate_in_step(model: nn.Module, ranks: Ranks) -> None:
                 module.generate = partial(module.generate, synced_gpus=True)
 
 
-def _check_model(model: nn.Module) -> None:
-    if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
+def check_model(model: nn.Module, deferred: bool = False) -> None:
+    """With `deferred`, it may be a part without parameters, and parts of it may be waiting to be sharded."""
+    if not isinstance(model, nn.Module) or (next(model.parameters(), None) is None and not deferred):
         raise BroadloomError(f"shard() needs an nn.Module that has parameters, and this {type(model).__name__} isn't.")
     if any(isinstance(module._parameters, ShardedParameters) for module in model.modules()):
         raise BroadloomError("The model, or a part of it, is sharded already. Call shard() once, on the whole model.")
+    if not deferred and any(DEFERRED in vars(module) for module in model.modules()):
+        raise BroadloomError("fully_shard() shards this model already. Leave it out, to use shard() or ShardedTrainer.")
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         raise BroadloomError(f"shard() takes the place of {type(model).__name__}. Pass it the model itself.")
     for name, parameter in model.named_parameters():

@@ -14,6 +14,8 @@ from broadloom.ops.weight import Weight
 
 logger = logging.getLogger(__name__)
 
+_SAME_FACTOR = 1.0001  # the ratio of two factors that differ only by rounding
+
 
 class GradientShard:
     """This rank's share of a flat buffer's gradient. The parameters' `.grad` are views of it, or None."""
@@ -129,6 +131,7 @@ class Reducer:
             shard.data.dtype: shard.data.new_full((1,), 1 / ranks.everyone.size) for shard in self.shards.values()
         }
         self._warned = ranks.shards.size == 1 or ranks.everyone.rank > 0
+        self.strict = False  # refuse gradients that the ranks have scaled by different factors
         self.note_gradients()
 
     def begin(self) -> None:
@@ -177,17 +180,45 @@ class Reducer:
         self.note_gradients()
 
     def note_gradients(self) -> None:
-        self._versions = [shard.data._version for shard in self.shards.values()]
+        self._versions: list[int] | None = [shard.data._version for shard in self.shards.values()]
+        self._norms = self._local_norms() if self.strict and self._ranks.shards.size > 1 else None
+
+    def expect_scaling(self) -> None:
+        """The norm over all ranks was taken, and the gradients may now be clipped by it."""
+        self._versions = None
 
     def check_before_step(self) -> None:
         if any(allocation.slot.holder is not None for allocation in self.allocations.values()):
             raise BroadloomError("Gradients from no_sync() aren't reduced yet. Run a step's last backward outside it.")
-        if not self._warned and self._versions != [shard.data._version for shard in self.shards.values()]:
+        if self._versions in (None, [shard.data._version for shard in self.shards.values()]):
+            return
+        if self._norms is not None and self._scaled_differently(self._norms):
+            raise BroadloomError(
+                "The ranks scaled their gradients by different factors, as happens when each takes the norm of its own "
+                "shards. Clip with torch.nn.utils.clip_grad_norm_ or broadloom.clip_grad_norm_."
+            )
+        if not self._warned:
             self._warned = True
             logger.warning(
-                "The sharded gradients were changed before the step. Scaling them is fine. But torch's "
-                "clip_grad_norm_ and GradScaler see one rank's shard only: clip with broadloom.clip_grad_norm_."
+                "The sharded gradients were changed before the step. Scaling them is fine. But a norm of them, or a "
+                "GradScaler, sees one rank's shard only: clip with broadloom.clip_grad_norm_."
             )
+
+    def _local_norms(self) -> Tensor:
+        """One for each parameter. Those that have no gradient count as zeros."""
+        zero = torch.zeros(1, device=self._ranks.device)
+        gradients = (entry.parameter.grad for flat in self.shards for entry in flat.entries)
+        tensors = [gradient if gradient is not None and gradient.numel() else zero for gradient in gradients]
+        return torch.stack(torch._foreach_norm([zero, *tensors])).float()
+
+    def _scaled_differently(self, before: Tensor) -> bool:
+        """Whether each rank scaled all its gradients alike, but not as the others did."""
+        factors = (self._local_norms() / before).nan_to_num(0)
+        highest = factors.max()
+        lowest = factors.where(factors > 0, highest).min()
+        extremes = torch.stack([(highest / lowest).nan_to_num(1), highest, -lowest.where(lowest > 0, torch.inf)])
+        spread, most, least_negated = self._ranks.shards.max(extremes).tolist()
+        return spread < _SAME_FACTOR and most > -least_negated * _SAME_FACTOR
 
     def abandon(self) -> None:
         """Forget a backward pass that raised."""

@@ -1,7 +1,7 @@
 """Follow a sharded model through its forward and backward passes, and have each unit's weights there in time."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +23,7 @@ from broadloom.model.conversion import Conversion
 logger = logging.getLogger(__name__)
 
 ATTRIBUTE = "_broadloom_runtime"
+DEFERRED = "_broadloom_shard_now"  # on a model that `fully_shard` has marked, until it is sharded
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Runtime:
         self._tables = {
             module: ShardedParameters(module, unit, self._unshard_weight) for unit in units for module in unit.modules
         }
+        self.adapt_optimizer: Callable[[torch.optim.Optimizer], None] | None = None  # under `fully_shard`
         self._hooked: dict[nn.Module, Unit | None] = {}
         self._calls: list[_Call] = []
         self._for_the_pass: dict[Unit, list[Tensor]] = {}
@@ -74,7 +76,7 @@ class Runtime:
 
     @staticmethod
     def of(model: nn.Module) -> "Runtime":
-        runtime = getattr(model, ATTRIBUTE, None)
+        runtime = getattr(model, DEFERRED)() if hasattr(model, DEFERRED) else getattr(model, ATTRIBUTE, None)
         if not isinstance(runtime, Runtime):
             raise BroadloomError(f"This {type(model).__name__} isn't sharded. Pass the model that shard() returned.")
         return runtime

@@ -54,13 +54,14 @@ def adapt_state_dicts(runtime: Runtime) -> None:
 
     def take_own_parts(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            entry, value = entries.get(id(parameter)), state.get(prefix + name)
-            if entry is not None and isinstance(value, Tensor) and value.shape == entry.shape:
+            entry, value = entries.get(id(parameter)), state.get(prefix + name, False)
+            plain = isinstance(value, Tensor) and not hasattr(value, "placements")  # and no DTensor
+            if entry is not None and plain and value.shape == entry.shape:
                 state[prefix + name] = entry.own_part(value)
 
     def warn_once(module: nn.Module, prefix: str, keep_vars: bool) -> None:
         nonlocal quiet
-        if not quiet and not keep_vars:
+        if not quiet and not keep_vars and runtime.adapt_optimizer is None:
             quiet = True
             logger.warning(
                 "state_dict() of a sharded model holds one rank's shards. "

@@ -108,14 +108,13 @@ def _collect(runtime: Runtime, optimizer: Optimizer | None, weights: bool) -> tu
     buffers = {name: value for name, value in local_state(runtime).items() if not isinstance(value, nn.Parameter)}
     if optimizer is None:
         return shards, {"buffers": buffers, "optimizer": None}
-    saved, groups = optimizer.state_dict(), _group_names(runtime, optimizer)
-    names = [name for group in groups for name in group]
-    scalars = {}
-    for number, state in saved["state"].items():
+    groups, scalars = _group_names(runtime, optimizer), {}
+    for entry in (entry for entry in runtime.entries if entry.parameter in optimizer.state):
+        state = optimizer.state[entry.parameter]
         elementwise = {key: value for key, value in state.items() if isinstance(value, Tensor) and value.ndim}
-        shards[names[number]] |= {f"state.{key}": value for key, value in elementwise.items()}
-        scalars[names[number]] = {key: value for key, value in state.items() if key not in elementwise}
-    options = [group | {"params": members} for group, members in zip(saved["param_groups"], groups, strict=True)]
+        shards[entry.name] |= {f"state.{key}": value for key, value in elementwise.items()}
+        scalars[entry.name] = {key: value for key, value in state.items() if key not in elementwise}
+    options = [group | {"params": members} for group, members in zip(optimizer.param_groups, groups, strict=True)]
     kind = type(getattr(optimizer, "optimizer", optimizer)).__name__
     return shards, {"buffers": buffers, "optimizer": {"kind": kind, "groups": options, "scalars": scalars}}
 
@@ -131,6 +130,8 @@ def _places(runtime: Runtime, shards: Shards) -> dict[str, SavedParameter]:
 
 
 def _group_names(runtime: Runtime, optimizer: Optimizer) -> list[list[str]]:
+    if runtime.adapt_optimizer is not None:
+        runtime.adapt_optimizer(optimizer)
     names = {id(entry.parameter): entry.name for entry in runtime.entries}
     if any(id(parameter) not in names for group in optimizer.param_groups for parameter in group["params"]):
         raise BroadloomError("The optimizer also trains parameters of another model. Give each model its own.")
