@@ -155,7 +155,7 @@ def test_llama_and_gpt2_on_nccl():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen3_vl_moe"])  # whose experts are transposed by their shape
 def test_a_family_loads_from_the_meta_device_and_resumes_exactly(family, tmp_path):
     trainers.load_from_meta_and_resume(family, tmp_path)
 

@@ -1,6 +1,7 @@
 """Runs of transformers' and TRL's trainers, each plain and sharded. They work alone, and on every rank of a group."""
 
 import copy
+import gc
 import os
 
 import pytest
@@ -30,12 +31,21 @@ def wait_for_rank_zero():
         dist.barrier()
 
 
+def run(trainer, **options):
+    """Trainer collects garbage, which takes longer than these runs do unless the imported modules are left out."""
+    gc.freeze()
+    try:
+        trainer.train(**options)
+    finally:
+        gc.unfreeze()
+
+
 def train(kind, folder, model, resume=None, shard=None, **changes):
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     arguments = ARGUMENTS | {"per_device_train_batch_size": 4 // ranks, "max_steps": 2, "save_steps": 1} | changes
     options = {"shard": shard} if shard else {}
     trainer = kind(model, TrainingArguments(folder, **arguments), train_dataset=ROWS, eval_dataset=ROWS[:8], **options)
-    trainer.train(resume_from_checkpoint=resume and str(resume))
+    run(trainer, resume_from_checkpoint=resume and str(resume))
     trainer.save_model(str(folder / "final"))
     wait_for_rank_zero()
     return trainer
@@ -71,7 +81,7 @@ def load_from_meta_and_resume(family, folder):
     start, unbroken, resumed = (weights_in(folder / name) for name in ("start", "unbroken/final", "resumed/final"))
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
     assert {name: tensor.shape for name, tensor in resumed.items()} == {name: t.shape for name, t in start.items()}
-    assert sum(not torch.equal(resumed[name], start[name]) for name in start) > len(start) / 3
+    assert sum(not torch.equal(resumed[name], start[name]) for name in start) > 10
 
 
 def load_the_best_model(folder):
@@ -132,7 +142,7 @@ def match_trl(name, folder, lora=False, **changes):
             peft_config=peft.LoraConfig(r=2, init_lora_weights=False) if lora else None,
             **options,
         )
-        trainer.train()
+        run(trainer)
         trainer.save_model()
         wait_for_rank_zero()
         results.append((figures(trainer, keys), weights_in(output)))

@@ -34,7 +34,7 @@ class Shard(nn.Parameter):
 
 # Optimizers and clipping choose their fast kernels by a tensor's exact type.
 for _types in (optimizer_foreach_types, foreach_types):
-    _types.append(Shard)
+    _types.append(Shard)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True, eq=False)

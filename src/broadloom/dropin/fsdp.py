@@ -73,7 +73,7 @@ def fully_shard(
         for inner in _marked(each):
             inner._sharding.root.dissolve()
             inner._sharding.root = options.root
-        each.__class__ = _sharded_class(type(each))
+        each.__class__ = _sharded_class(type(each))  # type: ignore[arg-type]
         vars(each)["_sharding"] = options
         if dtype is not None and getattr(mp_policy, "cast_forward_inputs", True):
             each.register_forward_pre_hook(partial(_cast_inputs, dtype), with_kwargs=True)

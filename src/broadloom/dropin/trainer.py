@@ -83,7 +83,13 @@ class ShardedTrainer(Trainer):
             self._whole = {}
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
-        super()._save(output_dir, self._whole if state_dict is None else state_dict)
+        # transformers decides by the shape of a parameter whether to transpose it in the files.
+        shapes = Runtime.of(self.model).conversion.shapes
+        vars(self.model)["get_parameter"] = lambda name: torch.empty(shapes[name], device="meta")
+        try:
+            super()._save(output_dir, self._whole if state_dict is None else state_dict)
+        finally:
+            del vars(self.model)["get_parameter"]
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         runtime = Runtime.of(self._wrap_model(self.model))

@@ -45,7 +45,11 @@ class DTensorStates:
         return whole
 
     def _give(self, entry: Entry, shard: Tensor) -> DTensor:
-        placements = [Replicate()] * (self._mesh.ndim - 1) + [Shard(0) if entry.shape else Replicate()]
+        if not entry.shape:
+            raise BroadloomError(
+                f"{entry.name} is a scalar, which FSDP2's state dicts can't hold. Give it the shape (1,)."
+            )
+        placements = [Replicate()] * (self._mesh.ndim - 1) + [Shard(0)]
         copy = distribute_tensor(self._gather(entry, shard), self._mesh, placements, src_data_rank=None)
         self._copies[id(copy)] = entry, copy, _version(copy)
         return copy
@@ -99,10 +103,10 @@ class DTensorStates:
 
     def _each(self, convert: Any, parameter: Tensor | None, state: dict[str, Any]) -> dict[str, Any]:
         entry = self._entries.get(id(parameter))
-        return {
-            name: convert(entry, value) if entry and (getattr(value, "ndim", 0) or type(value) is DTensor) else value
-            for name, value in state.items()
-        }
+        if entry is None:
+            return state
+        per_element = (name for name, value in state.items() if isinstance(value, Tensor) and value.ndim)
+        return state | {name: convert(entry, state[name]) for name in per_element}
 
 
 def _version(tensor: DTensor) -> int:
