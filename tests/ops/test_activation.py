@@ -4,14 +4,17 @@ import torch.nn.functional as F
 
 from broadloom.ops import swiglu
 
+CURVES = {"silu": F.silu, "gelu": lambda x: F.gelu(x, approximate="tanh")}
+
 
 @pytest.mark.parametrize(("tokens", "width"), [(37, 1536), (1, 7), (5, 2064), (0, 16)])
-def test_swiglu_matches_torch(bench, tokens, width):
+@pytest.mark.parametrize("curve", CURVES)
+def test_swiglu_matches_torch(bench, tokens, width, curve):
     gate_up, gradient = (4 * bench.random(tokens, 2 * width)).requires_grad_(), bench.random(width, tokens).T
-    got = swiglu(gate_up.clone())
+    got = swiglu(gate_up.clone(), curve)
     got.backward(gradient)
     exact = bench.exact(gate_up)
-    expected = F.silu(exact[:, :width]) * exact[:, width:]
+    expected = CURVES[curve](exact[:, :width]) * exact[:, width:]
     expected.backward(gradient.double())
     bench.check(got, expected)
     bench.check(gate_up.grad, exact.grad)

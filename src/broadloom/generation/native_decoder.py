@@ -91,7 +91,7 @@ class NativeDecoder:
 
         def attend(heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             cache, layer = self._homes[heads.layer]
-            return steps[cache](cache.pools[layer], q, k, v, q.shape[2] ** -0.5)
+            return steps[cache](cache.pools[layer], q, k, v, heads.scale or q.shape[2] ** -0.5)
 
         return self._model.logits(self._model.features(tokens, positions, attend))
 
@@ -109,7 +109,7 @@ class NativeDecoder:
         bounds, where, first = upload(borders.astype(np.int32), self.device), Tokens(*places), pack[0]
 
         def attend(heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            (cache, layer), scale = self._homes[heads.layer], q.shape[2] ** -0.5
+            (cache, layer), scale = self._homes[heads.layer], heads.scale or q.shape[2] ** -0.5
             if first.start:
                 output = cache.attend_after(layer, first.prompt.rows[0], first.start, q, k, v, scale)
             else:

@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from broadloom import ops
 from broadloom.model.batch import Batch, Hidden
 from broadloom.model.layers.attention import Attention
@@ -16,15 +19,11 @@ class Embedding:
     """Each tensor rank looks up the tokens in its slice of the vocabulary."""
 
     def __init__(self, spec: specs.Embedding, scope: Scope) -> None:
-        self.table, self.padding_token, self.splits = (
-            scope.vocabulary(spec.table.name),
-            spec.padding_token,
-            scope.splits,
-        )
+        self.spec, self.table, self.splits = spec, scope.vocabulary(spec.table.name), scope.splits
 
     def __call__(self, hidden: Hidden, batch: Batch) -> Hidden:
-        rows = ops.embed(batch.tokens, self.table.weight, hidden.stream, self.table.first_id, self.padding_token)
-        return Hidden(self.splits.scatter_tokens(rows))
+        rows = ops.embed(batch.tokens, self.table.weight, hidden.stream, self.table.first_id, self.spec.padding_token)
+        return Hidden(scaled(self.splits.scatter_tokens(rows), self.spec.scale))
 
 
 class Branch:
@@ -61,6 +60,11 @@ class Head:
     def __call__(self, hidden: Hidden, batch: Batch) -> Hidden:
         _, features = self.norm.of(hidden)
         return Hidden(self.splits.gather_tokens(features))
+
+
+def scaled(x: Tensor, factor: float) -> Tensor:
+    """The factor is rounded to x's type first, as it was when Gemma was trained."""
+    return x if factor == 1 else x * torch.tensor(factor, dtype=x.dtype, device="cpu")
 
 
 MODULES: dict[type[specs.Layer], Callable[[Any, Scope], Any]] = {

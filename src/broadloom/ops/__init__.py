@@ -12,12 +12,14 @@ from broadloom.ops.products import linear
 from broadloom.ops.recomputation import recomputing_activations
 from broadloom.ops.rotary import HeadNorms, Rotation, split_and_rotate
 from broadloom.ops.rotated_product import rotated_heads
-from broadloom.ops.weight import Backlog, Weight
+from broadloom.ops.weight import Backlog, Gain, OnePlus, Weight
 
 __all__ = [
     "AdamWStep",
     "Backlog",
+    "Gain",
     "HeadNorms",
+    "OnePlus",
     "Rotation",
     "Vocabulary",
     "Weight",

@@ -5,44 +5,44 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from broadloom.ops.activation import swiglu_backward, swiglu_forward
+from broadloom.ops.activation import Curve, swiglu_backward, swiglu_forward
 from broadloom.ops.dispatch import has_kernel
 from broadloom.ops.float8_products import Float8FeedForward
 from broadloom.ops.recomputation import cheap
 from broadloom.ops.weight import Weight
 
 
-def gated_feed_forward(x: Tensor, up: Weight, down: Weight) -> Tensor:
-    """`linear(swiglu(linear(x, up)), down)`."""
-    return (_FeedForward if up.float8 is None else Float8FeedForward).apply(x, up, down)
+def gated_feed_forward(x: Tensor, up: Weight, down: Weight, curve: Curve = "silu") -> Tensor:
+    """`linear(swiglu(linear(x, up), curve), down)`."""
+    return (_FeedForward if up.float8 is None else Float8FeedForward).apply(x, up, down, curve)
 
 
 class _FeedForward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, up: Weight, down: Weight) -> Tensor:
-        gate_up, gated = product_then_swiglu(x, up.data)
-        gated = cheap(gated, lambda: swiglu_forward(gate_up))
-        ctx.up, ctx.down = up, down
+    def forward(ctx: Any, x: Tensor, up: Weight, down: Weight, curve: Curve) -> Tensor:
+        gate_up, gated = product_then_swiglu(x, up.data, curve)
+        gated = cheap(gated, lambda: swiglu_forward(gate_up, curve))
+        ctx.up, ctx.down, ctx.curve = up, down, curve
         ctx.save_for_backward(None if up.grad is None else x, gate_up, None if down.grad is None else gated)
         return gated @ down.data.T
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         x, gate_up, gated = ctx.saved_tensors
         ctx.down.add_product(gradient, gated)
-        product_then_swiglu_backward(gradient, ctx.down.data, gate_up)
+        product_then_swiglu_backward(gradient, ctx.down.data, gate_up, ctx.curve)
         torch.autograd.graph.increment_version(gate_up)
         ctx.up.add_product(gate_up, x)
-        return gate_up @ ctx.up.data, None, None
+        return gate_up @ ctx.up.data, None, None, None
 
 
 @has_kernel
-def product_then_swiglu(x: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+def product_then_swiglu(x: Tensor, up: Tensor, curve: Curve) -> tuple[Tensor, Tensor]:
     gate_up = x @ up.T
-    return gate_up, swiglu_forward(gate_up)
+    return gate_up, swiglu_forward(gate_up, curve)
 
 
 @has_kernel
-def product_then_swiglu_backward(gradient: Tensor, down: Tensor, gate_up: Tensor) -> None:
+def product_then_swiglu_backward(gradient: Tensor, down: Tensor, gate_up: Tensor, curve: Curve) -> None:
     """Replace `gate_up` with its gradient, given that of the down product's output."""
-    swiglu_backward(gate_up, gradient @ down)
+    swiglu_backward(gate_up, gradient @ down, curve)

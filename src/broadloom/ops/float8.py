@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from broadloom.ops.activation import swiglu_backward, swiglu_forward
+from broadloom.ops.activation import Curve, swiglu_backward, swiglu_forward
 from broadloom.ops.dispatch import has_kernel
 
 MULTIPLE = 16  # of every side of an FP8 product
@@ -73,19 +73,19 @@ def narrow(x: Tensor, form: Format, guess: ScaleGuess, rows: bool, columns: bool
 
 
 @has_kernel
-def narrow_swiglu(gate_up: Tensor, guess: ScaleGuess) -> Narrowed:
+def narrow_swiglu(gate_up: Tensor, guess: ScaleGuess, curve: Curve = "silu") -> Narrowed:
     """SwiGLU's result, in rows."""
-    return narrow(swiglu_forward(gate_up), VALUES, guess, rows=True, columns=False)
+    return narrow(swiglu_forward(gate_up, curve), VALUES, guess, rows=True, columns=False)
 
 
 @has_kernel
 def narrow_swiglu_backward(
-    gate_up: Tensor, gradient: Tensor, result_scale: Tensor, guess: ScaleGuess
+    gate_up: Tensor, gradient: Tensor, result_scale: Tensor, guess: ScaleGuess, curve: Curve = "silu"
 ) -> tuple[Narrowed, Narrowed]:
     """The gradient of `gate_up` in both layouts, and SwiGLU's result again, now in columns."""
     gate_up = gate_up.clone()
-    result = Narrowed(None, in_columns(swiglu_forward(gate_up).float() / result_scale, VALUES), result_scale)
-    swiglu_backward(gate_up, gradient)
+    result = Narrowed(None, in_columns(swiglu_forward(gate_up, curve).float() / result_scale, VALUES), result_scale)
+    swiglu_backward(gate_up, gradient, curve)
     return narrow(gate_up, GRADIENTS, guess, rows=True, columns=True), result
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from broadloom.ops.dispatch import has_kernel
 from broadloom.ops.float8 import VALUES, Narrowed, ScaleGuess, in_columns, narrow
 from broadloom.ops.standardising import standardised
-from broadloom.ops.weight import Weight
+from broadloom.ops.weight import Gain
 
 
 class Narrowing(NamedTuple):
@@ -18,7 +18,7 @@ class Narrowing(NamedTuple):
 
 
 def add_norm_in_float8(
-    stream: Tensor, update: Tensor | None, weight: Weight, eps: float, guess: ScaleGuess
+    stream: Tensor, update: Tensor | None, weight: Gain, eps: float, guess: ScaleGuess
 ) -> tuple[Tensor, Tensor]:
     """The summed stream, and a stand-in for the norm's output. That has no values, but carries its gradient back."""
     summed, rows, factors = narrow_add_norm(stream, update, weight.data, eps, guess)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from broadloom.ops import cublas
+from broadloom.ops.activation import Curve
 from broadloom.ops.float8 import (
     GRADIENTS,
     VALUES,
@@ -42,25 +43,25 @@ class Float8FeedForward(torch.autograd.Function):
     """The widest tensors, SwiGLU's result and its input's gradient, only ever exist in FP8."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, up: Weight, down: Weight) -> Tensor:
+    def forward(ctx: Any, x: Tensor, up: Weight, down: Weight, curve: Curve) -> Tensor:
         assert down.float8 is not None
         narrowed, ctx.x_columns = _narrow_input(x, up, ctx.needs_input_grad[0])
         gate_up = _output(narrowed, up, x.dtype)
-        gated = narrow_swiglu(gate_up, down.float8.inputs)
-        ctx.up, ctx.down = up, down
+        gated = narrow_swiglu(gate_up, down.float8.inputs, curve)
+        ctx.up, ctx.down, ctx.curve = up, down, curve
         ctx.save_for_backward(gate_up, gated.scale)
         return _output(gated, down, x.dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         (gate_up, gated_scale), up, down = ctx.saved_tensors, ctx.up, ctx.down
         narrowed = _narrow_gradient(gradient, down)
         gate_up_gradient, gated = narrow_swiglu_backward(
-            gate_up, _input_gradient(narrowed, down, gradient.dtype), gated_scale, up.float8.gradients
+            gate_up, _input_gradient(narrowed, down, gradient.dtype), gated_scale, up.float8.gradients, ctx.curve
         )
         _add_weight_gradient(narrowed, gated, down)
         _add_weight_gradient(gate_up_gradient, _taken_columns(ctx), up)
-        return _input_gradient(gate_up_gradient, up, gradient.dtype), None, None
+        return _input_gradient(gate_up_gradient, up, gradient.dtype), None, None, None
 
 
 def _narrow_input(x: Tensor, weight: Weight, training: bool) -> tuple[Narrowed, Callable[[], Narrowed] | None]:

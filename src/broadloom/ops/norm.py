@@ -10,13 +10,13 @@ from broadloom.ops.float8 import ScaleGuess
 from broadloom.ops.float8_norm import add_norm_in_float8
 from broadloom.ops.recomputation import cheap
 from broadloom.ops.standardising import norm_gradients, standardised
-from broadloom.ops.weight import Weight
+from broadloom.ops.weight import Gain, Weight
 
 
 def add_norm(
     stream: Tensor,
     update: Tensor | None,
-    weight: Weight,
+    weight: Gain,
     bias: Weight | None,
     eps: float,
     float8: ScaleGuess | None = None,
@@ -40,7 +40,7 @@ class _AddNorm(torch.autograd.Function):
         ctx: Any,
         stream: Tensor,
         update: Tensor | None,
-        weight: Weight,
+        weight: Gain,
         bias: Weight | None,
         eps: float,
         float8: ScaleGuess | None,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from broadloom.ops.dispatch import has_kernel, widened
 from broadloom.ops.standardising import norm_gradients, standardised
-from broadloom.ops.weight import Weight
+from broadloom.ops.weight import Gain
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class Rotation:
 class HeadNorms:
     """An RMSNorm over each query and key head, before the rotation."""
 
-    query: Weight
-    key: Weight
+    query: Gain
+    key: Gain
     eps: float
 
 

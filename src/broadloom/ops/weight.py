@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from broadloom.ops.dispatch import widened
 from broadloom.ops.float8 import Float8Weight
 
 
@@ -106,3 +107,25 @@ class _Read(torch.autograd.Function):
         if gradient is not None:
             ctx.weight.add_gradient(gradient)
         return None, None
+
+
+@dataclass(frozen=True)
+class OnePlus:
+    """A norm's weight that is stored as its distance from one. The sum is in fp32, since bf16 would round it."""
+
+    stored: Weight
+
+    @property
+    def data(self) -> Tensor:
+        return widened(self.stored.data) + 1
+
+    @property
+    def grad(self) -> Tensor | None:
+        return self.stored.grad
+
+    def add_gradient(self, gradient: Tensor) -> None:
+        self.stored.add_gradient(gradient)
+
+
+Gain = Weight | OnePlus
+"""What a norm multiplies by."""

@@ -28,7 +28,13 @@ SPARSE_VERSION = 1
 
 _DROPOUTS = ("attention_dropout", "residual_dropout", "embedding_dropout")
 # transformers derives layer_types from these, and saves the result.
-_LAYER_KEYS = {"num_hidden_layers", "sliding_window", "use_sliding_window", "max_window_layers"}
+_LAYER_KEYS = {
+    "num_hidden_layers",
+    "sliding_window",
+    "use_sliding_window",
+    "max_window_layers",
+    "sliding_window_pattern",
+}
 
 
 def resolve_architecture(model: ModelConfig, vocabulary: int | None) -> Architecture:

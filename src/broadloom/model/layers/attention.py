@@ -7,6 +7,7 @@ from broadloom.attention import LocalStride
 from broadloom.model.batch import Batch, Heads
 from broadloom.model.layers.base import Layer, Scope
 from broadloom.model.layers.linear import Matmul
+from broadloom.model.layers.norm import gain_of
 from broadloom.ops.float8 import ScaleGuess
 from broadloom.spec import layers as specs
 
@@ -17,10 +18,12 @@ class Attention(Layer):
         self.rope, self.splits, self.norms = spec.rope, scope.splits, None
         if spec.head_norms:
             query, key = spec.head_norms
-            self.norms = ops.HeadNorms(scope[f"{query.name}.weight"], scope[f"{key.name}.weight"], query.eps)
+            self.norms = ops.HeadNorms(gain_of(query, scope), gain_of(key, scope), query.eps)
         self.counts = self.splits.projected_heads(spec.heads, spec.kv_heads)
         first = self.splits.first_kv_head(spec.heads, spec.kv_heads)
-        self.heads = Heads(scope.unit.index - 1, pattern_of(spec), spec.window, first, spec.kv_heads, spec.head_dim)
+        self.heads = Heads(
+            scope.unit.index - 1, pattern_of(spec), spec.window, first, spec.kv_heads, spec.head_dim, spec.scale
+        )
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v = map(self.splits.split_heads, self.qkv.rotated_heads(x, batch, self.rope, self.counts, self.norms))

@@ -10,13 +10,14 @@ from broadloom import ops
 from broadloom.model.batch import Batch, Noise
 from broadloom.model.hashing import random_bits
 from broadloom.model.layers.base import Scope
+from broadloom.ops.activation import Curve
 from broadloom.ops.float8 import ScaleGuess
 from broadloom.ops.weight import Weight
 from broadloom.spec import layers as specs
 from broadloom.spec.layers.feed_forward import Activation
 from broadloom.spec.rope import Rope
 
-_ACTIVATIONS = {"swiglu": ops.swiglu, "gelu": ops.gelu}
+_CURVES: dict[Activation, Curve] = {"swiglu": "silu", "geglu": "gelu"}
 
 
 @dataclass(frozen=True)
@@ -74,9 +75,11 @@ class Matmul:
 
     def then(self, activation: Activation, down: "Matmul", x: Tensor, batch: Batch) -> Tensor:
         """`down(activation(self(x)))`."""
-        if activation == "swiglu" and self._bare and down._bare:
-            return ops.gated_feed_forward(x, self._bare, down._bare)
-        return down(_ACTIVATIONS[activation](self(x, batch)), batch)
+        if activation == "gelu":
+            return down(ops.gelu(self(x, batch)), batch)
+        if self._bare and down._bare:
+            return ops.gated_feed_forward(x, self._bare, down._bare, _CURVES[activation])
+        return down(ops.swiglu(self(x, batch), _CURVES[activation]), batch)
 
 
 def adapters_of(layers: list[str], scope: Scope) -> list[Adapter]:

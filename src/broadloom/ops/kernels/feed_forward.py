@@ -4,31 +4,31 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from broadloom.ops.activation import swiglu_backward, swiglu_forward
+from broadloom.ops.activation import Curve, swiglu_backward, swiglu_forward
 from broadloom.ops.kernels.activation import gated, gated_gradients
 from broadloom.ops.kernels.launch import multiprocessors
 from broadloom.ops.kernels.tiling import COLUMNS, HALF, ROWS, STEP, halves, pays, tile_place, tiled
 
 
-def product_then_swiglu(x: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+def product_then_swiglu(x: Tensor, up: Tensor, curve: Curve) -> tuple[Tensor, Tensor]:
     (tokens, depth), width = x.shape, len(up) // 2
     if not _pays(x, width):
         gate_up = x @ up.T
-        return gate_up, swiglu_forward(gate_up)
+        return gate_up, swiglu_forward(gate_up, curve)
     gate_up, result = x.new_empty((tokens, 2 * width)), x.new_empty((tokens, width))
     _product_then_swiglu[(multiprocessors(x.device),)](
         tiled(x.contiguous(), ROWS, STEP), tiled(up.view(2, width, depth), 2, HALF, STEP),
-        tiled(gate_up, ROWS, HALF), tiled(result, ROWS, HALF), tokens, width, depth, num_warps=8, num_stages=4,
+        tiled(gate_up, ROWS, HALF), tiled(result, ROWS, HALF), tokens, width, depth, curve, num_warps=8, num_stages=4,
     )  # fmt: skip
     return gate_up, result
 
 
-def product_then_swiglu_backward(gradient: Tensor, down: Tensor, gate_up: Tensor) -> None:
+def product_then_swiglu_backward(gradient: Tensor, down: Tensor, gate_up: Tensor, curve: Curve) -> None:
     if not _pays(gradient, down.shape[1]):
-        return swiglu_backward(gate_up, gradient @ down)
+        return swiglu_backward(gate_up, gradient @ down, curve)
     _product_then_swiglu_backward[(multiprocessors(down.device),)](
         tiled(gradient.contiguous(), ROWS, STEP), tiled(down, STEP, COLUMNS), gate_up,
-        len(gradient), down.shape[1], len(down), num_warps=8, num_stages=4,
+        len(gradient), down.shape[1], len(down), curve, num_warps=8, num_stages=4,
     )  # fmt: skip
     return None
 
@@ -38,7 +38,7 @@ def _pays(x: Tensor, width: int) -> bool:
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _product_then_swiglu(x, up, gate_up, result, tokens, WIDTH: tl.constexpr, DEPTH: tl.constexpr):
+def _product_then_swiglu(x, up, gate_up, result, tokens, WIDTH: tl.constexpr, DEPTH: tl.constexpr, CURVE: tl.constexpr):
     """A tile is half gate and half up."""
     down, across = tl.cdiv(tokens, ROWS), tl.cdiv(WIDTH, HALF)
     # The epilogue counts tiles for itself, which lets the next tile's loads start during it.
@@ -54,20 +54,22 @@ def _product_then_swiglu(x, up, gate_up, result, tokens, WIDTH: tl.constexpr, DE
         gate, linear = halves(total.to(x.dtype))
         gate_up.store([row * ROWS, column * HALF], gate)
         gate_up.store([row * ROWS, WIDTH + column * HALF], linear)
-        result.store([row * ROWS, column * HALF], gated(gate.to(tl.float32), linear.to(tl.float32)).to(x.dtype))
+        result.store([row * ROWS, column * HALF], gated(gate.to(tl.float32), linear.to(tl.float32), CURVE).to(x.dtype))
 
 
 @triton.jit
-def _replace_with_gradients(gates, inside, incoming, WIDTH: tl.constexpr):
+def _replace_with_gradients(gates, inside, incoming, WIDTH: tl.constexpr, CURVE: tl.constexpr):
     gate = tl.load(gates, eviction_policy="evict_first").to(tl.float32)
     linear = tl.load(gates + WIDTH, eviction_policy="evict_first").to(tl.float32)
-    gate_gradient, linear_gradient = gated_gradients(gate, linear, incoming.to(tl.float32))
+    gate_gradient, linear_gradient = gated_gradients(gate, linear, incoming.to(tl.float32), CURVE)
     tl.store(gates, gate_gradient, inside)
     tl.store(gates + WIDTH, linear_gradient, inside)
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _product_then_swiglu_backward(gradient, weights, gate_up, tokens, WIDTH: tl.constexpr, DEPTH: tl.constexpr):
+def _product_then_swiglu_backward(
+    gradient, weights, gate_up, tokens, WIDTH: tl.constexpr, DEPTH: tl.constexpr, CURVE: tl.constexpr
+):
     down, across = tl.cdiv(tokens, ROWS), tl.cdiv(WIDTH, COLUMNS)
     finished = tl.program_id(0) - tl.num_programs(0)
     for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
@@ -82,5 +84,5 @@ def _product_then_swiglu_backward(gradient, weights, gate_up, tokens, WIDTH: tl.
         last = tokens - 1 - row * ROWS  # rows past it read it again, as masked loads would spill registers
         gates, inside = corner + (tl.minimum(token, last) * 2 * WIDTH + tl.arange(0, HALF)[None, :]), token <= last
         first, second = halves(total.to(gradient.dtype))
-        _replace_with_gradients(gates, inside, first, WIDTH)
-        _replace_with_gradients(gates + HALF, inside, second, WIDTH)
+        _replace_with_gradients(gates, inside, first, WIDTH, CURVE)
+        _replace_with_gradients(gates + HALF, inside, second, WIDTH, CURVE)

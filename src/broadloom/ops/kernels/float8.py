@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from broadloom.ops import float8
+from broadloom.ops.activation import Curve
 from broadloom.ops.float8 import GRADIENTS, MULTIPLE, VALUES, Format, Narrowed, ScaleGuess
 from broadloom.ops.kernels.activation import gated, gated_gradients
 from broadloom.ops.kernels.launch import cdiv, multiprocessors
@@ -25,20 +26,22 @@ def narrow(x: Tensor, form: Format, guess: ScaleGuess, rows: bool, columns: bool
     return narrowed
 
 
-def narrow_swiglu(gate_up: Tensor, guess: ScaleGuess) -> Narrowed:
+def narrow_swiglu(gate_up: Tensor, guess: ScaleGuess, curve: Curve = "silu") -> Narrowed:
     width = gate_up.shape[1] // 2
     narrowed = empty_narrowed(gate_up, width, VALUES, rows=True, columns=False)
-    _launch(SWIGLU, gate_up, width, narrowed, VALUES, guess)
+    _launch(SWIGLU, gate_up, width, narrowed, VALUES, guess, curve)
     return narrowed
 
 
 def narrow_swiglu_backward(
-    gate_up: Tensor, gradient: Tensor, result_scale: Tensor, guess: ScaleGuess
+    gate_up: Tensor, gradient: Tensor, result_scale: Tensor, guess: ScaleGuess, curve: Curve = "silu"
 ) -> tuple[Narrowed, Narrowed]:
     width = gradient.shape[1]
     narrowed = empty_narrowed(gate_up, 2 * width, GRADIENTS, rows=True, columns=True)
     result = empty_narrowed(gate_up, width, VALUES, rows=False, columns=True)._replace(scale=result_scale)
-    _launch(SWIGLU_BACKWARD, gate_up, width, narrowed, GRADIENTS, guess, (gradient, result.columns, result_scale))
+    _launch(
+        SWIGLU_BACKWARD, gate_up, width, narrowed, GRADIENTS, guess, curve, (gradient, result.columns, result_scale)
+    )
     return narrowed, result
 
 
@@ -73,6 +76,7 @@ def _launch(
     narrowed: Narrowed,
     form: Format,
     guess: ScaleGuess,
+    curve: Curve = "silu",
     backward: tuple[Tensor | None, ...] = (None, None, None),
 ) -> None:
     """The second launch ends at once if the first one's scale was right."""
@@ -82,7 +86,7 @@ def _launch(
     for again in (0, 1):
         _narrow[(programs,)](
             source, *narrowed, *backward, guessed, largest, tokens, padded_tokens(tokens), again,
-            kind, form.top, form.rung, width, rows, columns, num_warps=warps,
+            kind, curve, form.top, form.rung, width, rows, columns, num_warps=warps,
         )  # fmt: skip
 
 
@@ -129,7 +133,7 @@ def store_narrowed(values, factor, rows, columns, tile, offset, STRIDE: tl.const
 @triton.jit(do_not_specialize=["tokens", "again"])
 def _narrow(
     source, rows, columns, scale, gradient, result_columns, result_scale, guessed, largest, tokens, padded, again,
-    KIND: tl.constexpr, TOP: tl.constexpr, RUNG: tl.constexpr,
+    KIND: tl.constexpr, CURVE: tl.constexpr, TOP: tl.constexpr, RUNG: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     factor, needed = scale_factor(guessed, largest, scale, again, TOP, RUNG)
@@ -147,11 +151,11 @@ def _narrow(
         else:
             gates = source + 2 * start + channel[None, :]
             gate, up = tl.load(gates, inside, 0.0).to(tl.float32), tl.load(gates + WIDTH, inside, 0.0).to(tl.float32)
-            values = gated(gate, up).to(dtype)
+            values = gated(gate, up, CURVE).to(dtype)
         if KIND == SWIGLU_BACKWARD:
             incoming = tl.load(gradient + start + channel[None, :], inside, 0.0).to(tl.float32)
             store_narrowed(values, 1 / tl.load(result_scale), None, result_columns, tile, 0, WIDTH, WIDTH)
-            first, second = gated_gradients(gate, up, incoming)
+            first, second = gated_gradients(gate, up, incoming, CURVE)
             first, second = first.to(dtype), second.to(dtype)
             store_narrowed(first, factor, rows, columns, tile, 0, 2 * WIDTH, WIDTH)
             store_narrowed(second, factor, rows, columns, tile, WIDTH, 2 * WIDTH, WIDTH)

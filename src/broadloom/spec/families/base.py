@@ -18,6 +18,7 @@ from broadloom.spec.rope import Rope, RopeSettings, gather_rope, override_rope, 
 Size = Annotated[int, Field(gt=0, lt=2**31)]
 LayerTypes = list[Literal["full_attention", "sliding_attention"]]
 Dropout = NonNegativeFloat | None
+TANH_GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -29,6 +30,8 @@ class Family(BaseModel):
 
     class_name: ClassVar[str]  # in transformers
     activations: ClassVar[tuple[str, ...]] = ("silu", "swish")  # the names of the one that it has
+    activation_key: ClassVar[str] = "hidden_act"
+    default_theta: ClassVar[float] = 10_000.0
 
     model_type: str
     vocab_size: Size
@@ -87,17 +90,30 @@ class Family(BaseModel):
     def settings(self) -> dict[str, Any]:
         """Every key that reaches the mathematics, spelt out so that no reader needs a default."""
         derived = {"num_key_value_heads": self.kv_heads, "head_dim": self.head_size, "pad_token_id": self.padding_token}
-        return self.model_dump() | derived | rope_json(self.rope(0)) | {"architectures": [self.class_name]}
+        named = {self.activation_key: self.check_activation(), "architectures": [self.class_name]}
+        return self.model_dump() | derived | self.spelt_rope() | named
+
+    def spelt_rope(self) -> dict[str, Any]:
+        return rope_json(rope_from(self.rope_parameters, self.head_size, self.max_position_embeddings))
 
     @classmethod
     def read(cls, config: Mapping[str, Any]) -> "Family":
         own = {key: value for key, value in config.items() if key in cls.model_fields}
-        return typed(cls, own | {"rope_parameters": typed(RopeSettings, gather_rope(config), "rope_parameters.")})
+        return typed(cls, own | cls.read_rope(config))
+
+    @classmethod
+    def read_rope(cls, config: Mapping[str, Any]) -> dict[str, RopeSettings]:
+        gathered = {"rope_theta": cls.default_theta} | gather_rope(config)
+        return {"rope_parameters": typed(RopeSettings, gathered, "rope_parameters.")}
 
     @classmethod
     def overridden(cls, base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
         """The keys whose meaning depends on others, once the user's are laid over a model's own."""
-        return {"rope_parameters": override_rope(base, overrides)}
+        return {"rope_parameters": cls.overridden_rope(base, overrides)}
+
+    @classmethod
+    def overridden_rope(cls, base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+        return override_rope(base, overrides)
 
     def architecture(self, source: Mapping[str, Any], sparse: SparseAttentionConfig | None) -> Architecture:
         layers = range(self.num_hidden_layers)
@@ -145,8 +161,9 @@ class Family(BaseModel):
             "sliding_attention" if self.window(layer) else "full_attention" for layer in range(self.num_hidden_layers)
         ]
 
-    def check_activation(self, key: str) -> str:
+    def check_activation(self) -> str:
         """Its usual name."""
+        key = self.activation_key
         if (name := getattr(self, key)) not in self.activations:
             raise UnsupportedError(key, f"{name!r} isn't supported. This family uses {self.activations[0]}.")
         return self.activations[0]
@@ -166,9 +183,6 @@ class RmsFamily(Family):
 
     def norm(self, name: str) -> Norm:
         return Norm(name, self.hidden_size, self.rms_norm_eps)
-
-    def settings(self) -> dict[str, Any]:
-        return super().settings() | {"hidden_act": self.check_activation("hidden_act")}
 
 
 def typed(model: type[_Model], values: Mapping[str, Any], prefix: str = "") -> _Model:

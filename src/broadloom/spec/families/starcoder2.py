@@ -1,17 +1,16 @@
 """StarCoder2: LayerNorm, biases throughout, and GELU with no gate."""
 
 from dataclasses import replace
-from typing import Any
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
-from broadloom.spec.families.base import Dropout, Family, Size
+from broadloom.spec.families.base import TANH_GELU, Dropout, Family, Size
 from broadloom.spec.layers import Attention, FeedForward, Norm
 
 
 class Starcoder2(Family):
     class_name = "Starcoder2ForCausalLM"
-    activations = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")
+    activations = TANH_GELU
 
     num_key_value_heads: Size | None = 2
     max_position_embeddings: Size = 4096
@@ -36,6 +35,3 @@ class Starcoder2(Family):
     def feed_forward(self, layer: int) -> FeedForward:
         sizes = self.hidden_size, self.intermediate_size, self.initializer_range
         return FeedForward(*sizes, "gelu", self.use_bias, up_names=("mlp.c_fc",), down_name="mlp.c_proj")
-
-    def settings(self) -> dict[str, Any]:
-        return super().settings() | {"hidden_act": self.check_activation("hidden_act")}

@@ -29,6 +29,7 @@ class Attention(Layer):
     qkv_bias: bool = False
     output_bias: bool = False
     head_norms: tuple[Norm, Norm] | None = None  # over each query head and each key head, before the rotation
+    scale: float | None = None  # of the scores; None is `head_dim ** -0.5`
     window: int | None = None  # a query reads this many tokens, its own included
     sparse: SparseAttentionConfig | None = None
 

@@ -9,7 +9,7 @@ from broadloom.spec.cost import Cost, Operand, Usage
 from broadloom.spec.layers.base import Layer, Obstacle, Ranks
 from broadloom.spec.layers.linear import Linear, Matmul
 
-Activation = Literal["swiglu", "gelu"]
+Activation = Literal["swiglu", "geglu", "gelu"]
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class FeedForward(Layer):
 
     def cost(self, usage: Usage) -> Cost:
         (_, raised), (width, _) = self.up.sides(usage), self.down.sides(usage)
-        fused = self.activation == "swiglu" and self.up.is_bare(usage) and self.down.is_bare(usage)
+        fused = self.activation != "gelu" and self.up.is_bare(usage) and self.down.is_bare(usage)
         lowering = replace(usage, operand=Operand(remade_from=raised, recast=fused))
         share = 0.5 if fused and not usage.float8 else 1  # the matmuls beside it partly hide a fused activation
         passing = 2 * width if self.down.remakes(lowering) else width + (raised + width // 2) * usage.float8

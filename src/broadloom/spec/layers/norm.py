@@ -14,9 +14,10 @@ class Norm(Layer):
     width: int
     eps: float
     centred: bool = False  # a LayerNorm, which also has a bias
+    one_plus: bool = False  # it multiplies by 1 + weight
 
     def parameters(self) -> Iterator[Parameter]:
-        yield Parameter(f"{self.name}.weight", (self.width,), "norm", "constant", 1.0)
+        yield Parameter(f"{self.name}.weight", (self.width,), "norm", "constant", 0.0 if self.one_plus else 1.0)
         if self.centred:
             yield Parameter(f"{self.name}.bias", (self.width,), "norm")
 

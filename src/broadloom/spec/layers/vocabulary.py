@@ -15,6 +15,7 @@ _CHUNK_LOGITS = 2**29  # as the head has it on a GPU
 class Embedding(Layer):
     table: Parameter
     padding_token: int | None = None  # its row gets no gradient, as in transformers
+    scale: float = 1.0
 
     backward_reads_weights = False
 
