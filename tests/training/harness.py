@@ -28,6 +28,16 @@ LLAMA = {
     "vocab_size": VOCABULARY,
     "tie_word_embeddings": False,
 }
+GEMMA3 = {
+    "model_type": "gemma3_text",
+    "head_dim": 16,
+    "query_pre_attn_scalar": 12,
+    "sliding_window": 5,
+    "sliding_window_pattern": 2,
+    "rope_local_base_freq": 50.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    "tie_word_embeddings": True,
+}
 
 
 def make_config(*overrides, **architecture):

@@ -12,6 +12,7 @@ from broadloom.data import IGNORED
 from broadloom.model.standalone import Transformer
 from broadloom.spec.huggingface import resolve_architecture
 from tests.training.harness import (
+    GEMMA3,
     VOCABULARY,
     LivelyWeights,
     assert_same_tensors,
@@ -35,6 +36,7 @@ MODELS = {
     "qwen2": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 6, "max_window_layers": 2},
     "qwen3": {"model_type": "qwen3", "head_dim": 16},
     "starcoder2": {"model_type": "starcoder2", "sliding_window": 7, "tie_word_embeddings": True},
+    "gemma3": GEMMA3,
 }
 
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from broadloom.comm.streams import SideStream
 from broadloom.engine.sharding import Sharding
 from tests.ranks import run_ranks
-from tests.training.harness import assert_same_tensors, make_config, merge, run_alone, take_steps
+from tests.training.harness import GEMMA3, assert_same_tensors, make_config, merge, run_alone, take_steps
 
 TIED = {"tie_word_embeddings": True}
 DEEP = {"num_hidden_layers": 7}
@@ -44,8 +44,9 @@ class Layout:
         return make_config(*self.settings, *parallel, *overrides, **self.architecture)
 
     def __str__(self):
-        extras = [setting.partition("={")[0].partition("=[")[0] for setting in self.settings] + list(self.architecture)
-        extras = [extra for extra in extras if extra not in ON_GPU]
+        extras = [setting.partition("={")[0].partition("=[")[0] for setting in self.settings]
+        family = self.architecture.get("model_type")
+        extras += [family] if family else [key for key in self.architecture if key not in ON_GPU]
         return " ".join([f"{self.ranks}_ranks", self.parallel, *extras])
 
 
@@ -89,6 +90,17 @@ LAYOUTS = [
         for parallel in ("zero: 3", "pipeline: 2, stages_per_rank: 2", "tensor: 2", "context: 2")
         for settings, architecture in ((SFT, {}), (DPO, TIED), (DISTILL, {}), (LORA + RECOMPUTED, TIED))
     ),
+    *(
+        Layout(2, parallel, settings, family)
+        for family in (GEMMA3,)
+        for parallel, settings in (
+            ("zero: 3", RECOMPUTED),
+            ("pipeline: 2, stages_per_rank: 2", ()),
+            ("tensor: 2", ()),
+            ("context: 2", ()),
+        )
+    ),
+    *(Layout(4, "tensor: 2, context: 2", LORA + SPARSE, family) for family in (GEMMA3,)),
     Layout(4, "pipeline: 2, zero: 3", DPO + LORA),
     Layout(4, "pipeline: 2, zero: 3", DISTILL + LORA),
 ]

@@ -1,11 +1,13 @@
 """The native families. Each is one short file that turns a config.json into blocks, and one entry here."""
 
 from broadloom.spec.families.base import Family
+from broadloom.spec.families.gemma import Gemma3
 from broadloom.spec.families.llama import Llama, Mistral
 from broadloom.spec.families.qwen import Qwen2, Qwen3
 from broadloom.spec.families.starcoder2 import Starcoder2
 
 FAMILIES: dict[str, type[Family]] = {
+    "gemma3_text": Gemma3,
     "llama": Llama,
     "mistral": Mistral,
     "qwen2": Qwen2,

@@ -58,6 +58,9 @@ class Family(BaseModel):
     def norm(self, name: str) -> Norm:
         """Over the residual stream."""
 
+    def head_norms(self, width: int) -> tuple[Norm, Norm]:
+        return replace(self.norm("self_attn.q_norm"), width=width), replace(self.norm("self_attn.k_norm"), width=width)
+
     def attention(self, layer: int) -> Attention:
         sizes = self.hidden_size, self.num_attention_heads, self.kv_heads, self.head_size
         return Attention(*sizes, self.rope(layer), self.initializer_range, window=self.window(layer))

@@ -32,6 +32,7 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
 # transformers writes these into every config, so they turn up when a user pastes one. None reaches the mathematics.
 BOOKKEEPING_KEYS = (
     "_name_or_path",
+    "_sliding_window_pattern",
     "architectures",
     "bos_token_id",
     "chunk_size_feed_forward",

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import NonNegativeInt
 
 from broadloom.spec.families.base import LayerTypes, RmsFamily, Size
-from broadloom.spec.layers import Attention, Norm
+from broadloom.spec.layers import Attention
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +56,5 @@ class Qwen3(_Qwen):
     attention_bias: bool = False
 
     def attention(self, layer: int) -> Attention:
-        query, key = (Norm(f"self_attn.{name}", self.head_size, self.rms_norm_eps) for name in ("q_norm", "k_norm"))
-        bias = self.attention_bias
-        return replace(super().attention(layer), qkv_bias=bias, output_bias=bias, head_norms=(query, key))
+        bias, norms = self.attention_bias, self.head_norms(self.head_size)
+        return replace(super().attention(layer), qkv_bias=bias, output_bias=bias, head_norms=norms)
