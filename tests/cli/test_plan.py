@@ -1,8 +1,11 @@
 import json
+from dataclasses import asdict
 
 import pytest
 import yaml
 
+from broadloom.doctor.examination import Findings, Rank
+from broadloom.plan.estimate import measured
 from tests.commands import run
 
 LLAMA_8B = {
@@ -70,3 +73,18 @@ def test_the_lines_that_a_search_prints_give_the_layout_it_promised(config):
 )
 def test_a_mistake_gets_one_message(config, arguments, status, message):
     assert message in run("plan", config, *arguments, status=status).stderr
+
+
+def test_doctors_measurements_take_the_place_of_the_tables(config):
+    def plan(speed):
+        rates = {"matmul_tflops": speed * measured.H100_MATMUL_TFLOPS, "memory_gbs": speed * measured.H100_MEMORY_GBS}
+        ranks = [Rank(f"node {n}", "NVIDIA H100", 70.0, {}, [], rates | {"network_gbs": 9 + n}) for n in (1, 0, 2)]
+        file.write_text(json.dumps(asdict(Findings(ranks, {}, {}, [], []))))
+        return json.loads(run("plan", *small, "--measured", file).stdout)
+
+    file, small = config.with_name("machine.json"), [config, "model.architecture.num_hidden_layers=2", "--json"]
+    table, halved = json.loads(run("plan", *small).stdout), plan(0.5)
+    assert halved["tokens_per_s"] == pytest.approx(table["tokens_per_s"] / 2, rel=0.02)
+    assert [halved["hardware"][key] for key in ("memory_gib", "network_gbs", "node_size")] == [70, 9, 1]
+    file.write_text(json.dumps(table))
+    assert "isn't what `doctor --json` prints" in run("plan", *small, "--measured", file, status=1).stderr

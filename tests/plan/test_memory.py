@@ -10,11 +10,15 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from broadloom.comm.connect import connect
+from broadloom.comm.group import Group
 from broadloom.comm.link import emulated_link
-from broadloom.plan.estimate.memory import memory_by_rank
+from broadloom.plan.estimate.hardware import HARDWARE
+from broadloom.plan.estimate.memory import memory_by_rank, usable_bytes
 from broadloom.plan.schedule.actions import Kind
 from broadloom.training import setup
 from broadloom.training.rehearsal import rehearsal_trainer
+from tests.plan.jobs import TINY, changed, job_of
 from tests.training.harness import make_config
 
 SHAPE = {"hidden_size": 64, "intermediate_size": 192, "head_dim": 16, "num_hidden_layers": 6}
@@ -76,3 +80,23 @@ def test_state_and_kept_activations_are_what_the_engine_holds(case):
     assert planned + on_host == pytest.approx(state, rel=2e-3)
     if job.grid.pipeline == 1:
         assert job.cost(4).kept == pytest.approx(after_forward[4] - after_forward[3], rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("layout", "ranks", "tied"),
+    [
+        ("{}", 1, False),
+        ("{}", 4, False),
+        ("{pipeline: 2}", 2, True),
+        ("{pipeline: 4, shard_ranks: 2, context: 2}", 16, False),
+        ("{tensor: 4}", 8, False),
+    ],
+)
+def test_the_planner_leaves_room_for_each_communicator_that_a_rank_opens(layout, ranks, tied):
+    job, h100 = job_of(changed(TINY, tie_word_embeddings=tied), f"parallel={layout}", ranks=ranks), HARDWARE["h100"]
+    with emulated_link(ranks, rank=ranks // 2), connect("cpu") as connection:
+        world = setup.job_world(job, connection)
+    groups = [group for group in (*vars(world).values(), *world.sharers.values()) if isinstance(group, Group)]
+    opened = sum(group.size > 1 for group in groups) + (world.pipeline.size > 2)  # torch opens one for each neighbour
+    lost = usable_bytes(job_of(TINY), h100) - usable_bytes(job, h100)
+    assert lost == pytest.approx(0.97 * 0.6e9 * opened)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -38,7 +39,8 @@ def plan(
     config: ConfigFile,
     overrides: Overrides = None,
     ranks: Annotated[int, typer.Option(min=1, max=2**20, help="GPUs in the job.")] = 1,
-    gpu: Annotated[str, typer.Option(help="h100, h200 or a100.")] = "h100",
+    gpu: Annotated[str | None, typer.Option(help="h100, h200 or a100. By default h100.")] = None,
+    measured: Annotated[Path | None, typer.Option(help="What `doctor --json` printed, in place of --gpu.")] = None,
     search: Annotated[bool, typer.Option("--search", help="Rank the layouts that fit, and show the best.")] = False,
     as_json: AsJson = False,
     memory_gib: Annotated[float | None, _figure("A GPU's memory.")] = None,
@@ -62,7 +64,8 @@ def plan(
     from broadloom.model.opening import open_architecture, open_teacher
     from broadloom.plan import display
     from broadloom.plan.choice import configured
-    from broadloom.plan.estimate.hardware import named_hardware
+    from broadloom.plan.estimate.hardware import named_hardware, with_figures
+    from broadloom.plan.estimate.measured import measured_hardware
     from broadloom.plan.estimate.timeline import make_timeline
     from broadloom.plan.forecast import Site, best_jobs, forecast, open_job
     from broadloom.text import load_tokenizer
@@ -70,7 +73,10 @@ def plan(
     own = {"memory_gib": memory_gib, "peak_tflops": peak_tflops, "memory_gbs": memory_gbs, "node_size": node_size}
     own |= {"node_link_gbs": node_link_gbs, "network_gbs": network_gbs, "host_speed": host_speed}
     own |= {"price": price, "watts": watts}
-    hardware = named_hardware(gpu, {name: value for name, value in own.items() if value is not None})
+    if gpu and measured:
+        raise typer.BadParameter("give --gpu or --measured, not both.")
+    hardware = measured_hardware(measured) if measured else named_hardware(gpu or "h100")
+    hardware = with_figures(hardware, {name: value for name, value in own.items() if value is not None})
     site = Site(overhead, co2_per_kwh)
     with open_config(config, overrides or ()) as settings:
         architecture = open_architecture(settings.model, load_tokenizer(settings.model).vocab_size)

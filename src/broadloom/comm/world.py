@@ -36,7 +36,13 @@ class World:
 
 
 def form_world(
-    device: torch.device, everyone: Group, host: Group, grid: Grid, copies: Iterable[int], timeout_minutes: float
+    device: torch.device,
+    everyone: Group,
+    host: Group,
+    grid: Grid,
+    copies: Iterable[int],
+    tied: bool,
+    timeout_minutes: float,
 ) -> World:
     """Every rank calls this together. Each job gets a communicator of its own, so that they can overlap."""
 
@@ -58,7 +64,7 @@ def form_world(
         everyone,
         host,
         pipeline=own(pipelines, collectives=False),  # its first transfers come before the activations do
-        ends=own([[ranks[0], ranks[-1]] for ranks in pipelines]),
+        ends=own([[ranks[0], ranks[-1]] for ranks in pipelines if tied]),
         shards=own(grid.shard_groups()),
         replicas=own(grid.replica_groups()),
         context=own(grid.context_groups()),

@@ -62,7 +62,7 @@ def micro_batch_sizes(job: Job, hardware: Hardware) -> list[int]:
 
 
 def fits(job: Job, hardware: Hardware) -> bool:
-    return peak_memory(job) <= usable_bytes(hardware, job.grid.ranks)
+    return peak_memory(job) <= usable_bytes(job, hardware)
 
 
 def least_recomputation(job: Job, hardware: Hardware, allowed: Recomputations | None = None) -> Job | None:
@@ -107,9 +107,7 @@ def out_of_memory_advice(job: Job, hardware: Hardware) -> str:
     if fits(job, hardware):
         # The estimate has just been proved wrong, so aim well below it.
         facts += " That should fit: check whether another process is using the device."
-        hardware = replace(
-            hardware, memory_gib=hardware.memory_gib * 0.85 * needed / usable_bytes(hardware, job.grid.ranks)
-        )
+        hardware = replace(hardware, memory_gib=hardware.memory_gib * 0.85 * needed / usable_bytes(job, hardware))
     return f"{facts} {remedies(job, hardware)}"
 
 

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from broadloom.plan.estimate.hardware import GIB, Hardware
-from broadloom.plan.estimate.memory import Memory, usable_bytes
+from broadloom.plan.estimate.memory import Memory
 from broadloom.plan.estimate.timeline import Bar, Timeline
 from broadloom.plan.forecast import Forecast, Site
 from broadloom.plan.schedule.actions import Kind
@@ -33,9 +33,7 @@ def describe_forecast(forecast: Forecast, hardware: Hardware, site: Site) -> Ite
         " ".join(f"{key}={_spelt(value)}" for key, value in forecast.settings.items() if _matters(key, forecast))
     )
     yield _memory_table(forecast.memory)
-    room = (
-        f"{forecast.peak_memory / GIB:.1f} GiB of the {usable_bytes(hardware, grid.ranks) / GIB:.1f} that a job can use"
-    )
+    room = f"{forecast.peak_memory / GIB:.1f} GiB of the {forecast.usable_memory / GIB:.1f} that a job can use"
     yield (
         Text(f"It fits: {room}.") if forecast.fits else Text(f"It doesn't fit: {room}. {forecast.advice}", style="red")
     )
@@ -148,9 +146,11 @@ def _bill_table(forecast: Forecast) -> Table:
 
 
 def _assumptions(hardware: Hardware, site: Site) -> str:
-    kernels = (
-        "were measured on this GPU" if hardware.kernels == "measured" else "are scaled from the H100's, not measured"
-    )
+    kernels = {
+        "measured": "were measured on this GPU",
+        "scaled": "are scaled from the H100's, not measured",
+        "doctor": "are scaled from the H100's by doctor's measurements, which also give the links that it had",
+    }[hardware.kernels]
     links = (
         f"{hardware.node_link_gbs:g} GB/s inside a node of {hardware.node_size}, {hardware.network_gbs:g} between nodes"
     )

@@ -8,7 +8,7 @@ from broadloom.errors import BroadloomError, ConfigError
 from broadloom.plan.choice import fits, remedies
 from broadloom.plan.estimate.graph import uses_graph
 from broadloom.plan.estimate.hardware import Hardware
-from broadloom.plan.estimate.memory import Memory, memory_by_rank, offloaded_bytes
+from broadloom.plan.estimate.memory import Memory, memory_by_rank, offloaded_bytes, usable_bytes
 from broadloom.plan.estimate.simulator import Timing
 from broadloom.plan.estimate.timing import time_step
 from broadloom.plan.estimate.work import step_flops
@@ -43,6 +43,7 @@ class Forecast:
     fits: bool
     advice: str | None  # if it doesn't fit
     peak_memory: int
+    usable_memory: float
     memory: tuple[Memory, ...]  # for each pipeline rank
     host_memory: int  # pinned by one rank, for offloaded state
     step: Timing
@@ -89,6 +90,7 @@ def forecast(job: Job, hardware: Hardware, site: Site) -> Forecast:
         settings=_settings(job) | ({"training.cuda_graph": True} if graph else {}),
         fits=fitting,
         advice=None if fitting else remedies(job, hardware),
+        usable_memory=usable_bytes(job, hardware),
         peak_memory=max(rank.total for rank in memory),
         memory=tuple(memory),
         host_memory=max(offloaded_bytes(job, rank) for rank in range(job.grid.pipeline)),

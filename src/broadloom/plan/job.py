@@ -17,7 +17,7 @@ from broadloom.spec.cost import Cost, Usage
 from broadloom.spec.objectives import OBJECTIVES, ObjectiveSpec
 from broadloom.spec.optimizers import ADAMW, OptimizerSpec
 from broadloom.spec.parameters import round_up
-from broadloom.spec.units import ALL, Unit, declare_units
+from broadloom.spec.units import ALL, Unit, declare_units, parameters_of
 
 _PERIOD_IN_A_WAVE = 12  # three of these hide a stage's collectives if any number does
 
@@ -157,6 +157,12 @@ class Job:
     @property
     def reduced_element(self) -> int:
         return 4 if self.parallel.reduce_precision == "fp32" else 2
+
+    @property
+    def copies(self) -> set[int]:
+        """Each number of tensor ranks that hold the same share of some parameter."""
+        exemplars = tuple(self.units[index] for index in {unit.exemplar for unit in self.units})
+        return {self.grid.tensor // parameter.parts(self.grid.tensor) for parameter in parameters_of(exemplars)}
 
     @property
     def layouts(self) -> tuple[UnitLayout, ...]:

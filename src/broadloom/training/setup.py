@@ -45,9 +45,8 @@ def plan_job(
 
 def job_world(job: Job, connection: Connection) -> World:
     """Every rank calls this together."""
-    copies = {job.grid.tensor // parameter.parts(job.grid.tensor) for parameter in parameters_of(job.units)}
-    timeout = job.parallel.timeout_minutes
-    return form_world(connection.device, connection.everyone, connection.host, job.grid, copies, timeout)
+    groups, timeout = (connection.everyone, connection.host), job.parallel.timeout_minutes
+    return form_world(connection.device, *groups, job.grid, job.copies, job.architecture.tied, timeout)
 
 
 def own_hardware(device: torch.device) -> Hardware:

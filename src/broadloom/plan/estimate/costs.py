@@ -159,7 +159,8 @@ def _for_each_unit(job: Job, work: Callable[[int], _Result]) -> tuple[_Result, .
 def _rates(job: Job, hardware: Hardware) -> Load:
     """Other devices are taken to reach the same shares of their peaks as the H100."""
     h100 = HARDWARE["h100"]
-    compute, memory = h100.peak_tflops / hardware.peak_tflops, h100.memory_gbs / hardware.memory_gbs
+    compute = 1 / (hardware.matmul_speed or hardware.peak_tflops / h100.peak_tflops)
+    memory = 1 / (hardware.memory_speed or hardware.memory_gbs / h100.memory_gbs)
     compute *= hardware.fp32_slowdown if job.precision == "fp32" else 1
     scales = Load(compute, compute, compute, compute, compute, operand_bytes=memory, streamed_bytes=memory, launches=1)
     return Load(*map(mul, amounts(H100_RATES), amounts(scales)))

@@ -78,7 +78,7 @@ class Formulas:
         state = weights * job.element + trained * (
             4 if job.config.optimizer.offload else 4 + job.optimizer.state_bytes(job.element)
         )
-        self._state, self._usable = state / job.grid.shards, usable_bytes(hardware, job.grid.ranks)
+        self._state, self._usable = state / job.grid.shards, usable_bytes(job, hardware)
         sharded, block = job.grid.shards > 1, job.architecture.layers
         self._slots = weights * job.element * sharded, trained * job.reduced_element * sharded
         self._head_slots = job.layouts[0].size * (job.element + job.reduced_element) * sharded

@@ -18,7 +18,7 @@ def uses_graph(job: Job, hardware: Hardware, has_kernels: bool = True) -> bool:
         return bool(given)
     # A graph keeps its activations' memory to itself, so validation needs room beside it.
     (memory,), step = memory_by_rank(job), time_step(job, hardware)
-    has_room = memory.total + memory.activations <= usable_bytes(hardware, ranks=1)
+    has_room = memory.total + memory.activations <= usable_bytes(job, hardware)
     return has_room and step.host_bound > _LEAST_GAIN * step.seconds
 
 

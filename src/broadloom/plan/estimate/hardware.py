@@ -50,7 +50,10 @@ class Hardware:
     hop_us: float = 3  # more for each further node in a ring
     host_speed: float = 1  # at launching kernels, relative to the host on which the H100 was measured
     fp32_slowdown: float = 15  # fp32 products don't use the matrix units
-    kernels: Literal["measured", "scaled"] = "scaled"  # scaled: the H100's measured shares of the two peaks
+    kernels: Literal["measured", "scaled", "doctor"] = "scaled"  # the last two scale the H100's times
+    # Relative to the H100, where `doctor` has measured them. Otherwise they follow from the two peaks.
+    matmul_speed: float | None = None
+    memory_speed: float | None = None
 
     def link(self, ranks: int, stride: int) -> Link:
         """For a group whose ranks lie `stride` apart. Each GPU has a network adapter of its own."""
@@ -96,13 +99,17 @@ def peak_flops(device_name: str) -> float | None:
     return next((tflops * 1e12 for name, tflops in _PEAKS.items() if words.issuperset(name.split())), None)
 
 
-def named_hardware(name: str, figures: dict[str, Any]) -> Hardware:
-    """An entry of the table, with some of the user's own figures."""
+def named_hardware(name: str) -> Hardware:
     if name.lower() not in HARDWARE:
-        remedy = "For another, take the nearest and give --memory-gib, --peak-tflops and --memory-gbs."
+        remedy = "For another, give --measured, or the nearest with --memory-gib, --peak-tflops and --memory-gbs."
         raise BroadloomError(f"--gpu: the planner knows {', '.join(HARDWARE)}, and not {name!r}. {remedy}")
-    hardware = replace(HARDWARE[name.lower()], **figures)
-    if figures.keys() & {"peak_tflops", "memory_gbs"}:
+    return HARDWARE[name.lower()]
+
+
+def with_figures(hardware: Hardware, figures: dict[str, Any]) -> Hardware:
+    """The user's own figures win."""
+    hardware = replace(hardware, **figures)
+    if figures.keys() & {"peak_tflops", "memory_gbs"} and hardware.kernels != "doctor":
         return replace(hardware, name=f"GPU like the {hardware.name}", kernels="scaled")
     return hardware
 

@@ -14,8 +14,9 @@ from broadloom.spec.layers import Attention
 
 _LIBRARY_WORKSPACES = 64 * 2**20  # cuBLAS and cuBLASLt
 _SENDS_IN_FLIGHT = 4
-# Outside torch's count: the CUDA context with its kernels, NCCL's buffers, and what the allocator can't reuse.
-_CONTEXT, _COMMUNICATORS, _FRAGMENTATION = 0.8 * GIB, 1.5 * GIB, 0.03
+# Outside torch's count: the CUDA context with its kernels, the buffers of each of NCCL's communicators on NVLink,
+# and what the allocator can't reuse.
+_CONTEXT, _COMMUNICATOR, _FRAGMENTATION = 0.8 * GIB, 0.6e9, 0.03
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,18 @@ class Memory:
         return sum(astuple(self))
 
 
-def usable_bytes(hardware: Hardware, ranks: int) -> float:
+def usable_bytes(job: Job, hardware: Hardware) -> float:
     """What a job may allocate and still be safe."""
-    if hardware.name == "CPU":
-        return (
-            hardware.memory_gib * GIB / 2
-        )  # the ops' references make fp32 temporaries, and the machine has other uses
-    return (hardware.memory_gib * GIB - _CONTEXT - _COMMUNICATORS * (ranks > 1)) * (1 - _FRAGMENTATION)
+    if hardware.name == "CPU":  # the ops' references make fp32 temporaries, and the machine has other uses
+        return hardware.memory_gib * GIB / 2
+    return (hardware.memory_gib * GIB - _CONTEXT - _COMMUNICATOR * communicators(job)) * (1 - _FRAGMENTATION)
+
+
+def communicators(job: Job) -> int:
+    """The most that a rank has. A pipeline has one for each neighbour, and one for the ends of a tied embedding."""
+    grid = job.grid
+    groups = [grid.ranks, grid.shards, grid.replicas, grid.context, grid.tensor, *job.copies - {grid.tensor}]
+    return sum(size > 1 for size in groups) + min(grid.pipeline - 1, 2) + (grid.pipeline > 1 and job.architecture.tied)
 
 
 def peak_memory(job: Job) -> int:
