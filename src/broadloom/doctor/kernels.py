@@ -11,6 +11,7 @@ from broadloom import ops
 from broadloom.attention import KVCache, LocalStride, Pattern, attention
 from broadloom.ops import float8
 from broadloom.ops.cards import has_float8
+from broadloom.ops.sampling import Choice, draw, lowest_kept
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,14 @@ def attend(make: Inputs, s: Sizes, pattern: Pattern | None = None) -> list[Tenso
 def _decoding(make: Inputs, s: Sizes) -> list[Tensor]:
     cache = KVCache(batch=2, max_tokens=256, kv_heads=s.kv_heads, head_dim=s.dim, dtype=make.dtype, device=make.device)
     heads = (s.heads, s.kv_heads, s.kv_heads)
+    cache.prefill(*(make.random(2, 200, count, s.dim) for count in heads))
     return [cache.decode(*(make.random(2, count, s.dim) for count in heads)) for _ in range(3)]
+
+
+def _sampling(make: Inputs, s: Sizes) -> list[Tensor]:
+    rows, logits = torch.arange(8, device=make.device), make.random(8, s.vocabulary)
+    choice = Choice(rows, rows, rows.double() / 4, rows * 10, 1 - rows.double() / 10)
+    return [*draw(logits, choice, lowest_kept(logits, choice))]
 
 
 CASES: dict[str, Case] = {
@@ -147,6 +155,7 @@ CASES: dict[str, Case] = {
     "attention": attend,
     "sparse attention": partial(attend, pattern=LocalStride(local_blocks=4, stride=2)),
     "decoding": _decoding,
+    "sampling": _sampling,
 }
 
 

@@ -198,6 +198,7 @@ async def _events(reply: Reply, news: AsyncIterator[list[Piece]], usage: bool) -
     try:
         async for pieces in news:
             yield "".join(event(reply.chunk(piece)) for piece in pieces)
+            await asyncio.sleep(0)  # with news waiting, nothing else would get a turn
         if usage:
             yield event(reply.usage_chunk())
     except ApiError as error:  # the status has been sent

@@ -1,5 +1,7 @@
 """The thread that runs the model for all of a server's requests, in one batch."""
 
+import ctypes
+import gc
 import logging
 import threading
 from collections import defaultdict
@@ -82,7 +84,7 @@ class Worker:
                 else:
                     return
             except Empty:
-                self._scheduler, self.cache_bytes = None, 0
+                self._rest()
             except Exception as error:  # such as the device running out of memory. Later requests get a fresh start
                 log.error("Generation failed, and so did the requests that it held: %s", summary(error))
                 self._fail(RuntimeError(summary(error)))
@@ -115,6 +117,13 @@ class Worker:
         for sample in samples:
             if self._open.pop(sample, None) and self._scheduler:
                 self._scheduler.cancel(sample)
+
+    def _rest(self) -> None:
+        self._scheduler = None
+        gc.collect()
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps freed memory unless it is asked
+            trim(0)
+        self.cache_bytes = 0
 
     def _fail(self, error: Exception) -> None:
         with self._lock:
