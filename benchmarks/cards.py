@@ -102,7 +102,7 @@ def pose_as(name):
         "ops.cards._nvidia_capability": lambda device: None if amd else capability,
         "ops.kernels.launch.is_hopper_bf16": lambda device, dtype: name == "sm_90" and dtype == torch.bfloat16,
         "ops.dispatch.uses_kernels": lambda device: True,
-        "attention.cache.uses_kernels": lambda device: True,
+        "attention.cache_pages.uses_kernels": lambda device: True,
         "attention.interface._kernels_fit": lambda q: True,
         "attention.kernels.hopper.launch._multiprocessors": lambda device: 132,
     }
