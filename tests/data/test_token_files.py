@@ -90,3 +90,17 @@ def test_a_trillion_tokens_are_read_at_any_step_in_little_memory(tmp_path, index
     assert (late.labels[:, :-1] != IGNORED).all()
     assert last.labels[0, -4:].tolist() == [7, 8, END, IGNORED]
     assert peak < 2**24
+
+
+def test_a_limit_takes_a_token_files_first_documents(tmp_path):
+    assert texts_of(prepare({"path": write_megatron(tmp_path / "corpus"), "limit": 2}).train_once) == TEXTS[:2]
+
+
+@pytest.mark.parametrize("objective", ["pretrain", "sft", "dpo"])
+def test_random_tokens_fill_every_row_and_never_change(objective):
+    rows, again = (everything(prepare({"path": "random", "limit": 99}, objective, length=62).train) for _ in range(2))
+    assert rows.tokens.shape == (99, 62) and np.array_equal(rows.tokens, again.tokens)
+    assert set(rows.tokens.ravel()) == set(range(259))
+    trained = rows.labels[:, :-1] != IGNORED
+    assert trained.sum() == 99 * (61 - (objective == "dpo"))
+    assert np.array_equal(rows.labels[:, :-1][trained], rows.tokens[:, 1:][trained])

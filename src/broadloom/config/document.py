@@ -2,6 +2,9 @@
 
 Scalars follow YAML 1.2, so `1e-4` is a number and `no` is text. Digits after a leading zero stay text, and the schema
 decides whether they are a name or a decimal number.
+
+PyYAML parses, and this module builds the values. ruamel.yaml knows lines too, but would need as much code around it: it
+reads `007` as 7, sets no limit on nesting or aliases, lets unknown tags through, and names a repeated key only in part.
 """
 
 import re

@@ -67,9 +67,18 @@ class ModelConfig(Section):
     """Train low-rank adapters and freeze the rest."""
 
 
+class FimConfig(Section):
+    rate: Annotated[float, Field(gt=0, le=1)] = 0.5
+    """The share of documents that are rewritten."""
+    suffix_first: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """The share of those in the order suffix, prefix, middle (SPM). The rest are prefix, suffix, middle (PSM)."""
+    tokens: tuple[str, str, str] | None = None
+    """The markers before the prefix, the suffix and the middle. By default the tokenizer's own."""
+
+
 class Source(Section):
     path: Location
-    """A file, a folder, a glob, the stem of a Megatron `.bin`/`.idx` pair, or `hf:` and a hub data set's name."""
+    """A file, a folder, a glob, the stem of a Megatron pair, `hf:` and a hub data set's name, or `random`."""
     weight: PositiveFloat | None = None
     """This source's share of the rows, by default 1. With no weights at all, sources mix in proportion to size."""
     name: str | None = None
@@ -86,10 +95,12 @@ class Source(Section):
     """`keep` trains reasoning that the chat template leaves out, `drop` removes all, and `template` leaves it so."""
     quoted: bool | None = None
     """Whether double quotes enclose a table's cells. By default they do, and a TSV that may mean either is refused."""
+    fim: FimConfig | None = None
+    """Train on this source with fill-in-the-middle."""
     encoding: str = "utf-8"
     """How the files' text is encoded, such as `cp1252` or `utf-16`."""
     split: str | None = None
-    """The split of a hub data set or of a saved `datasets` folder. By default `train`."""
+    """The split of a hub data set, or of a folder that `datasets` or Fast-LLM saved. By default `train`."""
     subset: str | None = None
     """The subset, or configuration, of a hub data set."""
 

@@ -10,11 +10,12 @@ from pathlib import Path
 
 from broadloom.config.schema import Config, Objective, Source
 from broadloom.data.cache import Cache
+from broadloom.data.infilling import Infilled, Infilling
 from broadloom.data.layouts import PackingRule
 from broadloom.data.order import InOrder, Shuffled
 from broadloom.data.readers.memory import MemoryRows, RowData
 from broadloom.data.rows import RowSet
-from broadloom.data.sources import PreparedSource, prepare_source
+from broadloom.data.sources import PreparedSource, prepare_blend, prepare_source
 from broadloom.data.tokens.corpus import CorpusLoader, Progress
 from broadloom.errors import BroadloomError, ConfigError
 from broadloom.spec.huggingface import resolve_architecture
@@ -70,9 +71,14 @@ def prepare_data(
     loader = CorpusLoader(tokenizer, config.objective, cache, vocab_size, progress, in_memory, date)
     rule = PackingRule(data.sequence_length, paired=config.objective == "dpo", truncate=data.too_long == "truncate")
     names = _validation_names(config)
+    infillings = [
+        Infilling.of(source.fim, tokenizer, f"data.train.{index}.fim") if source.fim else None
+        for index, source in enumerate(data.train)
+    ]
     # Validation sets are small, so a mistake in one shows before the long work starts.
     validation_sources = [prepare_source(source, loader, rule) for source in data.validation]
-    train_sources = [prepare_source(source, loader, rule, data.validation_share) for source in data.train]
+    blends = [prepare_blend(source, loader, rule, data.validation_share) for source in data.train]
+    train_sources = [part for blend in blends for part in blend]
 
     validation: dict[str, RowSet] = {
         name: InOrder([source.layout], data.sequence_length)
@@ -83,11 +89,8 @@ def prepare_data(
         if not validation[HELD_OUT].length:
             raise ConfigError("data.validation_share", "holds out nothing that can be scored. Raise it, or remove it.")
 
-    layouts = [source.layout for source in train_sources]
-    once = InOrder(layouts, data.sequence_length)
-    weighted = any(source.weight for source in data.train)
-    weights = [source.weight or 1 for source in data.train] if weighted else [layout.length for layout in layouts]
-    train = Shuffled(layouts, data.sequence_length, weights, config.seed, _run_length(config, once.length))
+    once = InOrder([source.layout for source in train_sources], data.sequence_length)
+    train = _mixed(config, blends, infillings, _run_length(config, once.length))
     prepared = PreparedData(train, once, validation, train_sources, validation_sources, cache)
     if tokenizer.vocab_size <= prepared.largest_token < loader.vocab_size:
         logger.warning(
@@ -102,6 +105,8 @@ def evaluation_rows(
     source: Source, tokenizer: Tokenizer, objective: Objective, sequence_length: int, vocab_size: int
 ) -> RowSet:
     """Rows that hold each of the source's targets once, for a model of `vocab_size` tokens."""
+    if source.fim:
+        raise BroadloomError(f"{source.path}: text is scored as it is, so it takes no `fim`. Remove it.")
     loader = CorpusLoader(tokenizer, objective, Cache(None), vocab_size)
     rule = PackingRule(sequence_length, paired=objective == "dpo", truncate=False)
     prepared = prepare_source(source, loader, rule)
@@ -110,6 +115,23 @@ def evaluation_rows(
             f"{source.path} has token {largest}, but the model has only {vocab_size}. Tokenise it for this model."
         )
     return InOrder([prepared.layout], sequence_length)
+
+
+def _mixed(
+    config: Config, blends: list[list[PreparedSource]], infillings: list[Infilling | None], length: int
+) -> RowSet:
+    sources = config.data.train
+    sizes = [sum(part.layout.length for part in blend) for blend in blends]
+    totals = [source.weight or 1 for source in sources] if any(source.weight for source in sources) else sizes
+    parts = [(index, part) for index, blend in enumerate(blends) for part in blend]
+    layouts, weights = [part.layout for _, part in parts], [totals[index] * part.weight for index, part in parts]
+    rows = Shuffled(layouts, config.data.sequence_length, weights, config.seed, length)
+    for index, part in parts:
+        if infillings[index] and (part.unit != "documents" or any(shard.masked for shard in part.shards)):
+            raise ConfigError(
+                f"data.train.{index}.fim", f"is for plain text, and {part.path} marks what to train. Remove it."
+            )
+    return Infilled(rows, [infillings[index] for index, _ in parts], config.seed) if any(infillings) else rows
 
 
 def _with_rows(
@@ -154,8 +176,8 @@ def _check_settings(config: Config) -> None:
     if config.data.too_long == "truncate" and config.objective in ("pretrain", "dpo"):
         reason = "pretraining keeps every token" if config.objective == "pretrain" else "a pair is compared whole"
         raise ConfigError("data.too_long", f"`truncate` is for sft and distill, since {reason}. Remove it.")
-    if any(source.weight for source in config.data.validation):
-        raise ConfigError("data.validation", "each set is scored on its own, so it takes no `weight`. Remove it.")
+    if any(source.fim for source in config.data.validation):
+        raise ConfigError("data.validation", "text is scored as it is, so it takes no `fim`. Remove it.")
 
 
 def _validation_names(config: Config) -> list[str]:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,11 +11,14 @@ from broadloom.data.findings import TOO_LONG, Findings
 from broadloom.data.layouts import Layout, Packed, PackingRule, Stream
 from broadloom.data.spans import Chain, Span
 from broadloom.data.tokens.corpus import CorpusLoader
+from broadloom.data.tokens.in_place import random_tokens
 from broadloom.data.tokens.shards import Shard
 from broadloom.data.tokens.store import CachedShard
 from broadloom.errors import BroadloomError
 
 logger = logging.getLogger(__name__)
+
+SAME_WEIGHT = 0.01  # Fast-LLM weights its shards by their tokens, but counts a slice's only roughly
 
 
 @dataclass(frozen=True)
@@ -26,13 +29,48 @@ class PreparedSource:
     layout: Layout
     held_out: Layout | None
     findings: Findings
+    weight: float = 1  # its share of the source in the config
 
 
-def prepare_source(source: Source, loader: CorpusLoader, rule: PackingRule, share: float = 0.0) -> PreparedSource:
-    shards = loader.shards(source, longest=math.inf if rule.truncate else rule.sequence_length)
+def prepare_source(source: Source, loader: CorpusLoader, rule: PackingRule) -> PreparedSource:
+    """Every row once, as validation takes it."""
+    return _lay_out(source, _shards(source, loader, rule), loader, rule, share=0.0)
+
+
+def prepare_blend(source: Source, loader: CorpusLoader, rule: PackingRule, share: float) -> list[PreparedSource]:
+    """One part, unless the source weights its shards otherwise than by size. `share` is held out of each."""
+    shards = _shards(source, loader, rule)
+    parts: list[list[Shard]] = []
+    for shard in shards:
+        if parts and math.isclose(_density(shard), _density(parts[-1][0]), rel_tol=SAME_WEIGHT):
+            parts[-1].append(shard)
+        else:
+            parts.append([shard])
+    if len(parts) < 2:
+        return [_lay_out(source, shards, loader, rule, share)]
+    total, prepared = sum(shard.weight for shard in shards), []
+    for part in parts:
+        named = source.model_copy(update={"path": f"{source.path} ({part[0].tokens.path.name})"})
+        weight = round(sum(shard.weight for shard in part) / total, 12)
+        prepared.append(replace(_lay_out(named, part, loader, rule, share), weight=weight))
+    return prepared
+
+
+def _density(shard: Shard) -> float:
+    return shard.weight / max(len(shard.tokens), 1)
+
+
+def _shards(source: Source, loader: CorpusLoader, rule: PackingRule) -> list[Shard]:
+    made_up = random_tokens(source, rule.sequence_length, rule.paired, loader.vocab_size)
+    return made_up or loader.shards(source, longest=math.inf if rule.truncate else rule.sequence_length)
+
+
+def _lay_out(
+    source: Source, shards: list[Shard], loader: CorpusLoader, rule: PackingRule, share: float
+) -> PreparedSource:
     if _holds_examples(shards, loader, source):
         unit = "pairs" if rule.paired else "examples"
-        whole = Chain([Span(shard, 0, shard.documents // (2 if rule.paired else 1)) for shard in shards])
+        whole = Chain([Span(shard, 0, shard.records) for shard in shards])
         chains = whole.hold_out(_held_count(whole, share))
         packed = [Packed(chain, rule, loader.cache, source.path) for chain in chains[: 2 if share else 1]]
         if truncated := sum(layout.truncated for layout in packed):

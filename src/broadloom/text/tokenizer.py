@@ -96,6 +96,9 @@ class Tokenizer:
             return self.stop_tokens
         return tuple(dict.fromkeys([self._backend.token_to_id(self.chat.turn_end), *self.stop_tokens]))
 
+    def token_id(self, token: str) -> int | None:
+        return self._backend.token_to_id(token)
+
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         """`special_tokens` adds the tokenizer's own, such as BOS. The end token is never added."""
         ids = _encode_batch(self._backend.encode_batch_fast, [text])[0].ids

@@ -28,10 +28,12 @@ CONTAINERS: dict[str, Container] = {
     ".feather": "arrow",
     ".bin": "tokens",
     ".idx": "tokens",
+    ".fast_llm_dataset": "tokens",
 }
 FOREIGN_SUFFIXES = {".zip", ".tar", ".tgz", ".7z", ".xlsx", ".xls", ".pdf", ".docx", ".pkl", ".pt", ".npy", ".npz"}
 NOTES_ABOUT_DATA = {"readme", "license", "licence", "dataset_info", "dataset_infos"}
 HUB_PREFIX = "hf:"
+FAST_LLM_CONFIG = "fast_llm_config*.yaml"
 
 
 def content_suffix(path: Path) -> str:
@@ -50,8 +52,10 @@ def find_files(source: Source) -> list[Path]:
     path = Path(os.path.expanduser(source.path))  # noqa: PTH111 (Path's own raises on an unknown user)
     if (path / "dataset_dict.json").is_file():
         path = _split_folder(path, source.split or "train")
+    elif path.is_dir() and any(path.glob(FAST_LLM_CONFIG)):
+        path = _fast_llm_config(path, source.split)
     elif source.split:
-        raise BroadloomError(f"{path}: `split` is for hub data sets and saved `datasets` folders that have splits.")
+        raise BroadloomError(f"{path}: `split` is for hub data sets and saved folders that have splits.")
     if source.subset:
         raise BroadloomError(f"{path}: `subset` is for hub data sets, whose path starts with `{HUB_PREFIX}`.")
 
@@ -133,6 +137,16 @@ def _split_folder(folder: Path, split: str) -> Path:
     if split not in splits:
         raise BroadloomError(f"{folder} has no split `{split}`. Set `split` to one of: {', '.join(splits)}.")
     return folder / split
+
+
+def _fast_llm_config(folder: Path, split: str | None) -> Path:
+    """Its shards hold all splits together, and only these files tell them apart."""
+    configs = {file.stem.removeprefix("fast_llm_config").lstrip("_"): file for file in folder.glob(FAST_LLM_CONFIG)}
+    for name in [split] if split else ["training", "train", ""]:
+        if name in configs:
+            return configs[name]
+    names = ", ".join(sorted(file.name for file in configs.values()))
+    raise BroadloomError(f"{folder} has no split `{split or 'training'}`. Give one of its files: {names}.")
 
 
 def _download(source: Source) -> list[Path]:

@@ -16,7 +16,7 @@ from broadloom.data.readers.memory import MemoryRows
 from broadloom.data.readers.record import Record
 from broadloom.data.records.fields import check_mapping, column_names
 from broadloom.data.records.reading import Reading, SampleReader
-from broadloom.data.tokens.files import open_token_files
+from broadloom.data.tokens.in_place import open_in_place
 from broadloom.data.tokens.shards import Shard
 from broadloom.data.tokens.store import CachedShard, ShardWriter
 from broadloom.data.tokens.tokenising import Tokenising
@@ -100,9 +100,8 @@ class CorpusLoader:
             if source.path in self.in_memory:
                 return self._cached(source, [RowGroup(self.in_memory[source.path])], longest)
             files = find_files(source)
-            if any(container_of(file) == "tokens" for file in files):
-                return open_token_files(source, files, self.objective, self.vocab_size, self.tokenizer.end_token)
-            return self._cached(source, list(self._groups(source, files)), longest)
+            shards = open_in_place(source, files, self.objective, self.vocab_size, self.tokenizer.end_token)
+            return self._cached(source, list(self._groups(source, files)), longest) if shards is None else shards
         except OSError as error:
             raise BroadloomError(f"{error.filename or source.path} can't be read: {error.strerror}.") from None
 

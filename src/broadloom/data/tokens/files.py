@@ -2,7 +2,6 @@
 
 import bisect
 import hashlib
-import itertools
 import logging
 import struct
 from dataclasses import dataclass
@@ -12,9 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from broadloom.config.schema import Objective, Source
 from broadloom.data.cache import digest
-from broadloom.data.readers.files import container_of
 from broadloom.data.tokens.shards import DiskArray, Shard
 from broadloom.errors import BroadloomError
 
@@ -65,7 +62,7 @@ class MegatronFile(TokenFile):
         )
         starts = self.borders(np.arange(first, last))
         if ((starts <= start) | (starts >= stop)).any():
-            raise _damaged(self.pointers.path, "its documents are out of order")
+            raise damaged(self.pointers.path, "its documents are out of order")
         return starts
 
 
@@ -82,34 +79,7 @@ class BareFile(TokenFile):
         return np.flatnonzero(self.tokens[start : stop - 1] == self.end_token) + start + 1
 
 
-def open_token_files(
-    source: Source, files: list[Path], objective: Objective, vocab_size: int, end_token: int
-) -> list[Shard]:
-    if other := next((file for file in files if container_of(file) != "tokens"), None):
-        raise BroadloomError(f"{source.path} mixes token files with {other.name}. Narrow it, as in `folder/*.bin`.")
-    if objective in ("sft", "dpo"):
-        raise BroadloomError(f"{source.path}: token files don't mark answers. Use the objective pretrain.")
-    refuse_record_settings(source)
-    shards: list[Shard] = [_open(file, vocab_size, end_token) for file in files]
-    return first_documents(shards, source) if source.limit else shards
-
-
-def refuse_record_settings(source: Source) -> None:
-    given = [key for key in ("fields", "ignore", "reasoning") if getattr(source, key)]
-    if given or source.format not in (None, "tokenised"):
-        raise BroadloomError(f"{source.path} holds tokens, and no records. Remove `{[*given, 'format'][0]}`.")
-
-
-def first_documents(shards: list[Shard], source: Source, each: int = 1) -> list[Shard]:
-    """The source's `limit`, for records of `each` documents."""
-    if not all(shard.documents for shard in shards):
-        raise BroadloomError(f"{source.path} has no index of its documents. Remove `limit`, and set `training.steps`.")
-    before = itertools.accumulate((shard.documents for shard in shards), initial=0)
-    left = [each * (source.limit or 0) - count for count in before]
-    return [shard.part(0, min(count, shard.documents)) for shard, count in zip(shards, left, strict=False) if count > 0]
-
-
-def _open(path: Path, vocab_size: int, end_token: int) -> TokenFile:
+def open_token_file(path: Path, vocab_size: int, end_token: int) -> TokenFile:
     if path.suffix.lower() != ".bin":
         raise BroadloomError(f"{path}: token files are read in place, so they can't be compressed. Unpack it first.")
     if not path.is_file():
@@ -125,30 +95,30 @@ def _open_megatron(path: Path, vocab_size: int) -> MegatronFile:
     index = path.with_suffix(".idx")
     magic, version, code, sequences, borders = MEGATRON_HEADER.unpack(_head(index, MEGATRON_HEADER.size))
     if magic != MEGATRON_MAGIC or version != 1 or code not in MEGATRON_TYPES:
-        raise _damaged(index, "it isn't a Megatron index of version 1 with whole-number tokens")
+        raise damaged(index, "it isn't a Megatron index of version 1 with whole-number tokens")
     lengths = DiskArray(index, "<i4", sequences, MEGATRON_HEADER.size)
     pointers = DiskArray(index, "<i8", sequences, lengths.end)
     first_sequences = DiskArray(index, "<i8", borders, pointers.end)
     if first_sequences.end > index.stat().st_size or not sequences or borders < 2:
-        raise _damaged(index, f"it is empty, or too short for its {sequences:,} sequences")
+        raise damaged(index, f"it is empty, or too short for its {sequences:,} sequences")
 
     width = np.dtype(MEGATRON_TYPES[code]).itemsize
     tokens = DiskArray(path, MEGATRON_TYPES[code], path.stat().st_size // width)
     if (end := int(pointers[-1]) + int(lengths[-1]) * width) != path.stat().st_size:
-        raise _damaged(path, f"it has {path.stat().st_size:,} bytes, and its index describes {end:,}")
+        raise damaged(path, f"it has {path.stat().st_size:,} bytes, and its index describes {end:,}")
     some = np.linspace(0, sequences - 1, min(sequences, 256), endpoint=False, dtype=np.int64)[: sequences - 1]
     if pointers[0] or (pointers[some + 1] - pointers[some] != lengths[some].astype(np.int64) * width).any():
-        raise _damaged(index, "its sequences don't follow one another")
+        raise damaged(index, "its sequences don't follow one another")
     if first_sequences[0] or first_sequences[-1] != sequences:
-        raise _damaged(index, "its documents don't cover its sequences")
+        raise damaged(index, "its documents don't cover its sequences")
     return MegatronFile(
         tokens=tokens,
         pointers=pointers,
         first_sequences=first_sequences,
         documents=borders - 1,
         vocab_size=vocab_size,
-        largest_token=int(_sample(tokens).max()),
-        fingerprint=digest([_sampled_hash(array) for array in (tokens, pointers, first_sequences)]),
+        largest_token=int(sample(tokens).max()),
+        fingerprint=digest([sampled_hash(array) for array in (tokens, pointers, first_sequences)]),
     )
 
 
@@ -160,17 +130,17 @@ def _open_bare(path: Path, vocab_size: int, end_token: int) -> BareFile:
     else:
         tokens = DiskArray(path, "<u2", size // 2)
     if tokens.end != size or not len(tokens):
-        raise _damaged(path, f"its {size:,} bytes don't make {len(tokens):,} tokens of type {np.dtype(tokens.dtype)}")
-    sample = _sample(tokens)
-    if end_token not in sample:
+        raise damaged(path, f"its {size:,} bytes don't make {len(tokens):,} tokens of type {np.dtype(tokens.dtype)}")
+    seen = sample(tokens)
+    if end_token not in seen:
         logger.warning("%s: the end token, id %d, wasn't seen, so its documents may run together.", path, end_token)
     return BareFile(
         tokens=tokens,
         end_token=end_token,
         documents=0,
         vocab_size=vocab_size,
-        largest_token=int(sample.max()),
-        fingerprint=digest([_sampled_hash(tokens), end_token]),
+        largest_token=int(seen.max()),
+        fingerprint=digest([sampled_hash(tokens), end_token]),
     )
 
 
@@ -179,7 +149,7 @@ def _head(path: Path, size: int) -> bytes:
         return file.read(size).ljust(size, b"\0")
 
 
-def _sample(array: DiskArray) -> NDArray[Any]:
+def sample(array: DiskArray) -> NDArray[Any]:
     """All of a small array, and evenly spaced stretches of a large one."""
     if len(array) <= SMALL_ARRAY:
         return array[:]
@@ -190,9 +160,9 @@ def _sample(array: DiskArray) -> NDArray[Any]:
     )
 
 
-def _sampled_hash(array: DiskArray) -> str:
-    return f"{len(array)}:{hashlib.sha256(_sample(array).tobytes()).hexdigest()}"
+def sampled_hash(array: DiskArray) -> str:
+    return f"{len(array)}:{hashlib.sha256(sample(array).tobytes()).hexdigest()}"
 
 
-def _damaged(path: Path, problem: str) -> BroadloomError:
+def damaged(path: Path, problem: str) -> BroadloomError:
     return BroadloomError(f"{path} is cut off or damaged: {problem}. Copy or write it again.")

@@ -1,5 +1,6 @@
 """Tokens on disk, behind one interface whether they lie in the cache or in a user's own token files."""
 
+import itertools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -53,9 +54,15 @@ class Shard(ABC):
     tokens: DiskArray
     masked: bool = False  # whether `targets` says more than that each document's first token isn't one
     documents: int  # 0 where only reading every token would tell
+    paired: bool = False
+    weight: float = 0.0  # its share of a blend, where its source is one
     largest_token: int
     fingerprint: str
     findings: Findings = field(default_factory=Findings)
+
+    @property
+    def records(self) -> int:
+        return self.documents // (2 if self.paired else 1)
 
     @abstractmethod
     def borders(self, documents: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -73,7 +80,8 @@ class Shard(ABC):
         return np.ones(stop - start, np.bool_)
 
     def part(self, first: int, last: int) -> "Shard":
-        """Only the documents from `first` up to `last`."""
+        """Only the records from `first` up to `last`."""
+        first, last = (2 * first, 2 * last) if self.paired else (first, last)
         if (first, last) == (0, self.documents):
             return self
         start, stop = self.borders(np.array([first, last])).tolist()
@@ -83,6 +91,8 @@ class Shard(ABC):
             start=start,
             tokens=self.tokens.part(start, stop),
             masked=self.masked,
+            paired=self.paired,
+            weight=self.weight,
             documents=last - first,
             largest_token=self.largest_token,
             fingerprint=digest([self.fingerprint, first, last]),
@@ -121,3 +131,10 @@ class _Part(Shard):
 
     def targets(self, start: int, stop: int) -> NDArray[np.bool_]:
         return self.whole.targets(self.start + start, self.start + stop)
+
+
+def between(shards: list[Shard], first: int, last: int) -> list[Shard]:
+    """The records from `first` up to `last`, counted through all the shards."""
+    counts = itertools.accumulate((shard.records for shard in shards), initial=0)
+    ranges = [(max(first - before, 0), min(last, after) - before) for before, after in itertools.pairwise(counts)]
+    return [shard.part(start, stop) for shard, (start, stop) in zip(shards, ranges, strict=True) if start < stop]

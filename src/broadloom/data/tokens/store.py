@@ -28,6 +28,7 @@ class CachedShard(Shard):
         return cls(
             tokens=DiskArray(folder / TOKENS, manifest["token_type"], count),
             masked=manifest["masked"],
+            paired="preference" in manifest["formats"],
             flags=DiskArray(folder / TARGETS, "?", count),
             offsets=DiskArray(folder / BORDERS, "<i8", manifest["documents"] + 1),
             documents=manifest["documents"],
