@@ -1,9 +1,11 @@
 import functools
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from broadloom import ops
 from broadloom.comm.group import Group
 from broadloom.ops import Vocabulary, Weight, cross_entropy, distillation, head, head_product, token_losses
 from tests.ranks import run_ranks
@@ -163,3 +165,22 @@ def test_a_split_vocabulary_gives_the_whole_one_s_results(device):
         close(torch.stack(losses), expected.expand(3, -1))
         close(sum(gradients), hidden.grad)
     close(torch.cat(weight_gradient), weight.grad)
+
+
+@pytest.mark.parametrize("custom", [False, True])
+def test_a_bias_and_a_soft_cap_pass_their_gradients_back(bench, custom):
+    weight, bias, hidden = bench.weight(64, 24, std=0.2), bench.weight(50), bench.random(9, 24)
+    labels, scale = torch.randint(50, (9,), device=bench.device), bench.random(9, dtype=torch.float32)
+    labels[2] = -100
+    vocabulary, loss = ops.Vocabulary(weight, 0, 50, bias=bias, cap=3.0), partial(F.cross_entropy, reduction="none")
+    if custom:
+        loss = partial(loss, label_smoothing=0.2)
+    score = partial(ops.custom_losses, loss) if custom else ops.cross_entropy
+    losses, gradient = score(hidden, vocabulary, labels, scale)
+
+    exact = [bench.exact(tensor) for tensor in (hidden, weight.data, bias.data)]
+    expected = loss(3 * torch.tanh(F.linear(exact[0], exact[1][:50], exact[2]) / 3), labels)
+    expected.backward(scale.double())
+    bench.check(losses, expected)
+    for found, tensor in zip((gradient, weight.grad, bias.grad), exact, strict=True):
+        bench.check(found, tensor.grad)

@@ -43,7 +43,7 @@ class Transformer:
 
     def logits(self, features: Tensor) -> Tensor:
         vocabulary = self.units[-1].vocabulary
-        return (features @ vocabulary.weight.data.T)[..., : vocabulary.size].float()
+        return vocabulary.logits(features)[:, : vocabulary.size].float()
 
     def __call__(self, tokens: Tensor) -> Tensor:
         """Logits [rows, length, vocabulary] of tokens [rows, length], each row one document."""

@@ -4,7 +4,7 @@ from broadloom.ops.activation import gelu, swiglu
 from broadloom.ops.dispatch import uses_kernels
 from broadloom.ops.embedding import embed
 from broadloom.ops.feed_forward import gated_feed_forward
-from broadloom.ops.head import Vocabulary, cross_entropy, distillation, token_losses
+from broadloom.ops.head import Vocabulary, cross_entropy, custom_losses, distillation, token_losses
 from broadloom.ops.norm import add_norm
 from broadloom.ops.offloaded import halve_master, offloaded_adamw, restore_master
 from broadloom.ops.optimizer import AdamWStep, adamw, squared_norm
@@ -26,6 +26,7 @@ __all__ = [
     "adamw",
     "add_norm",
     "cross_entropy",
+    "custom_losses",
     "distillation",
     "embed",
     "gated_feed_forward",

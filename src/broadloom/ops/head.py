@@ -4,7 +4,7 @@ A chunk's logits are turned into their own gradient and multiplied out at once, 
 these functions stand outside autograd: they return the hidden states' gradient, and add the weight's to its handle.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -31,6 +31,15 @@ class Vocabulary:
     first_id: int
     size: int
     group: Group = ALONE
+    bias: Weight | None = None
+    cap: float | None = None  # the logits are `cap * tanh(logits / cap)`
+
+    def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        """[tokens, padded vocabulary]."""
+        logits = torch.mm(hidden, self.weight.data.T, out=out)
+        if self.bias:
+            logits[:, : self.size] += self.bias.data
+        return logits.div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
 
 
 @torch.no_grad()
@@ -57,16 +66,17 @@ def cross_entropy(
     losses, gradient = hidden.new_empty(len(hidden), dtype=torch.float32), hidden.new_empty(hidden.shape)
     weight, size, alone = vocabulary.weight, vocabulary.size, vocabulary.group.size == 1
     for chunk, logits in _buffers(hidden, vocabulary):
-        if alone and not z_loss:
+        if alone and not (z_loss or vocabulary.bias or vocabulary.cap):
             losses[chunk], factors = logit_gradient(
                 hidden[chunk], weight.data, size, columns[chunk], scale[chunk], logits
             )
+            _multiply_out(logits, hidden[chunk], weight, gradient[chunk], factors)
         else:
-            torch.mm(hidden[chunk], weight.data.T, out=logits)
+            slope = _slope(vocabulary.logits(hidden[chunk], logits), vocabulary)
             known = None if alone else _statistics(logits, vocabulary, columns[chunk])
             log_sum, picked = cross_entropy_in_place(logits, size, columns[chunk], scale[chunk], z_loss, known)
-            losses[chunk], factors = (log_sum - picked).addcmul_(log_sum, log_sum, value=z_loss), None
-        _multiply_out(logits, hidden[chunk], weight, gradient[chunk], factors)
+            losses[chunk] = (log_sum - picked).addcmul_(log_sum, log_sum, value=z_loss)
+            _pass_back(logits, slope, hidden[chunk], vocabulary, gradient[chunk])
     return losses.masked_fill_(ignored, 0), gradient
 
 
@@ -91,7 +101,7 @@ def distillation(
     gradient = None if scale is None else hidden.new_empty(hidden.shape)
     scale = torch.zeros_like(losses) if scale is None else scale.masked_fill(ignored, 0).contiguous()
     for chunk, logits in _chunks(hidden, vocabulary):
-        teacher_logits = teacher_hidden[chunk] @ teacher_vocabulary.weight.data.T
+        teacher_logits, slope = teacher_vocabulary.logits(teacher_hidden[chunk]), _slope(logits, vocabulary)
         teacher_logits[:, teacher_vocabulary.size : vocabulary.size] = _NEVER
         log_sum, picked = _statistics(logits, vocabulary, columns[chunk])
         soft = log_sum if temperature == 1 else _statistics(logits, vocabulary, columns[chunk], temperature)[0]
@@ -102,20 +112,46 @@ def distillation(
         del teacher_logits
         losses[chunk] = torch.lerp(temperature**2 * vocabulary.group.sum(divergence), log_sum - picked, label_weight)
         if gradient is not None:
-            _multiply_out(logits, hidden[chunk], vocabulary.weight, gradient[chunk])
+            _pass_back(logits, slope, hidden[chunk], vocabulary, gradient[chunk])
     return losses.masked_fill_(ignored, 0), gradient
 
 
-def _chunks(hidden: Tensor, vocabulary: Vocabulary) -> Iterator[tuple[slice, Tensor]]:
+@torch.no_grad()
+def custom_losses(
+    loss: Callable[[Tensor, Tensor], Tensor],
+    hidden: Tensor,
+    vocabulary: Vocabulary,
+    labels: Tensor,
+    scale: Tensor | None,
+) -> tuple[Tensor, Tensor | None]:
+    """Like `cross_entropy`, for any loss of each token's fp32 logits and label. Autograd gives its gradient.
+
+    One rank must have the whole vocabulary. A token with no label is given label 0, and its loss is dropped.
+    """
+    losses, ignored = hidden.new_empty(len(hidden), dtype=torch.float32), labels == IGNORED
+    gradient = None if scale is None else hidden.new_empty(hidden.shape)
+    for chunk, logits in _chunks(hidden, vocabulary, share=8):  # its temporaries are several, and in fp32
+        real = logits[:, : vocabulary.size].to(torch.float32, copy=True).requires_grad_(scale is not None)
+        with torch.enable_grad():
+            own = loss(real, labels[chunk].masked_fill(ignored[chunk], 0))
+        losses[chunk] = own
+        if scale is not None and gradient is not None:
+            slope, (found,) = _slope(logits, vocabulary), torch.autograd.grad(own, real, scale[chunk].to(own.dtype))
+            logits.zero_()[:, : vocabulary.size] = found.masked_fill(ignored[chunk, None], 0)
+            _pass_back(logits, slope, hidden[chunk], vocabulary, gradient[chunk])
+    return losses.masked_fill_(ignored, 0), gradient
+
+
+def _chunks(hidden: Tensor, vocabulary: Vocabulary, share: int = 1) -> Iterator[tuple[slice, Tensor]]:
     """Each chunk's tokens and their logits."""
-    for chunk, buffer in _buffers(hidden, vocabulary):
-        yield chunk, torch.mm(hidden[chunk], vocabulary.weight.data.T, out=buffer)
+    for chunk, buffer in _buffers(hidden, vocabulary, share):
+        yield chunk, vocabulary.logits(hidden[chunk], buffer)
 
 
-def _buffers(hidden: Tensor, vocabulary: Vocabulary) -> Iterator[tuple[slice, Tensor]]:
-    """Each chunk's tokens and room for their logits, which the next chunk takes over."""
+def _buffers(hidden: Tensor, vocabulary: Vocabulary, share: int = 1) -> Iterator[tuple[slice, Tensor]]:
+    """Each chunk's tokens and room for their logits, which the next chunk takes over. `share` divides its size."""
     tokens, weight = len(hidden), vocabulary.weight.data
-    most = max(1, (GPU_CHUNK_LOGITS if hidden.is_cuda else CPU_CHUNK_LOGITS) // len(weight))
+    most = max(1, (GPU_CHUNK_LOGITS if hidden.is_cuda else CPU_CHUNK_LOGITS) // (share * len(weight)))
     length = 1 << (most.bit_length() - 1)  # a power of two, so that the products are made of whole tiles
     buffer = hidden.new_empty((min(length, tokens), len(weight)))
     for start in range(0, tokens, length):
@@ -130,6 +166,20 @@ def _statistics(logits: Tensor, vocabulary: Vocabulary, columns: Tensor, tempera
         return own
     every = group.all_gather(own.new_empty((group.size, *own.shape)), own)
     return torch.stack([every[:, 0].logsumexp(0), every[:, 1].sum(0)])
+
+
+def _slope(logits: Tensor, vocabulary: Vocabulary) -> Tensor | None:
+    """The soft cap's derivative, taken before the logits are turned into their gradient."""
+    return (logits / vocabulary.cap).square_().neg_().add_(1) if vocabulary.cap else None
+
+
+def _pass_back(gradient: Tensor, slope: Tensor | None, hidden: Tensor, vocabulary: Vocabulary, out: Tensor) -> None:
+    """The backward pass of `Vocabulary.logits`."""
+    if slope is not None:
+        gradient.mul_(slope)
+    if vocabulary.bias:
+        vocabulary.bias.add_column_sums(gradient[:, : vocabulary.size])
+    _multiply_out(gradient, hidden, vocabulary.weight, out)
 
 
 def _multiply_out(gradient: Tensor, hidden: Tensor, weight: Weight, out: Tensor, factors: Tensor | None = None) -> None:
