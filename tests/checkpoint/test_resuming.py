@@ -27,6 +27,7 @@ STOP_AT_ONCE = "training.time_limit_minutes=1e-9"
     [
         ("pretrain", ["training.precision=bf16", TIED]),
         ("pretrain", ["optimizer.offload=true", "model.freeze=['model.layers.0']"]),
+        ("pretrain", ["training.precision=bf16", "optimizer.name=muon", "optimizer.state=compact"]),
         ("sft", []),
         ("sft", [LORA, "training.precision=bf16"]),
         ("dpo", []),
@@ -53,6 +54,17 @@ def test_an_fp8_run_resumes_bitwise(tmp_path, monkeypatch, device):
     whole = train(tmp_path / "whole", *settings)
     assert_same_run(train(rewind(train(tmp_path / "resumed", *settings), 2), *settings), whole)
     assert metric(whole) != metric(train(tmp_path / "bf16", *settings, "training.precision=bf16"))
+
+
+def test_a_run_can_change_how_its_state_is_kept_but_not_its_optimizer(tmp_path, unbroken, monkeypatch):
+    monkeypatch.setattr("broadloom.engine.optim.segments.CHUNK", 1024)
+    monkeypatch.setattr("broadloom.engine.expansion.CHUNK", 1000)
+    for state in ("full", "compact", "full", "compact"):
+        run = train(tmp_path / "run", STOP_AT_ONCE, f"optimizer.state={state}")
+    assert_same_run(run, unbroken, 5e-4)
+    assert metric(run) != metric(unbroken)
+    with pytest.raises(BroadloomError, match=r"optimizer\.name: adamw -> muon"):
+        train(run, "optimizer.name=muon", "training.steps=5")
 
 
 def train_each(configs):

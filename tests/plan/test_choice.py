@@ -27,17 +27,22 @@ def chosen(gib, *overrides, architecture=LLAMA_1B):
 
 def test_the_configs_own_values_stand_even_if_they_dont_fit():
     keys = ["training.micro_batch_size=16", "training.recompute_layers=all", "training.recompute_activations=false"]
-    assert chosen(8, *keys) == (16, 16, False)
+    assert chosen(8, *keys, "training.offload_inputs=false") == Choice(16, 16, False)
 
 
 def test_less_memory_shrinks_the_micro_batch_then_recomputes_cheap_things_then_layers():
     sizes = [chosen(gib, "training.recompute_activations=false").micro_batch_size for gib in (80, 29)]
     assert sizes[0] > sizes[1]
     one_row = "training.micro_batch_size=1"
-    assert chosen(29, one_row) == (1, 0, False)
-    assert chosen(26.7, one_row) == (1, 0, True)
+    assert chosen(29, one_row) == Choice(1, 0, False)
+    assert chosen(26.7, one_row) == Choice(1, 0, True)
     assert 0 < chosen(25, one_row).recompute_layers < 16
-    assert chosen(10) == (1, 16, True)
+    assert chosen(10) == Choice(1, 16, True, offload_inputs=True)
+
+
+def test_long_rows_send_inputs_to_the_host_and_then_take_slices():
+    long = ["training.batch_size=1", "data.sequence_length=65536", "model.lora={rank: 16}"]
+    assert [chosen(gib, *long, architecture=LLAMA_8B)[3:] for gib in (60, 35, 26)] == [(0, 0), (1, 0), (1, 1)]
 
 
 @pytest.mark.parametrize("gib", [25, 28, 34, 50])
@@ -69,7 +74,7 @@ def test_the_settings_named_after_running_out_of_memory_do_fit(architecture, ran
 def test_a_run_that_should_have_fitted_is_told_to_use_less():
     job = job_of(LLAMA_1B, "training.batch_size=16")
     advice = out_of_memory_advice(replace(job, **Choice(4, 0, False)._asdict()), hardware_of(H100, 80 * GIB))
-    assert re.search(r"another process.*training.micro_batch_size=2 ", advice)
+    assert re.search(r"another process.*training.micro_batch_size=2$", advice)
 
 
 def test_training_turns_running_out_of_memory_into_advice(tmp_path, monkeypatch):

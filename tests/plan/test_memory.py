@@ -34,6 +34,9 @@ CASES = {
     "a frozen gate": (1, ["model.freeze=['*.gate_proj']"], {}),
     "a frozen gate in fp8": (1, ["model.freeze=['*.gate_proj']", "training.precision=fp8"], {}),
     "offload": (1, ["optimizer.offload=true"], STARCODER),
+    "slices": (1, ["training.slice_feed_forward=true"], {}),
+    "Muon": (1, ["optimizer.name=muon"], {}),
+    "compact": (1, ["optimizer.state=compact"], {}),
     "head norms": (4, ["parallel={zero: 1, shard_ranks: 2, reduce_precision: bf16}"], {"model_type": "qwen3"}),
     "tensor": (8, ["parallel.tensor=4", "training.recompute_activations=true"], {}),
     "context": (4, ["parallel.context=4"], {}),
@@ -58,7 +61,8 @@ class LiveBytes(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_state_and_kept_activations_are_what_the_engine_holds(case):
+def test_state_and_kept_activations_are_what_the_engine_holds(case, monkeypatch):
+    monkeypatch.setattr("broadloom.plan.job.SLICE_TOKENS", 24)
     ranks, overrides, architecture = CASES[case]
     sizes = ["data.sequence_length=64", "training.batch_size=1", "training.precision=bf16"]
     config, after_forward = make_config(*sizes, *overrides, **SHAPE, **architecture), {}

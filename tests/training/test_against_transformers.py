@@ -84,21 +84,28 @@ def plain_steps(model, config, loss_of, steps):
     """Yields each step's metrics and gradients."""
     trained = {name: parameter for name, parameter in named(model).items() if parameter.requires_grad}
     settings, size = config.optimizer, config.training.batch_size
+    matrices = {name: p for name, p in trained.items() if settings.name == "muon" and p.ndim > 1 and "layers" in name}
     groups = [
-        {"params": [p for p in trained.values() if p.ndim > 1], "weight_decay": settings.weight_decay},
+        {
+            "params": [p for name, p in trained.items() if p.ndim > 1 and name not in matrices],
+            "weight_decay": settings.weight_decay,
+        },
         {"params": [p for p in trained.values() if p.ndim == 1], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps)
+    optimizers = [torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps)]
+    if matrices:
+        optimizers.append(torch.optim.Muon(matrices.values(), settings.lr, adjust_lr_fn="match_rms_adamw"))
     rows = rows_for(config, steps * size - 1)
     for step in range(steps):
         documents = [document for row in range(step * size, (step + 1) * size) for document in rows.documents(row)]
         metrics = loss_of(model, documents)
-        optimizer.zero_grad()
+        model.zero_grad()
         metrics["loss"].backward()
         gradients = {name: parameter.grad.clone() for name, parameter in trained.items()}
         metrics["grad_norm"] = torch.nn.utils.clip_grad_norm_(trained.values(), settings.clip or torch.inf)
         metrics["target_tokens"] = torch.tensor(sum((labels != IGNORED).sum() for _, labels in documents))
-        optimizer.step()
+        for optimizer in optimizers:
+            optimizer.step()
         yield metrics, gradients
 
 
@@ -127,6 +134,12 @@ def test_loss_gradients_and_weights(architecture):
 
 def test_twenty_steps_of_adamw():
     check_steps(make_config("optimizer.lr=1e-3", tie_word_embeddings=True), steps=20)
+
+
+def test_muon(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "bfloat16", lambda tensor: tensor)  # an fp32 run of ours iterates in fp32
+    monkeypatch.setattr("broadloom.engine.optim.muon.STACK", 2500)
+    check_steps(make_config("optimizer.name=muon"), steps=3)
 
 
 def test_twenty_steps_at_the_default_epsilon_are_as_exact_as_torchs():

@@ -26,6 +26,7 @@ MANY_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4, "hidden_size":
 LORA = ("model.lora={rank: 4, alpha: 4, dropout: 0.3}",)
 FROZEN = ("model.freeze=['model.embed_tokens.*', 'model.layers.0.*', 'model.layers.1.*', '*k_proj.*']",)
 RECOMPUTED = ("training.recompute_layers=2",)
+MUON, COMPACT = ("optimizer.name=muon",), ("optimizer.state=compact",)
 SFT, DPO = ("objective=sft",), ("objective=dpo",)
 DISTILL = ("objective=distill", "distill={teacher: unused, temperature: 2, label_weight: 0.5}")
 # Heads of a size that the GPU's attention kernels are tuned for.
@@ -101,6 +102,12 @@ LAYOUTS = [
         )
     ),
     *(Layout(4, "tensor: 2, context: 2", LORA + SPARSE, family) for family in (GEMMA3,)),
+    Layout(4, "pipeline: 2, tensor: 2, schedule: 1f1b", (*RECOMPUTED, "training.offload_inputs=true"), DEEP),
+    Layout(3, "zero: 3", MUON),
+    Layout(4, "zero: 1, shard_ranks: 2", MUON + FROZEN, DEEP),
+    Layout(4, "tensor: 4", MUON, {"model_type": "qwen2"}),
+    Layout(8, "pipeline: 2, tensor: 2, zero: 3", MUON, TIED),
+    Layout(4, "tensor: 2, context: 2", MUON + LORA),
     Layout(4, "pipeline: 2, zero: 3", DPO + LORA),
     Layout(4, "pipeline: 2, zero: 3", DISTILL + LORA),
 ]
@@ -119,6 +126,7 @@ GPU_LAYOUTS = [
     Layout(4, "tensor: 2, context: 2", SPARSE + THREE_ROWS, MANY_HEADS | ON_GPU),
     Layout(4, "pipeline: 2, tensor: 2", DISTILL + THREE_ROWS, ON_GPU),
     Layout(2, "zero: 3", SFT + LORA, ON_GPU),
+    Layout(2, "zero: 3", MUON + COMPACT, ON_GPU),
 ]
 
 
@@ -211,12 +219,16 @@ def check_in_bf16(layout, together, device):
     assert error(one_rank.gradients[0], truth) <= 0.05 * error(dict.fromkeys(truth, 0), truth)
 
 
-BF16_REDUCES = tuple(Layout(2, f"{parallel}, reduce_precision: bf16") for parallel in ("zero: 3", "shard_ranks: 1"))
+IN_BF16 = (
+    *(Layout(2, f"{parallel}, reduce_precision: bf16") for parallel in ("zero: 3", "shard_ranks: 1")),
+    Layout(2, "zero: 3", COMPACT),
+    Layout(2, "tensor: 2", COMPACT + MUON, {"model_type": "qwen2", "num_key_value_heads": 1}),
+)
 
 
-@pytest.mark.parametrize("layout", BF16_REDUCES, ids=str)
-def test_bf16_reduces(layout):
-    check_in_bf16(layout, BF16_REDUCES, "cpu")
+@pytest.mark.parametrize("layout", IN_BF16, ids=str)
+def test_layout_in_bf16(layout):
+    check_in_bf16(layout, IN_BF16, "cpu")
 
 
 @pytest.mark.gpu

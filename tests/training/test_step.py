@@ -18,6 +18,7 @@ from tests.training.harness import assert_same_tensors, make_config, make_task, 
 from tests.training.test_layouts import ON_GPU
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+MUON, COMPACT = "optimizer.name=muon", "optimizer.state=compact"
 
 
 def started(*overrides, **architecture):
@@ -29,18 +30,20 @@ def started(*overrides, **architecture):
 
 def state_of(trainer):
     trainer.optimizer.finish()
-    return [tensor.clone() for piece in trainer.pieces() for tensor in piece.tensors.values()]
+    return [tensor.float().clone() for piece in trainer.pieces() for tensor in piece.tensors.values()]
 
 
 def bytes_of(trainer):
     tensors = [t for unit in trainer.engine.state.units.values() for t in vars(unit).values() if torch.is_tensor(t)]
-    tensors += [tensor for moments in trainer.optimizer.moments.values() for tensor in moments]
+    for segment in (segment for segments in trainer.optimizer.segments.values() for segment in segments):
+        tensors += [t for stored in (segment.master, *segment.moments) for t in stored if t is not None]
     return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_step_with_a_bad_gradient_leaves_no_trace(device):
-    settings = (f"training.device={device}", "training.precision=fp32")
+@pytest.mark.parametrize("optimizer", [(), (MUON, COMPACT)])
+def test_a_step_with_a_bad_gradient_leaves_no_trace(device, optimizer):
+    settings = (f"training.device={device}", "training.precision=fp32", *optimizer)
     (trainer, task), (unharmed, _) = started(*settings), started(*settings)
     before = state_of(trainer)
     with patch.object(task.objective, "_z_loss", float("inf")):
@@ -70,6 +73,7 @@ def test_bytes_for_each_parameter():
     elements = sum(unit.layout.size for unit in trained.engine.state.units.values())
     adapters = sum(unit.layout.trained.size for unit in adapted.engine.state.units.values())
     assert bytes_of(trained) == 18 * elements
+    assert bytes_of(started("training.precision=bf16", COMPACT)[0]) <= 9.25 * elements
     assert bytes_of(adapted) == 2 * elements + 18 * adapters
 
 
@@ -165,3 +169,21 @@ def test_offload_takes_the_same_steps(device, precision, monkeypatch):
     assert actual.metrics == expected.metrics
     assert_same_tensors(actual.gradients[-1], expected.gradients[-1], tolerance=0)
     assert_same_tensors(actual.weights, expected.weights, tolerance=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("optimizer", [(MUON,), (COMPACT,)])
+def test_other_state_takes_the_same_steps_offloaded(device, optimizer):
+    settings = (f"training.device={device}", "training.precision=bf16", *optimizer)
+    expected, actual = (run_alone(make_config(*settings, f"optimizer.offload={on}"), steps=1) for on in (False, True))
+    assert_same_tensors(actual.weights, expected.weights, tolerance=1e-6)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("model", [(), ("model.lora={rank: 4, dropout: 0.3}", "training.recompute_activations=true")])
+def test_slices_and_inputs_on_the_host_change_no_gradient(device, model, monkeypatch):
+    monkeypatch.setattr("broadloom.plan.job.SLICE_TOKENS", 10)
+    settings = (f"training.device={device}", "training.precision=fp32", "parallel.breadth=2", *model)
+    thrift = ("training.recompute_layers=2", "training.offload_inputs=true", "training.slice_feed_forward=true")
+    actual, expected = run_alone(make_config(*settings, *thrift), steps=1), run_alone(make_config(*settings), steps=1)
+    assert_same_tensors(actual.gradients[0], expected.gradients[0])

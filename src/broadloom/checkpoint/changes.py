@@ -16,7 +16,8 @@ from broadloom.spec.huggingface import architecture_from, config_json, read_conf
 from broadloom.spec.parameters import Parameter
 
 # With any of these changed, the steps so far and the steps to come would belong to different runs.
-_FIXED_KEYS = ("objective", "seed", "training.batch_size", "data.sequence_length", "model.lora")
+_FIXED_KEYS = ("objective", "seed", "training.batch_size", "data.sequence_length", "model.lora", "optimizer.name")
+_MEANING_KEYS = ("model.lora.alpha", "optimizer.name")  # these say what the stored state stands for
 _FREE_KEYS = ("model.lora.dropout",)
 # Keys of config.json that don't reach the mathematics of a trained model, or that repeat another key.
 _IDLE_ARCHITECTURE = ("max_position_embeddings", "initializer_range", "architectures", "rope_theta", "rope_scaling")
@@ -45,9 +46,9 @@ class Changes:
 
     def against_branching(self) -> list[str]:
         """A branch may change the data and the mathematics, as long as the stored state still means the same."""
-        adapters = {key: change for key, change in self.settings.items() if key == "model.lora.alpha"}
+        meanings = {key: change for key, change in self.settings.items() if key in _MEANING_KEYS}
         tokenizer = {key: cause for key, cause in self.contents.items() if key == "model.tokenizer"}
-        return _lines(adapters | tokenizer) + self.parameters
+        return _lines(meanings | tokenizer) + self.parameters
 
     def summary(self, without: tuple[str, ...] = ()) -> str:
         return "; ".join(_lines({key: change for key, change in self.settings.items() if key not in without}))

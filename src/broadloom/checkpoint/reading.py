@@ -38,6 +38,7 @@ class Checkpoint:
     def restore(self, pieces: Iterable[Piece]) -> None:
         for piece in pieces:
             for quantity, tensor in piece.tensors.items():
+                assert isinstance(tensor, Tensor)
                 self.read_into(tensor, piece.parameter.name, piece.box, quantity)
 
     @torch.no_grad()

@@ -5,7 +5,7 @@ import logging
 import math
 import secrets
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from datetime import timedelta
@@ -109,10 +109,10 @@ class Run:
             problem = f"{name} is this run's reference, and its weights have changed since the run began."
             raise ConfigError("model.pretrained", f"{problem} Give the weights that it began with. {resuming.NEW_RUN}")
 
-    def attach(self, pieces: Sequence[Piece]) -> None:
-        """Fill this rank's state from the checkpoint, if there is one, and get ready to save it."""
+    def attach(self, pieces: Sequence[Piece], targets: Iterable[Piece] | None = None) -> None:
+        """Fill `targets`, or else the pieces, from the checkpoint if there is one. Get ready to save the pieces."""
         if self._start:
-            self._start.restore(pieces)
+            self._start.restore(pieces if targets is None else targets)
             self._start = None
         if self._config.checkpoint.enabled:
             destination = Destination(self._retention, self._attempt, self._setup, self._describe_model)

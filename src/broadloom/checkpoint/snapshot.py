@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from broadloom.checkpoint.files import Planned, write_safetensors
 from broadloom.checkpoint.manifest import Content, tensor_name
 from broadloom.comm.streams import Event, SideStream
 from broadloom.disk import Checksum
+from broadloom.engine.expansion import Expansion
 from broadloom.engine.pinned import host_memory_per_rank, pinned_zeros
 from broadloom.engine.state import Piece
 
@@ -22,16 +24,16 @@ logger = logging.getLogger(__name__)
 class Snapshot:
     """Device state is copied to pinned memory on a side stream, and the next update waits for that on the device.
 
-    State that is on the host already, offloaded or on a CPU run, is written from where it lies, and the next update
-    waits for the write. Frozen weights never change, so nothing waits for them.
+    State that is compact or on the host already is written from where it lies, and the next update waits for the
+    write. Frozen weights never change, so nothing waits for them.
     """
 
     def __init__(self, pieces: Sequence[Piece]) -> None:
-        self.tensors: dict[Content, dict[str, Tensor]] = {}
+        self.tensors: dict[Content, dict[str, Tensor | Expansion]] = {}
         for piece in filter(lambda piece: piece.primary, pieces):
             for quantity, tensor in piece.tensors.items():
                 file = self.tensors.setdefault("frozen" if piece.parameter.frozen else quantity, {})
-                file[tensor_name(piece.parameter.name, piece.box)] = tensor.detach()
+                file[tensor_name(piece.parameter.name, piece.box)] = tensor
         self.changing: list[Content] = [content for content in self.tensors if content != "frozen"]
         # Offloaded state is on the host, but the device's streams write it.
         self._device = torch.device(f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else "cpu")
@@ -72,7 +74,8 @@ class Snapshot:
         planned = [Planned(name, tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()]
         self._enter_device()
         with self._stream.after(None):  # what is still on the device mustn't queue behind the training's kernels
-            return write_safetensors(path, planned, tensors.values())
+            runs = (each.chunks() if isinstance(each, Expansion) else [each] for each in tensors.values())
+            return write_safetensors(path, planned, chain.from_iterable(runs))
 
     def _enter_device(self) -> None:
         """A new thread starts on GPU 0, where every rank would then open a context of its own."""
@@ -82,7 +85,7 @@ class Snapshot:
     def _stage(self) -> list[tuple[Tensor, Tensor]]:
         """Put a pinned twin in the place of each changing device tensor, and return the pairs."""
         files = [self.tensors[content] for content in self.changing]
-        on_device = [(file, name, tensor) for file in files for name, tensor in file.items() if tensor.is_cuda]
+        on_device = [(f, name, x) for f in files for name, x in f.items() if isinstance(x, Tensor) and x.is_cuda]
         sizes = [tensor.numel() for _, _, tensor in on_device]
         if not sizes:
             return []
@@ -91,6 +94,6 @@ class Snapshot:
             return []
         copies = []
         for (file, name, live), staged in zip(on_device, pinned_zeros(sum(sizes), self).split(sizes), strict=True):
-            file[name] = staged.view(live.shape)
-            copies.append((file[name], live))
+            file[name] = twin = staged.view(live.shape)
+            copies.append((twin, live))
         return copies

@@ -39,7 +39,9 @@ def plan(
     config: ConfigFile,
     overrides: Overrides = None,
     ranks: Annotated[int, typer.Option(min=1, max=2**20, help="GPUs in the job.")] = 1,
-    gpu: Annotated[str | None, typer.Option(help="h100, h200 or a100. By default h100.")] = None,
+    gpu: Annotated[
+        str | None, typer.Option(help="h100, h200, a100, or a card such as rtx4090. By default h100.")
+    ] = None,
     measured: Annotated[Path | None, typer.Option(help="What `doctor --json` printed, in place of --gpu.")] = None,
     search: Annotated[bool, typer.Option("--search", help="Rank the layouts that fit, and show the best.")] = False,
     as_json: AsJson = False,

@@ -59,6 +59,14 @@ class Group:
         dist.all_to_all_single(received, parts, group=self.handle)
         return received
 
+    def exchange(self, flat: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """An `all_to_all` of parts that lie end to end, and have these lengths."""
+        if self.size == 1:
+            return flat
+        result = flat.new_empty(sum(received), *flat.shape[1:])
+        dist.all_to_all_single(result, flat, received, sent, group=self.handle)
+        return result
+
     def allocate_buffers(self, device: torch.device) -> None:
         """Make NCCL take its memory now. It waits for an algorithm's first use, when torch may have it all."""
         if self.size > 1 and dist.get_backend(self.handle) == "nccl":

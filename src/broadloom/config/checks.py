@@ -21,6 +21,10 @@ def contradictions(config: Config) -> Iterator[ConfigError]:
         yield ConfigError("training", "give the length of the run, as training.steps or training.epochs.")
     if training.steps is not None and training.epochs is not None:
         yield ConfigError("training.epochs", "training.steps is given too. Remove one, or set it to null.")
+    if training.offload_inputs and training.recompute_layers == 0:
+        yield ConfigError(
+            "training.offload_inputs", "only applies to recomputed blocks. Set training.recompute_layers."
+        )
     if optimizer.min_lr > optimizer.lr:
         yield ConfigError("optimizer.min_lr", f"the floor is above optimizer.lr, which is {optimizer.lr}.")
     if optimizer.warmup_steps and optimizer.warmup_ratio:
@@ -60,6 +64,7 @@ def idle_settings(config: Config) -> Iterator[ConfigError]:
     parallel = config.parallel
     rules = [
         (config.optimizer.schedule == "constant", "with a constant schedule", ["optimizer.min_lr"]),
+        (not _is_changed(config, "optimizer.name"), "with AdamW, which has optimizer.betas", ["optimizer.momentum"]),
         (
             parallel.pipeline == 1,
             "without parallel.pipeline",

@@ -139,6 +139,10 @@ class TrainingConfig(Section):
     """Blocks whose activations are worked out again in the backward pass instead of kept: a count, or `all`."""
     recompute_activations: bool | None = None
     """Work the outputs of norms and SwiGLU out again in the backward pass. It costs far less than whole blocks do."""
+    offload_inputs: bool | None = None
+    """Keep the inputs of recomputed blocks in pinned host memory. By default, only where nothing faster fits."""
+    slice_feed_forward: bool | None = None
+    """Run the feed-forward part 8,192 tokens at a time, and again for its gradient. By default, as a last resort."""
     cuda_graph: bool | None = None
     """Replay each step's passes as one CUDA graph. By default, where launches would bound a step on one GPU."""
     z_loss: NonNegativeFloat = 0.0
@@ -156,12 +160,18 @@ class TrainingConfig(Section):
 
 
 class OptimizerConfig(Section):
+    name: Literal["adamw", "muon"] = "adamw"
+    """`muon` orthogonalises the updates of the blocks' matrices and adapters, and leaves the rest to AdamW."""
+    state: Literal["full", "compact"] = "full"
+    """`compact` keeps the moments in 8 bits, and a master weight as its bf16 value and a byte of correction."""
     lr: NonNegativeFloat = 3e-4
     """Peak learning rate."""
     betas: tuple[Share, Share] = (0.9, 0.95)
     """AdamW's decay rates for its two moments."""
     eps: PositiveFloat = 1e-8
     """AdamW's epsilon."""
+    momentum: Share = 0.95
+    """Muon's decay rate for its Nesterov momentum."""
     weight_decay: NonNegativeFloat = 0.1
     """Decoupled weight decay. It applies to matrices, and not to norms and biases."""
     clip: NonNegativeFloat | None = 1.0
@@ -259,7 +269,7 @@ class Config(Section):
     training: TrainingConfig
     """The length of the run and the shape of a step."""
     optimizer: OptimizerConfig = OptimizerConfig()
-    """AdamW and its learning-rate schedule."""
+    """The optimizer and its learning-rate schedule."""
     parallel: ParallelConfig = ParallelConfig()
     """How the work is split over ranks. Ranks that are left over are data-parallel."""
     checkpoint: CheckpointConfig = CheckpointConfig()

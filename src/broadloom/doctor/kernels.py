@@ -9,9 +9,11 @@ from torch import Tensor
 
 from broadloom import ops
 from broadloom.attention import KVCache, LocalStride, Pattern, attention
-from broadloom.ops import float8
+from broadloom.ops import compact, float8
 from broadloom.ops.cards import has_float8
+from broadloom.ops.orthogonal import gram
 from broadloom.ops.sampling import Choice, draw, lowest_kept
+from broadloom.spec.optimizers import GROUP
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,29 @@ def _optimizer(make: Inputs, s: Sizes) -> list[Tensor]:
     return [master, mean, square, shadow, offloaded, host_mean, ops.squared_norm(gradient)]
 
 
+def _compact_state(make: Inputs, s: Sizes) -> list[Tensor]:
+    size, one = s.tokens * s.width, torch.ones((), device=make.device)
+    step, results = ops.AdamWStep(0.5, (0.9, 0.95), 1e-8, 0.1, count=one, gradient_scale=one), []
+    for offloaded in (False, one.is_cuda):
+        kinds = [(size, torch.int8)] * 2 + [(size, torch.uint8)] + [(size // GROUP, torch.float32)] * 2
+        state = [torch.zeros(length, dtype=kind, device=make.device) for length, kind in kinds]
+        rest, means, squares, mean_scales, square_scales = (x.cpu().pin_memory() if offloaded else x for x in state)
+        master, gradient = compact.Master(make.random(size).bfloat16(), rest), make.random(size).float()
+        mean, square = compact.Moment(means, mean_scales), compact.Moment(squares, square_scales)
+        ops.stored_adamw(gradient, master, mean, square, size // 2, step)
+        ops.nesterov(gradient, mean, 0.95, step)
+        ops.descend(gradient.bfloat16(), master, 1.0, step)
+        results += [gradient, master.read(), mean.read(make.device), square.read(make.device)]
+        if one.is_cuda:
+            torch.cuda.synchronize()  # before the host's memory is freed
+    return results
+
+
+def _muon(make: Inputs, s: Sizes) -> list[Tensor]:
+    square = gram(make.random(2, 2 * s.width, s.inner, std=s.inner**-0.5), False)
+    return [square, gram(square, False, 2.0, -4.0), gram(make.random(2, s.inner, 2 * s.width), True)]
+
+
 def attend(make: Inputs, s: Sizes, pattern: Pattern | None = None) -> list[Tensor]:
     tokens = s.tokens // 4
     q, k, v = (make.activation(tokens, heads, s.dim) for heads in (s.heads, s.kv_heads, s.kv_heads))
@@ -152,6 +177,8 @@ CASES: dict[str, Case] = {
     "embedding": _embedding,
     "losses": _losses,
     "AdamW": _optimizer,
+    "compact state": _compact_state,
+    "Muon": _muon,
     "attention": attend,
     "sparse attention": partial(attend, pattern=LocalStride(local_blocks=4, stride=2)),
     "decoding": _decoding,

@@ -1,15 +1,18 @@
 """A rank's part of a model: its state, its units, and the schedules that run them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import cast
 
 from torch import Tensor
 
 from broadloom.comm.world import World
 from broadloom.config.schema import ParallelConfig, Precision
 from broadloom.engine.float8 import Float8Blocks
+from broadloom.engine.host_inputs import HostInputs
 from broadloom.engine.runner import Runner, Score
 from broadloom.engine.sharding import Sharding
-from broadloom.engine.state import Piece, State
+from broadloom.engine.state import Piece, State, Stretch, UnitState
 from broadloom.errors import BroadloomError
 from broadloom.model.batch import Batch
 from broadloom.model.layers.base import Scope
@@ -23,9 +26,6 @@ from broadloom.plan.layout.buffers import FlatLayout
 from broadloom.plan.schedule.actions import Placement, Schedule
 from broadloom.plan.schedule.build import build_schedule
 
-Masters = Mapping[int, Mapping[str, Tensor]]
-"""By owner, an optimizer's shards: the master "weight", and its own state by name."""
-
 
 class Engine:
     def __init__(
@@ -36,21 +36,29 @@ class Engine:
         world: World,
         precision: Precision,
         recompute_activations: bool = False,
+        slice_tokens: int | None = None,
+        host_inputs: HostInputs | None = None,
     ) -> None:
         self.architecture, self.units, self.placement, self.world = *model, placement, world
         self._parallel, holding = parallel, placement.holdings[world.pipeline.rank]
         self.state = State(self.units, holding, world, DTYPES[precision], DTYPES[parallel.reduce_precision])
         splits, held = Splits(world.tensor, world.context), [self.units[index] for index in holding.units]
-        self.modules = {u.index: build(u.layer, Scope(u, self.state.units[u.owner].weights, splits)) for u in held}
+        self.modules = {
+            u.index: build(u.layer, Scope(u, self.state.units[u.owner].weights, splits, slice_tokens)) for u in held
+        }
         self._unchecked = [unit.index for unit in held if unit.kind == "block"]
         self._float8 = Float8Blocks(self.state, self._unchecked if precision == "fp8" else ())
         sharding, width = Sharding(self.state, self._float8), self.architecture.hidden_size
-        self._runner = Runner(self.units, self.modules, self.state, sharding, width, recompute_activations)
+        self._runner = Runner(self.units, self.modules, self.state, sharding, width, recompute_activations, host_inputs)
+        if slice_tokens:  # on a side stream, the products would hold the operands of every slice
+            self._runner.side_products.enabled = False
         self._schedules: dict[tuple[int, bool], Schedule] = {}
 
     @classmethod
     def of(cls, job: Job, world: World) -> "Engine":
-        return cls(job.model, job.placement, job.parallel, world, job.precision, job.recompute_activations)
+        host_inputs = HostInputs(world.device, job.stream_bytes) if job.offload_inputs else None
+        savings = job.recompute_activations, job.slice_tokens, host_inputs
+        return cls(job.model, job.placement, job.parallel, world, job.precision, *savings)
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -74,40 +82,42 @@ class Engine:
         if owner in self._float8:
             self._float8.cast(owner)
 
-    def load(self, source: WeightSource, masters: Masters | None = None) -> None:
-        """Read this rank's shards, and nothing else."""
-        shard = self.world.shards.rank
-        for owner, unit in self.state.units.items():
-            master = masters[owner]["weight"] if masters else unit.shadow
-            fill(master, unit.layout.trained, unit.layout.trained.span(shard), source)
-            fill(unit.frozen, unit.layout.frozen, unit.layout.frozen.span(shard), source)
-        self.refresh(masters)
+    def load(self, source: WeightSource, masters: Iterable[Stretch] | None = None) -> None:
+        """Read this rank's shards, and nothing else. Trained weights go to an optimizer's `masters`, if it has any."""
+        shadows = (self._stretch(unit, unit.layout.trained, unit.shadow) for unit in self.state.units.values())
+        for stretch in chain(shadows if masters is None else masters, self._frozen()):
+            fill(cast(Tensor, stretch.tensors["weight"]), stretch.layout, stretch.span, source)
+        self.refresh()
 
-    def refresh(self, masters: Masters | None) -> None:
-        """Bring the shadows and slots up to date, after the pieces were written to. Every rank calls this."""
-        for owner, unit in self.state.units.items():
-            if masters:
-                unit.shadow.copy_(masters[owner]["weight"].to(self.world.device))  # or the host would cast it
+    def refresh(self) -> None:
+        """Bring the slots up to date, after the shards were written to. Every rank calls this."""
+        for owner in self.state.units:
             self.note_update(owner)
         self._runner.sharding.forget_slots()
 
-    def pieces(self, masters: Masters) -> list[Piece]:
+    def pieces(self, masters: Iterable[Stretch]) -> Iterator[Piece]:
         """All that a checkpoint holds of this rank."""
-        pieces = []
-        for owner, unit in self.state.units.items():
-            pieces += self.cut(unit.layout.trained, masters[owner], unit.primary)
-            pieces += self.cut(unit.layout.frozen, {"weight": unit.frozen}, unit.primary)
-        return pieces
+        for stretch in chain(masters, self._frozen()):
+            yield from self._cut(stretch)
 
     def cut(self, layout: FlatLayout, shards: Mapping[str, Tensor], primary: bool) -> list[Piece]:
         """View this rank's shards of a flat buffer as boxes of whole parameters."""
+        return self._cut(Stretch(layout, layout.span(self.world.shards.rank), shards, primary))
+
+    def _cut(self, stretch: Stretch) -> list[Piece]:
         return [
             Piece(
                 entry.parameter,
                 box,
-                {name: shard[offset : offset + box.size].view(box.shape) for name, shard in shards.items()},
-                primary and self.world.tensor.rank % entry.copies == 0,
+                {name: flat[offset : offset + box.size].view(box.shape) for name, flat in stretch.tensors.items()},
+                stretch.primary and self.world.tensor.rank % entry.copies == 0,
             )
-            for entry in layout.entries
-            for box, offset in entry.boxes(layout.span(self.world.shards.rank))
+            for entry in stretch.layout.entries
+            for box, offset in entry.boxes(stretch.span)
         ]
+
+    def _frozen(self) -> list[Stretch]:
+        return [self._stretch(unit, unit.layout.frozen, unit.frozen) for unit in self.state.units.values()]
+
+    def _stretch(self, unit: UnitState, layout: FlatLayout, shard: Tensor) -> Stretch:
+        return Stretch(layout, layout.span(self.world.shards.rank), {"weight": shard}, unit.primary)

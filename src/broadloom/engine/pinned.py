@@ -19,7 +19,7 @@ def pinned_zeros(size: int, owner: object) -> Tensor:
     if size:
         if int(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)):
             raise BroadloomError(
-                f"Could not pin {tensor.nbytes / 2**30:.1f} GiB of host memory, for checkpoints or optimizer.offload. "
+                f"Could not pin {tensor.nbytes / 2**30:.1f} GiB of host memory, for checkpoints or offloading. "
                 "Raise the limit on locked memory (ulimit -l)."
             )
         weakref.finalize(owner, lambda: runtime.cudaHostUnregister(tensor.data_ptr())).atexit = False

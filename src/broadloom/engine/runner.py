@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from broadloom.engine.host_inputs import HostInputs
 from broadloom.engine.sharding import Sharding
 from broadloom.engine.side_products import SideProducts
 from broadloom.engine.state import State
@@ -37,10 +39,12 @@ class Runner:
         sharding: Sharding,
         width: int,
         recompute_activations: bool,
+        host_inputs: HostInputs | None = None,
     ) -> None:
         self._units, self._modules, self._state, self._width = units, modules, state, width
         self.sharding, self._transfers = sharding, Transfers(state.world.pipeline)
-        self._side_products = SideProducts(state)
+        self.side_products = SideProducts(state)
+        self._recomputing = partial(_keeping_input_on_host, host_inputs) if host_inputs else _keeping_input
         self._saving = recomputing_activations() if recompute_activations else nullcontext()
         self._nothing = next(iter(state.units.values())).shadow.new_empty(0)
         self._inputs: dict[Key, Hidden | Transfer] = {}
@@ -86,7 +90,7 @@ class Runner:
     def _forward(self, key: Key, schedule: Schedule, batch: Batch, score: Score) -> None:
         (unit, micro_batch), placement = key, schedule.placement
         self.sharding.wait_for_weights(self._units[unit].owner)
-        forward = _keeping_input if unit in placement.recomputed else _keeping_activations
+        forward = self._recomputing if unit in placement.recomputed else _keeping_activations
         if schedule.training and unit >= placement.first_trained:
             output, self._backwards[key] = forward(self._modules[unit], self._take_input(key), batch)
         else:
@@ -103,7 +107,7 @@ class Runner:
             self._state.backlog.products = self._deferred[key] = []
         if self._units[unit].layer.backward_reads_weights:
             self.sharding.wait_for_weights(unit)
-        with self._side_products.during(gradient):
+        with self.side_products.during(gradient):
             self._pass_back(key, gradient, schedule)
         self._state.backlog.products = None
 
@@ -141,3 +145,9 @@ def _keeping_activations(module: Module, hidden: Hidden, batch: Batch) -> tuple[
 def _keeping_input(module: Module, hidden: Hidden, batch: Batch) -> tuple[Hidden, Backward]:
     kept = hidden.settled()
     return module(kept, batch), lambda gradient: _keeping_activations(module, kept, batch)[1](gradient)
+
+
+def _keeping_input_on_host(host: HostInputs, module: Module, hidden: Hidden, batch: Batch) -> tuple[Hidden, Backward]:
+    kept = hidden.settled()
+    with host.sending(kept.stream) as fetch:
+        return module(kept, batch), lambda gradient: _keeping_activations(module, Hidden(fetch()), batch)[1](gradient)

@@ -15,13 +15,15 @@ LEAST_ELEMENTS = 2**25
 class SideProducts:
     def __init__(self, state: State) -> None:
         self._backlog, self._stream = state.backlog, SideStream(state.world.device, urgent=False)
+        self.enabled = True
         # Holding a product holds its operands, so that the main stream can't reuse their memory while it runs.
         self._running: list[Callable[[], None]] = []
 
     @contextmanager
     def during(self, gradient: Tensor) -> Iterator[None]:
         """Around a backward pass that starts from `gradient`. The main stream waits for its products at the end."""
-        self._backlog.start = self._start if gradient.is_cuda and gradient.numel() >= LEAST_ELEMENTS else None
+        pays = self.enabled and gradient.is_cuda and gradient.numel() >= LEAST_ELEMENTS
+        self._backlog.start = self._start if pays else None
         try:
             yield
         finally:

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from broadloom.comm.streams import SideStream
 from broadloom.comm.world import World
+from broadloom.engine.expansion import Expansion
 from broadloom.engine.pending import PendingUpdate
 from broadloom.model.weights import UnitWeights
 from broadloom.ops.weight import Backlog
-from broadloom.plan.layout.buffers import Box, UnitLayout, lay_out
+from broadloom.plan.layout.buffers import Box, FlatLayout, UnitLayout, lay_out
 from broadloom.plan.schedule.actions import Holding
 from broadloom.spec.parameters import Parameter
 from broadloom.spec.units import Unit
@@ -32,6 +33,16 @@ class UnitState:
 
 
 @dataclass(frozen=True)
+class Stretch:
+    """Part of a rank's shard of a flat buffer: the "weight", and the optimizer's state by name."""
+
+    layout: FlatLayout
+    span: range
+    tensors: Mapping[str, Tensor | Expansion]
+    primary: bool
+
+
+@dataclass(frozen=True)
 class Piece:
     """One box of one parameter. Pieces describe a rank's state without its layout, for checkpoints."""
 
@@ -39,8 +50,8 @@ class Piece:
     box: Box
     # "weight", and the optimizer's state by name. They are contiguous views of `box.shape` into the live state: fp32,
     # on the device or, if offloaded, in pinned host memory. Read them after the optimizer's `finish`. A frozen
-    # parameter has only its weight, in the compute precision.
-    tensors: Mapping[str, Tensor]
+    # parameter has only its weight, in the compute precision. Compact state can only be read.
+    tensors: Mapping[str, Tensor | Expansion]
     primary: bool  # over all ranks, the primary pieces cover each parameter exactly once
 
 

@@ -1,6 +1,7 @@
 """Fused operations. Each module holds an op and its plain reference; `kernels` holds its namesake in Triton."""
 
 from broadloom.ops.activation import gelu, swiglu
+from broadloom.ops.compact import descend, nesterov, stored_adamw
 from broadloom.ops.dispatch import uses_kernels
 from broadloom.ops.embedding import embed
 from broadloom.ops.feed_forward import gated_feed_forward
@@ -8,6 +9,7 @@ from broadloom.ops.head import Vocabulary, cross_entropy, custom_losses, distill
 from broadloom.ops.norm import add_norm
 from broadloom.ops.offloaded import halve_master, offloaded_adamw, restore_master
 from broadloom.ops.optimizer import AdamWStep, adamw, squared_norm
+from broadloom.ops.orthogonal import orthogonalise
 from broadloom.ops.products import linear
 from broadloom.ops.recomputation import recomputing_activations
 from broadloom.ops.rotary import HeadNorms, Rotation, split_and_rotate
@@ -27,18 +29,22 @@ __all__ = [
     "add_norm",
     "cross_entropy",
     "custom_losses",
+    "descend",
     "distillation",
     "embed",
     "gated_feed_forward",
     "gelu",
     "halve_master",
     "linear",
+    "nesterov",
     "offloaded_adamw",
+    "orthogonalise",
     "recomputing_activations",
     "restore_master",
     "rotated_heads",
     "split_and_rotate",
     "squared_norm",
+    "stored_adamw",
     "swiglu",
     "token_losses",
     "uses_kernels",

@@ -1,18 +1,20 @@
 """Pick the micro-batch size and the recomputation that a config leaves open, and say what would fit."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from broadloom.config.schema import LoraConfig
 from broadloom.errors import ConfigError
 from broadloom.plan.estimate.costs import unit_costs
 from broadloom.plan.estimate.hardware import GIB, Hardware
 from broadloom.plan.estimate.memory import peak_memory, usable_bytes
 from broadloom.plan.estimate.timing import time_step
-from broadloom.plan.job import Job
+from broadloom.plan.job import SLICE_TOKENS, Choice, Job, Model
 from broadloom.plan.layout.feasibility import divisors, make_grid
 from broadloom.plan.layout.grid import Grid
+from broadloom.spec.layers import FeedForward
 
 # Estimates this close are a tie, which the setting with less memory wins.
 _TIE = 1.01
@@ -29,6 +31,9 @@ class Recomputations(NamedTuple):
 
 def configured(job: Job, hardware: Hardware) -> Job:
     """The job that `broadloom train` runs: on the config's layout, with what the config leaves open picked."""
+    if job.slice_feed_forward and not any(job.architecture.find(FeedForward)):
+        problem = "needs native layers with a dense feed-forward part, and this model has none. Remove this key."
+        raise ConfigError("training.slice_feed_forward", problem)
     return fastest_fit(replace(job, grid=job_grid(job)), hardware)
 
 
@@ -49,8 +54,21 @@ def fastest_fit(job: Job, hardware: Hardware) -> Job:
     sizes = [job.micro_batch_size] if given.micro_batch_size else micro_batch_sizes(job, hardware)
     counts = range(layers + 1) if given.recompute_layers is None else [job.recompute_layers]
     cheaply = (False, True) if given.recompute_activations is None else (given.recompute_activations,)
-    least = replace(job, micro_batch_size=sizes[0], recompute_layers=counts[-1], recompute_activations=cheaply[-1])
-    return _fastest(job, hardware, sizes, Recomputations(counts, cheaply)) or least
+    if job.offload_inputs and given.recompute_layers is None:
+        counts = counts[1:]
+    for thrifty in _for_long_rows(job, hardware, lambda key: getattr(given, key) is None, counts[-1] > 0):
+        if found := _fastest(thrifty, hardware, sizes, Recomputations(counts, cheaply)):
+            return found
+    return replace(thrifty, micro_batch_size=sizes[0], recompute_layers=counts[-1], recompute_activations=cheaply[-1])
+
+
+def _for_long_rows(job: Job, hardware: Hardware, is_open: Callable[[str], bool], recomputes: bool) -> Iterator[Job]:
+    """The job, then with each further setting that costs it time, while that saves memory."""
+    yield job
+    if is_open("offload_inputs") and recomputes and hardware.name != "CPU":
+        yield (job := replace(job, offload_inputs=True))
+    if is_open("slice_feed_forward") and job.tokens(1) > SLICE_TOKENS and any(job.architecture.find(FeedForward)):
+        yield replace(job, slice_feed_forward=True)
 
 
 def micro_batch_sizes(job: Job, hardware: Hardware) -> list[int]:
@@ -102,8 +120,8 @@ def _fastest(job: Job, hardware: Hardware, sizes: list[int], allowed: Recomputat
 
 def out_of_memory_advice(job: Job, hardware: Hardware) -> str:
     """What to tell a user whose run has just failed with these settings."""
-    needed = peak_memory(job)
-    facts = f"With {_settings(job)}, a rank needs about {needed / GIB:.1f} GiB of the {hardware.memory_gib:.1f} GiB."
+    needed, settings = peak_memory(job), " ".join(_settings(job.choice))
+    facts = f"With {settings}, a rank needs about {needed / GIB:.1f} GiB of the {hardware.memory_gib:.1f} GiB."
     if fits(job, hardware):
         # The estimate has just been proved wrong, so aim well below it.
         facts += " That should fit: check whether another process is using the device."
@@ -112,18 +130,29 @@ def out_of_memory_advice(job: Job, hardware: Hardware) -> str:
 
 
 def remedies(job: Job, hardware: Hardware) -> str:
-    """Names the mildest change with which a job fits."""
-    for keys, changed in _savings(job):
-        if found := _fastest(changed, hardware, micro_batch_sizes(changed, hardware)):
-            return f"This would fit, in about {peak_memory(found) / GIB:.1f} GiB: {' '.join([*keys, _settings(found)])}"
+    """Names the mildest change with which a job fits, and nothing that it has already."""
+    options = filter(None, (_fitting(job, keys, changed, hardware) for keys, changed in _savings(job)))
+    if mildest := next(options, None):
+        compact = _with(job, "optimizer", state="compact")
+        if "optimizer.offload" in mildest and (other := _fitting(job, ["optimizer.state=compact"], compact, hardware)):
+            return f"This would fit, {mildest}\nSo would 8-bit optimizer state, with no offload, {other}"
+        return f"This would fit, {mildest}"
     return (
         "No micro-batch size or recomputation makes it fit. Use more ranks (`broadloom plan --search` finds a layout), "
-        "a shorter data.sequence_length, or model.lora."
+        "a shorter data.sequence_length or a smaller model."
     )
 
 
+def _fitting(job: Job, keys: list[str], changed: Job, hardware: Hardware) -> str | None:
+    for thrifty in _for_long_rows(changed, hardware, lambda _: True, recomputes=True):
+        if found := _fastest(thrifty, hardware, micro_batch_sizes(thrifty, hardware)):
+            news = [key for key in _settings(found.choice) if key not in _settings(job.choice)]
+            return f"in about {peak_memory(found) / GIB:.1f} GiB: {' '.join([*keys, *news])}"
+    return None
+
+
 def _savings(job: Job) -> Iterator[tuple[list[str], Job]]:
-    """The job, then with ever more of the settings that trade speed for memory and leave the result alone."""
+    """The job, then with ever more of the settings that save memory. Those that change the result come last."""
     keys: list[str] = []
     yield keys, job
     in_waves = job.grid.pipeline == 1 or job.parallel.schedule != "1f1b"
@@ -137,11 +166,16 @@ def _savings(job: Job) -> Iterator[tuple[list[str], Job]]:
         )
         yield keys, job
     if not job.config.optimizer.offload:
-        optimizer = job.config.optimizer.model_copy(update={"offload": True})
-        config = job.config.model_copy(update={"optimizer": optimizer})
-        yield [*keys, "optimizer.offload=true"], replace(job, config=config)
+        yield [*keys, "optimizer.offload=true"], _with(job, "optimizer", offload=True)
+    if not job.config.model.lora and job.config.model.pretrained:
+        keys, job = [*keys, "model.lora.rank=16"], _with(job, "model", lora=LoraConfig(rank=16))
+        yield keys, job
 
 
-def _settings(job: Job) -> str:
-    sizes = f"training.micro_batch_size={job.micro_batch_size} training.recompute_layers={job.recompute_layers}"
-    return f"{sizes} training.recompute_activations=true" if job.recompute_activations else sizes
+def _with(job: Job, section: str, **values: object) -> Job:
+    config = job.config.model_copy(update={section: getattr(job.config, section).model_copy(update=values)})
+    return replace(job, config=config, model=Model.of(job.architecture, config.model))
+
+
+def _settings(choice: Choice) -> list[str]:
+    return [f"training.{key}={str(value).lower()}" for key, value in choice._asdict().items() if value is not False]

@@ -45,7 +45,7 @@ class Forecast:
     peak_memory: int
     usable_memory: float
     memory: tuple[Memory, ...]  # for each pipeline rank
-    host_memory: int  # pinned by one rank, for offloaded state
+    host_memory: int  # pinned by one rank, for offloaded state and inputs
     step: Timing
     tokens_per_s: float
     mfu: float
@@ -67,7 +67,7 @@ def best_jobs(job: Job, hardware: Hardware) -> list[Job]:
     """The fastest layouts that fit, whatever layout the config has."""
     found, ranks = search(job, hardware), job.grid.ranks
     if not found:
-        remedy = "Use more --ranks, a shorter data.sequence_length, optimizer.offload or model.lora."
+        remedy = f"With all ranks data-parallel: {remedies(job, hardware)}"
         raise BroadloomError(f"No layout of this model fits {ranks} x {hardware.name}. {remedy}")
     return [one.job for one in found]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from broadloom.config.schema import Config, ParallelConfig, Precision
+from broadloom.config.schema import Config, ModelConfig, ParallelConfig, Precision
 from broadloom.plan.layout.buffers import UnitLayout, lay_out
 from broadloom.plan.layout.grid import Grid
 from broadloom.plan.layout.placement import place
@@ -15,16 +15,21 @@ from broadloom.plan.schedule.order import waves_of
 from broadloom.spec.architecture import Architecture
 from broadloom.spec.cost import Cost, Usage
 from broadloom.spec.objectives import OBJECTIVES, ObjectiveSpec
-from broadloom.spec.optimizers import ADAMW, OptimizerSpec
+from broadloom.spec.optimizers import OptimizerSpec, UpdateCost
 from broadloom.spec.parameters import round_up
 from broadloom.spec.units import ALL, Unit, declare_units, parameters_of
 
+SLICE_TOKENS = 8192
 _PERIOD_IN_A_WAVE = 12  # three of these hide a stage's collectives if any number does
 
 
 class Model(NamedTuple):
     architecture: Architecture
     units: tuple[Unit, ...]
+
+    @classmethod
+    def of(cls, architecture: Architecture, config: ModelConfig) -> "Model":
+        return cls(architecture, declare_units(architecture, config.lora, config.freeze))
 
 
 class Choice(NamedTuple):
@@ -33,6 +38,8 @@ class Choice(NamedTuple):
     micro_batch_size: int
     recompute_layers: int
     recompute_activations: bool
+    offload_inputs: bool = False
+    slice_feed_forward: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,8 @@ class Job:
     micro_batch_size: int
     recompute_layers: int
     recompute_activations: bool
+    offload_inputs: bool = False
+    slice_feed_forward: bool = False
     cuda_graph: bool = False
     training: bool = True
 
@@ -63,7 +72,7 @@ class Job:
         training = config.training
         return cls(
             config,
-            Model(architecture, declare_units(architecture, config.model.lora, config.model.freeze)),
+            Model.of(architecture, config.model),
             Model(teacher, declare_units(teacher, freeze=ALL)) if teacher else None,
             training.precision or default_precision,
             grid,
@@ -72,6 +81,8 @@ class Job:
             training.micro_batch_size or 1,
             architecture.layers if training.recompute_layers == "all" else training.recompute_layers or 0,
             bool(training.recompute_activations),
+            bool(training.offload_inputs),
+            bool(training.slice_feed_forward),
         )
 
     @property
@@ -88,11 +99,19 @@ class Job:
 
     @property
     def optimizer(self) -> OptimizerSpec:
-        return ADAMW
+        return OptimizerSpec.of(self.config.optimizer)
+
+    def update_cost(self, unit: int | None = None) -> UpdateCost:
+        """Of one unit's trained weights, or of the whole model's."""
+        return _update_cost(self.optimizer, self.units if unit is None else (self.units[unit],), self.element)
 
     @property
     def choice(self) -> Choice:
-        return Choice(self.micro_batch_size, self.recompute_layers, self.recompute_activations)
+        return Choice(*(getattr(self, key) for key in Choice._fields))
+
+    @property
+    def slice_tokens(self) -> int | None:
+        return SLICE_TOKENS if self.slice_feed_forward else None
 
     @property
     def rows(self) -> int:
@@ -182,6 +201,7 @@ class Job:
             context=self.grid.context,
             float8=self.is_fp8(unit),
             recompute_activations=self.recompute_activations,
+            slice_tokens=self.slice_tokens,
             training=self.training,
             scoring=self.objective.scoring(a.feature_size, teacher),
         )
@@ -209,6 +229,11 @@ class Job:
 def _layouts(units: tuple[Unit, ...], shards: int, tensor: int) -> tuple[UnitLayout, ...]:
     distinct = {index: lay_out(units[index], shards, tensor) for index in {unit.exemplar for unit in units}}
     return tuple(distinct[unit.exemplar] for unit in units)
+
+
+@lru_cache(maxsize=1024)
+def _update_cost(optimizer: OptimizerSpec, units: tuple[Unit, ...], element: int) -> UpdateCost:
+    return optimizer.cost(parameters_of(units), element)
 
 
 @lru_cache(maxsize=4096)

@@ -90,6 +90,7 @@ class Usage:
     context: int = 1
     float8: bool = False
     recompute_activations: bool = False
+    slice_tokens: int | None = None  # of the feed-forward part
     training: bool = True
     scoring: Scoring = Scoring()
     operand: Operand = Operand()  # the layer's input

@@ -1,26 +1,90 @@
 """What an optimizer keeps and costs. The planner and the checkpoints read this, and never its name."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from operator import mul
+from typing import NamedTuple
 
+from broadloom.config.schema import OptimizerConfig
 from broadloom.spec.cost import Load
+from broadloom.spec.parameters import ALIGNMENT, Parameter
+
+GROUP = ALIGNMENT  # 8-bit moments that share a scale. No shard's border cuts a group.
+NEWTON_SCHULZ_STEPS = 5
+# Muon takes equal matrices together up to this many weights on a rank, which fills an H100 with matrices of 2048 rows.
+STACK = 2**26
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How a parameter is updated."""
+
+    state: tuple[str, ...]  # the moments that it keeps for each weight, named as in a checkpoint
+    orthogonal: bool = False  # the update is that of a whole matrix
+    compact: bool = False
+
+    def state_bytes(self, element: int) -> float:
+        """For a weight whose shadow has `element` bytes. In fp32 the shadow is its own master."""
+        moment, master = (1 + 4 / GROUP, 1) if self.compact else (4, 4)
+        return moment * len(self.state) + master * (element < 4)
+
+
+ADAMW = Rule(("exp_avg", "exp_avg_sq"))
+MUON = Rule(("momentum",), orthogonal=True)
+
+
+class UpdateCost(NamedTuple):
+    """Means over some trained weights, but for the workspace."""
+
+    state_bytes: float = 0
+    crossing_bytes: float = 0  # of those, what crosses the bus each way if they are offloaded
+    streamed_bytes: float = 0
+    flops: float = 0
+    workspace: int = 0  # bytes, between the backward pass and the next forward pass
+
+    def load(self, weights: int, units: int) -> Load:
+        launches = (40 if self.flops else 3) * units + 16
+        return Load(flops=weights * self.flops, streamed_bytes=weights * self.streamed_bytes, launches=launches)
 
 
 @dataclass(frozen=True)
 class OptimizerSpec:
-    state: tuple[str, ...]  # what it keeps for each weight beside its master, in fp32, named as in a checkpoint
+    for_matrices: Rule = ADAMW
+    compact: bool = False
 
-    def state_bytes(self, element: int) -> int:
-        """For a weight whose shadow has `element` bytes. In fp32 the shadow is its own master."""
-        return 4 * len(self.state) + (4 if element < 4 else 0)
+    @classmethod
+    def of(cls, config: OptimizerConfig) -> "OptimizerSpec":
+        return cls({"adamw": ADAMW, "muon": MUON}[config.name], config.state == "compact")
 
-    def crossing_bytes(self, element: int) -> int:
-        """For a weight whose state is offloaded: that state, and what the shadow lacks of the master."""
-        return 4 * len(self.state) + 4 - element
+    @property
+    def is_uniform(self) -> bool:
+        """Whether every weight has AdamW's state in fp32."""
+        return self == OptimizerSpec()
 
-    def load(self, weights: int, units: int, element: int) -> Load:
-        """The norm reads the gradient. The update reads it again, rewrites the master and state, and casts."""
-        moved = 4 + 4 + 8 * (1 + len(self.state)) + element
-        return Load(streamed_bytes=weights * moved, launches=3 * units + 16)
+    def rule_for(self, parameter: Parameter) -> Rule:
+        """Norms and biases are never compact. They are few, and a step is small beside a weight near 1."""
+        is_matrix = parameter.role in ("matrix", "adapter") and min(parameter.shape[-2:]) > 1
+        return replace(self.for_matrices if is_matrix else ADAMW, compact=self.compact and parameter.decays)
 
+    def cost(self, parameters: Iterable[Parameter], element: int) -> UpdateCost:
+        trained = [parameter for parameter in parameters if not parameter.frozen]
+        costs, sizes = [self._cost(p, element) for p in trained], [p.size for p in trained]
+        if not trained:
+            return UpdateCost()
+        *amounts, workspaces = zip(*costs, strict=True)
+        state, crossing, streamed, flops = (sum(map(mul, amount, sizes)) / sum(sizes) for amount in amounts)
+        return UpdateCost(state, crossing, streamed, flops, max(workspaces))
 
-ADAMW = OptimizerSpec(("exp_avg", "exp_avg_sq"))
+    def _cost(self, parameter: Parameter, element: int) -> UpdateCost:
+        rule = self.rule_for(parameter)
+        state = rule.state_bytes(element)
+        crossing = state - element * (self.is_uniform and element < 4)  # the shadow is half of the master
+        # The norm reads the gradient. The update reads it again, rewrites the master and state, and casts.
+        streamed = 4 + 4 + 2 * state + element + 8 * (element == 4)
+        if not rule.orthogonal:
+            return UpdateCost(state, crossing, streamed)
+        short, long = sorted(parameter.shape[-2:])
+        flops = NEWTON_SCHULZ_STEPS * short * (3 + short / long)  # two of the three products are symmetric
+        stack = max(short * long, STACK if parameter.role == "matrix" else 0)
+        workspace = int(stack * element * (3 + 2 * short / long))
+        return UpdateCost(state, crossing, streamed + 8 + 15 * element, flops, workspace)

@@ -42,7 +42,7 @@ def _layout(job: Job, device: torch.device) -> str:
         parts.append(f"ZeRO-{job.config.parallel.zero} over {grid.shards}")
     for key in ("micro_batch_size", "recompute_layers"):
         parts.append(f"{key} {getattr(job, key)}" + " (picked)" * (getattr(training, key) is None))
-    for key in ("recompute_activations", "cuda_graph"):
+    for key in ("recompute_activations", "offload_inputs", "slice_feed_forward", "cuda_graph"):
         if getattr(job, key):
             parts.append(key + " (picked)" * (getattr(training, key) is None))
     return ", ".join(parts)

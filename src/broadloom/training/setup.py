@@ -19,6 +19,7 @@ from broadloom.ops.float8 import MULTIPLE
 from broadloom.plan.choice import configured, out_of_memory_advice
 from broadloom.plan.estimate.graph import uses_graph
 from broadloom.plan.estimate.hardware import Hardware, hardware_of
+from broadloom.plan.estimate.memory import offloaded_bytes
 from broadloom.plan.job import Job
 from broadloom.plan.layout.grid import Grid
 from broadloom.spec.architecture import Architecture
@@ -36,6 +37,9 @@ def plan_job(
         raise ConfigError("model.freeze", "leaves no weight to train. Remove a pattern.")
     hardware = hardware_of(device_name(device), -int(connection.host.max(torch.tensor([-memory_bytes(device)]))))
     job = configured(job, hardware)
+    if job.offload_inputs and (pinned := offloaded_bytes(job, 0)) > host_memory_per_rank():
+        problem = f"needs {pinned / 2**30:.1f} GiB of host memory a rank, which is more than this machine allows"
+        raise ConfigError("training.offload_inputs", f"{problem}. Use shorter rows, or set it to false.")
     if job.precision == "bf16" and device.type == "cuda" and not has_bf16(device):
         raise ConfigError("training.precision", f"the {device_name(device)} has no bf16. Use fp32, or leave it out.")
     if job.precision == "fp8":

@@ -81,9 +81,9 @@ def _start(job: Job, connection: Connection, run: Run, data: PreparedData, steps
     objective_for = OBJECTIVES[config.objective].for_run(Start(trainer, load_initial_weights, resumed=run.step > 0))
     training = Task(data.train, objective_for(data.train_once))
     validation = {name: Task(rows, objective_for(rows)) for name, rows in data.validation.items()}
-    run.attach(trainer.pieces())
+    run.attach(trainer.pieces(), trainer.targets())
     if run.step > 0:
-        trainer.engine.refresh(trainer.optimizer.shards)
+        trainer.engine.refresh()
         trainer.optimizer.updates.fill_(run.extra.get("updates", 0))
     if connection.device.type == "cuda":
         torch.cuda.empty_cache()

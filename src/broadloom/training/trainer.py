@@ -1,7 +1,7 @@
 """One training step, for every objective and layout."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from broadloom.comm.connect import Connection
 from broadloom.engine.engine import Engine
 from broadloom.engine.gradients import Gradients
-from broadloom.engine.optim.adamw import AdamW
+from broadloom.engine.optim.optimizer import Optimizer
 from broadloom.engine.state import Piece
 from broadloom.model.weights import WeightSource
 from broadloom.plan.estimate.offload import early_moments
@@ -33,19 +33,23 @@ class Trainer:
         self.job, self.config, self.world = job, job.config, job_world(job, connection)
         self.engine = Engine.of(job, self.world)
         early = early_moments(job, own_hardware(self.world.device)) if self.config.optimizer.offload else {}
-        self.optimizer = AdamW(self.engine.state, self.config.optimizer, early)
+        self.optimizer = Optimizer(self.engine.state, self.config.optimizer, early)
         self.gradients = Gradients(self.engine.state)
         self.loader = DataLoader(job.units, self.world, job.micro_batch_size, fixed_shapes=job.cuda_graph)
         self._graphed = GraphedPass() if job.cuda_graph else None
 
     def load(self, source: WeightSource) -> None:
-        self.engine.load(source, self.optimizer.shards)
+        self.engine.load(source, self.optimizer.filling(moments=False))
 
     def pieces(self) -> list[Piece]:
-        return self.engine.pieces(self.optimizer.shards)
+        return list(self.engine.pieces(self.optimizer.stretches()))
+
+    def targets(self) -> Iterator[Piece]:
+        """Pieces to restore a checkpoint into, each before the next is asked for. Then `refresh` the engine."""
+        return self.engine.pieces(self.optimizer.filling(moments=True))
 
     def step(self, task: Task, step: int, lr: float, before_update: Callable[[], None] | None = None) -> StepResult:
-        """Steps count from 1. The update is left running beside what comes next: see `AdamW.finish`."""
+        """Steps count from 1. The update is left running beside what comes next: see `Optimizer.finish`."""
         means, norm, counts = self._backward(task, step, self.config.training.batch_size)
         if before_update:
             before_update()

@@ -1,4 +1,4 @@
-"""Optimizer state that lives in pinned host memory, where the device updates it over the bus.
+"""AdamW's fp32 state when it lives in pinned host memory, where the device updates it over the bus.
 
 No weight can be updated before the gradient's norm is known, so most of the state crosses between two steps, with only
 the first forward pass to hide behind. Part of a block's first moments travels at quieter times. It arrives during the
@@ -14,9 +14,12 @@ from torch import Tensor
 
 from broadloom import ops
 from broadloom.comm.streams import Event, SideStream
+from broadloom.engine.optim.segments import Segment
 from broadloom.engine.pinned import host_memory_per_rank, pinned_zeros
 from broadloom.engine.state import State
 from broadloom.errors import BroadloomError
+from broadloom.ops.compact import Master, Moment
+from broadloom.spec.optimizers import ADAMW
 
 CHUNK = 1 << 24  # of what visits the device, so that it fits between other allocations
 
@@ -41,7 +44,7 @@ class Offload:
     def __init__(self, state: State, early: Mapping[int, int]) -> None:
         """`early` says, by owner, how many first moments arrive during the backward pass."""
         self._units, self._pending, self._early = state.units, state.pending, early
-        self._device = state.world.device
+        self._device, self._rank = state.world.device, state.world.shards.rank
         self._inbound, self._outbound = SideStream(self._device), SideStream(self._device)
         self._arrived: dict[int, Event] = {}
         self._parked: list[_Parked] = []
@@ -50,6 +53,15 @@ class Offload:
         self._has_masters = all(unit.shadow.dtype != torch.float32 for unit in state.units.values())
         self.moments = self._allocate()
         state.pending.before_gradient, state.pending.after_last_gradient = self._send_home, self._fetch_early
+
+    def segments(self) -> dict[int, list[Segment]]:
+        def whole(owner: int) -> Segment:
+            unit, (weight, *moments) = self._units[owner], self.moments[owner]
+            layout, master = unit.layout.trained, Master(unit.shadow, weight if self._has_masters else None)
+            span = layout.span(self._rank)
+            return Segment(layout, span, unit.primary, ADAMW, unit.gradient, master, tuple(map(Moment, moments)))
+
+        return {owner: [whole(owner)] for owner in self._units}
 
     def update(self, owner: int, decayed: int, step: ops.AdamWStep) -> None:
         unit, (master, exp_avg, exp_avg_sq) = self._units[owner], self.moments[owner]
@@ -120,7 +132,7 @@ class Offload:
     def _allocate(self) -> dict[int, Moments]:
         sizes, buffers = [len(unit.gradient) for unit in self._units.values()], 2 + self._has_masters
         elements = buffers * sum(sizes)
-        _check_host_memory(4 * elements)
+        check_host_memory(4 * elements)
         memory = pinned_zeros(elements, self) if self._device.type == "cuda" else torch.zeros(elements)
         shards = zip(*(buffer.split(sizes) for buffer in memory.view(buffers, sum(sizes))), strict=True)
         return {
@@ -133,7 +145,7 @@ def _lower_halves(master: Tensor) -> Tensor:
     return master.view(torch.int16)[: len(master)]
 
 
-def _check_host_memory(needed: int) -> None:
+def check_host_memory(needed: int) -> None:
     if needed > (allowed := host_memory_per_rank()):
         raise BroadloomError(
             f"optimizer.offload needs {needed / 2**30:.1f} GiB of host memory a rank, and this machine allows "

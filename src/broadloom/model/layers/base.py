@@ -20,6 +20,7 @@ class Scope:
     unit: Unit
     weights: UnitWeights
     splits: Splits
+    slice_tokens: int | None = None  # a feed-forward part takes at most so many at once
 
     def __getitem__(self, name: str) -> Weight:
         """By the name that the layer's spec gives it."""

@@ -137,14 +137,14 @@ def owner_costs(job: Job, hardware: Hardware) -> tuple[OwnerCosts, ...]:
 
 def update_load(job: Job, elements: int, units: int) -> Load:
     casts = Load(streamed_bytes=5 * elements, launches=8 * units) if job.precision == "fp8" else Load()
-    return job.optimizer.load(elements, units, job.element) + casts
+    return job.update_cost().load(elements, units) + casts
 
 
 def update_costs(job: Job, hardware: Hardware, elements: int, units: int) -> Computation:
     if not job.training:
         return Computation()
     load = update_load(job, elements, units)
-    moved = job.optimizer.crossing_bytes(job.element)
+    moved = job.update_cost().crossing_bytes
     crossing = moved * elements / (hardware.host_gbs * 1e9) if job.config.optimizer.offload else 0.0
     device, norm = load.seconds(_rates(job, hardware)), hardware.link(job.grid.ranks, stride=1).all_reduce(8)
     return Computation(max(device, crossing), norm, load.launches * _host(hardware, "update"))

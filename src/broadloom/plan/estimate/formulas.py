@@ -76,7 +76,7 @@ class Formulas:
         weights = sum(layout.size for layout in job.layouts) / ranks
         trained = sum(layout.trained.size for layout in job.layouts) / ranks
         state = weights * job.element + trained * (
-            4 if job.config.optimizer.offload else 4 + job.optimizer.state_bytes(job.element)
+            4 if job.config.optimizer.offload else 4 + job.update_cost().state_bytes
         )
         self._state, self._usable = state / job.grid.shards, usable_bytes(job, hardware)
         sharded, block = job.grid.shards > 1, job.architecture.layers

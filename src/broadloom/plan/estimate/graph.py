@@ -31,6 +31,7 @@ def _obstacle(job: Job, hardware: Hardware, has_kernels: bool) -> str | None:
         "the objective pretrain or sft": job.objective.second_model is None,
         "LoRA without dropout": not (lora and lora.dropout),
         "optimizer.offload to be off": not job.config.optimizer.offload,
+        "training.offload_inputs to be off": not job.offload_inputs,
         "the Triton attention kernels": has_kernels,
     }
     return next((f"needs {need}" for need, met in needs.items() if not met), None)

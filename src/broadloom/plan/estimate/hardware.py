@@ -66,12 +66,25 @@ class Hardware:
         return Link(ranks, True, latency + hops * self.hop_us * 1e-6, ring_rate, outside)
 
 
+def _consumer(name: str, gib: float, tflops: float, gbs: float, watts: float, price: float) -> Hardware:
+    """They have no link but PCIe 4 or 5, and FP8 from the 40 series on."""
+    card = Hardware(f"RTX {name}", gib, tflops, gbs, name >= "40", watts, price, fp32_slowdown=2)
+    return replace(card, node_size=4, node_link_gbs=12, network_gbs=1, host_gbs=18)
+
+
 HARDWARE = {
     "h100": Hardware("H100", 79.18, 989.4, 3350, has_fp8=True, watts=700, price=3.0, kernels="measured"),
     "h200": Hardware("H200", 139.8, 989.4, 4800, has_fp8=True, watts=700, price=3.5),
     "a100": Hardware(
         "A100", 79.25, 312, 2039, has_fp8=False, watts=400, price=1.8, node_link_gbs=230, network_gbs=22, host_gbs=22
     ),
+    "rtx3060": _consumer("3060", 11.6, 25.5, 360, watts=170, price=0.08),
+    "rtx3090": _consumer("3090", 23.5, 71.0, 936, watts=350, price=0.2),
+    "rtx4070": _consumer("4070", 11.6, 58.3, 504, watts=200, price=0.12),
+    "rtx4080": _consumer("4080", 15.6, 97.5, 717, watts=320, price=0.25),
+    "rtx4090": _consumer("4090", 23.5, 165.2, 1008, watts=450, price=0.4),
+    "rtx5080": _consumer("5080", 15.5, 112.6, 960, watts=360, price=0.3),
+    "rtx5090": _consumer("5090", 31.3, 209.5, 1792, watts=575, price=0.7),
 }
 
 # Dense bf16 TFLOP/s with fp32 sums, from the makers' data sheets. The first match counts.
@@ -100,10 +113,12 @@ def peak_flops(device_name: str) -> float | None:
 
 
 def named_hardware(name: str) -> Hardware:
-    if name.lower() not in HARDWARE:
+    key = name.lower().replace(" ", "").replace("-", "")
+    key = f"rtx{key}" if key.isdigit() else key
+    if key not in HARDWARE:
         remedy = "For another, give --measured, or the nearest with --memory-gib, --peak-tflops and --memory-gbs."
         raise BroadloomError(f"--gpu: the planner knows {', '.join(HARDWARE)}, and not {name!r}. {remedy}")
-    return HARDWARE[name.lower()]
+    return HARDWARE[key]
 
 
 def with_figures(hardware: Hardware, figures: dict[str, Any]) -> Hardware:

@@ -56,18 +56,32 @@ def peak_memory(job: Job) -> int:
 
 def memory_by_rank(job: Job) -> list[Memory]:
     """For each pipeline rank."""
-    activations = _Activations(job)
+    activations, workspace = _Activations(job), job.update_cost().workspace
     return [
-        Memory(*_state(job, rank), activations.peak(rank), _teacher(job, rank), _other(job, rank))
+        Memory(*_state(job, rank), max(activations.peak(rank), workspace), _teacher(job, rank), _other(job, rank))
         for rank in range(job.grid.pipeline)
     ]
 
 
 def offloaded_bytes(job: Job, rank: int) -> int:
     """Pinned host memory."""
+    inputs = _waiting_inputs(job, rank) * job.stream_bytes if job.offload_inputs else 0
+    return inputs + _optimizer_bytes(job, rank) * job.config.optimizer.offload
+
+
+def _waiting_inputs(job: Job, rank: int) -> int:
+    stages, waiting = job.placement.stages, [0]
+    if job.grid.pipeline == 1:
+        return job.wave * len(job.placement.recomputed)
+    for kind, stage, *_ in order_tasks(job.parallel, rank, len(stages), len(job.micro_batches), training=True):
+        recomputed = sum(unit in job.placement.recomputed for unit in stages[stage])
+        waiting.append(waiting[-1] + recomputed * {Kind.FORWARD: 1, Kind.BACKWARD: -1}.get(kind, 0))
+    return max(waiting)
+
+
+def _optimizer_bytes(job: Job, rank: int) -> int:
     owners = job.placement.holdings[rank].gradient_slots
-    elements = sum(job.layouts[owner].trained.shard_size for owner in owners)
-    return elements * job.optimizer.state_bytes(job.element) if job.config.optimizer.offload else 0
+    return int(sum(job.layouts[owner].trained.shard_size * job.update_cost(owner).state_bytes for owner in owners))
 
 
 def _state(job: Job, rank: int) -> tuple[int, int, int, int]:
@@ -75,7 +89,7 @@ def _state(job: Job, rank: int) -> tuple[int, int, int, int]:
     trained = {owner: layouts[owner].trained.size for owner in holding.weight_slots}
     whole = {owner: layouts[owner].size for owner in holding.weight_slots}
     elements = sum(trained.values()) // shards
-    optimizer = 0 if job.config.optimizer.offload else elements * job.optimizer.state_bytes(job.element)
+    optimizer = 0 if job.config.optimizer.offload else _optimizer_bytes(job, rank)
     narrow = {owner: size * job.is_fp8(owner) for owner, size in whole.items()}  # a second copy, at a byte a weight
     slots = 0
     if shards > 1 or (job.grid.replicas > 1 and job.reduced_element < 4):
@@ -107,6 +121,7 @@ def _other(job: Job, rank: int) -> int:
     grid, ropes = job.grid, {attention.rope for attention in job.architecture.find(Attention)}
     # Each token has an id, a position and a label, and the cosines and sines of its angles.
     size = _LIBRARY_WORKSPACES + job.tokens(job.rows) * (24 + 4 * sum(rope.dim for rope in ropes))
+    size += job.stream_bytes * job.offload_inputs  # the next block's input, on its way back
     if grid.pipeline > 1:
         count = len(job.micro_batches)
         # Where the loop closes, the tensors of a whole wave may arrive before their stage's turn.
@@ -165,7 +180,8 @@ class _Activations:
             return _Change(0, cost.passing if kind is Kind.FORWARD else 0)
         if index < self._placement.first_trained:
             return _Change(0, cost.kept if kind is Kind.FORWARD else 0)
-        kept, deferred = self._stream if index in self._placement.recomputed else cost.kept, cost.deferred * defers
+        waiting = 0 if self._job.offload_inputs else self._stream
+        kept, deferred = waiting if index in self._placement.recomputed else cost.kept, cost.deferred * defers
         if kind is Kind.FORWARD:
             return _Change(kept, cost.kept + self._stream)
         if kind is Kind.BACKWARD:

@@ -11,6 +11,8 @@ def early_moments(job: Job, hardware: Hardware) -> dict[int, int]:
 
     They take no more memory than its activations did, so the peak stays as it is, and no longer than its backward pass.
     """
+    if not job.optimizer.is_uniform:
+        return {}
     costs, rows, counts = unit_costs(job, hardware), len(job.micro_batches[-1]), {}
     for unit in range(max(1, job.placement.first_trained), len(job.units) - 1):
         if unit not in job.placement.recomputed:

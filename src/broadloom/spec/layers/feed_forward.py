@@ -40,6 +40,21 @@ class FeedForward(Layer):
             yield Obstacle("tensor", f"{ranks.tensor} ranks can't share an intermediate size of {self.width} evenly.")
 
     def cost(self, usage: Usage) -> Cost:
+        whole = self._unsliced(usage)
+        if not usage.slice_tokens or usage.tokens <= usage.slice_tokens:
+            return whole
+        one = self._unsliced(replace(usage, tokens=usage.slice_tokens, operand=Operand(shared=True)))
+        copy, size = (
+            usage.streamed(2 * self.hidden_size, usage.tokens // usage.slice_tokens),
+            usage.size(self.hidden_size),
+        )
+        remade = usage.recompute_activations and usage.operand.remade_from > 0
+        backward, passing = whole.forward + whole.backward + copy, one.kept + one.passing + size * (1 + remade)
+        return replace(
+            whole, forward=whole.forward + copy, backward=backward, kept=size * (not remade), passing=passing
+        )
+
+    def _unsliced(self, usage: Usage) -> Cost:
         (_, raised), (width, _) = self.up.sides(usage), self.down.sides(usage)
         fused = self.activation != "gelu" and self.up.is_bare(usage) and self.down.is_bare(usage)
         lowering = replace(usage, operand=Operand(remade_from=raised, recast=fused))
