@@ -139,7 +139,7 @@ def _guesses(fields: Fields, format: RowFormat) -> Iterator[dict[str, str]]:
         return [path for meaning in meanings for path in among if meaning_of(path) == meaning]
 
     questions, answers = named("instruction") or named("input"), named("output", "chosen")
-    sentences = [path for path, text in texts.items() if kind_of(path, text) == Kind.TEXT and is_sentence(text)]
+    sentences = [path for path, text in texts.items() if kind_of(path, text) == Kind.TEXT and is_sentence(str(text))]
     asked = {"instruction": questions} if questions and not any(map(fields.has, ("prompt", "question"))) else {}
     candidates: dict[RowFormat, dict[str, list[str]]] = {
         "text": {"text": named("text", among=texts) or (sentences if len(sentences) == 1 else [])},
