@@ -13,6 +13,7 @@ from broadloom.cli.doctor import doctor
 from broadloom.cli.evaluate import evaluate
 from broadloom.cli.export import export
 from broadloom.cli.generate import generate
+from broadloom.cli.importing import import_config
 from broadloom.cli.inspect import inspect
 from broadloom.cli.plan import plan
 from broadloom.cli.prepare import prepare
@@ -31,6 +32,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "serve": serve,
     "lm-eval": lm_eval,
     "export": export,
+    "import": import_config,
     "prepare": prepare,
     "inspect": inspect,
     "plan": plan,

@@ -59,7 +59,8 @@ class Document:
     lines: dict[KeyPath, int] = field(default_factory=dict)  # list items are keyed by their index, as text
 
 
-def read_yaml(path: Path) -> Document:
+def read_yaml(path: Path, repeats: bool = False) -> Document:
+    """With `repeats`, a key may be given twice and the last one counts, as other programs have it."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -67,13 +68,13 @@ def read_yaml(path: Path) -> Document:
         raise BroadloomError(f"{path}: can't read the config: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
         raise BroadloomError(f"{path}: a config may have {MAX_BYTES >> 20} MiB at most. Is this the right file?")
-    return parse_yaml(content, str(path))
+    return parse_yaml(content, str(path), repeats)
 
 
-def parse_yaml(content: str | bytes, origin: str) -> Document:
+def parse_yaml(content: str | bytes, origin: str, repeats: bool = False) -> Document:
     try:
         root = yaml.compose(content, _Composer)
-        builder = _Builder()
+        builder = _Builder(repeats)
         return Document(builder.build(root, ()), builder.lines) if root else Document()
     except yaml.MarkedYAMLError as error:
         raise BroadloomError(_explain(error, origin)) from None
@@ -91,7 +92,8 @@ def write_yaml(value: Any) -> str:
 
 
 class _Builder:
-    def __init__(self) -> None:
+    def __init__(self, repeats: bool) -> None:
+        self.repeats = repeats
         self.lines: dict[KeyPath, int] = {}
         self.values = 0
 
@@ -119,7 +121,7 @@ class _Builder:
         for key, value in sorted(node.value, key=lambda entry: entry[0].value != "<<"):
             if not isinstance(key, yaml.ScalarNode):
                 raise _problem("a key must be a word. Put text that starts with { or [ in quotes", key.start_mark)
-            if key.value in seen:
+            if key.value in seen and not self.repeats:
                 name = ".".join((*path, key.value))
                 raise _problem(f"{name}: given twice, first on line {seen[key.value]}. Keep one", key.start_mark)
             seen[key.value] = key.start_mark.line + 1

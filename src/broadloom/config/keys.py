@@ -20,7 +20,6 @@ _SYNONYMS = {
     "num_train_epochs": "training.epochs",
     "eval_steps": "training.evaluate_every",
     "dtype": "training.precision",
-    "gradient_accumulation_steps": "training.micro_batch_size",
     "gradient_checkpointing": "training.recompute_layers",
     "save_steps": "checkpoint.every",
     "max_length": "data.sequence_length",
@@ -29,6 +28,21 @@ _SYNONYMS = {
     "base_model": "model.pretrained",
     "model_name_or_path": "model.pretrained",
 }
+_WHOLE_STEP = (
+    "training.batch_size counts the rows of a whole step, on all ranks, and gradients are accumulated as needed. "
+    "Set it to the batch of one device, times the accumulation steps, times the ranks."
+)
+_ADVICE = dict.fromkeys(("gradient_accumulation_steps", "per_device_train_batch_size"), _WHOLE_STEP)
+
+
+def other_trainer(values: Any) -> str | None:
+    """Whose config this is, if it is one that `broadloom import` reads."""
+    if not isinstance(values, dict) or "output" in values:
+        return None
+    inner = {f"{key}.{name}" for key, section in values.items() if isinstance(section, dict) for name in section}
+    if inner & {"training.train_iters", "model.base_model", "run.experiment_dir"}:
+        return "Fast-LLM"
+    return "axolotl" if "base_model" in values else "LLaMA-Factory" if "model_name_or_path" in values else None
 
 
 def section_in(annotation: Any) -> type[Section] | None:
@@ -50,6 +64,8 @@ def advice_for_unknown(parents: tuple[str, ...], name: str) -> str:
     keys = [key for key, _ in all_keys()]
     parent = ".".join(part for part in parents if not part.isdigit())
     siblings = [key.rpartition(".")[2] for key in keys if key.rpartition(".")[0] == parent]
+    if name in _ADVICE:
+        return _ADVICE[name]
     if name in _SYNONYMS:
         return f"Did you mean {_SYNONYMS[name]}?"
     if name in keys and "." in name:

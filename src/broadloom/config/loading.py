@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from pydantic_core import ErrorDetails
 
 from broadloom.config.checks import contradictions, idle_settings
 from broadloom.config.document import KeyPath, parse_scalar, parse_yaml, read_yaml, write_yaml
-from broadloom.config.keys import advice_for_unknown
+from broadloom.config.keys import advice_for_unknown, other_trainer
 from broadloom.config.schema import Config, Source
 from broadloom.config.values import named_sources, source_list
 from broadloom.errors import BroadloomError, ConfigError
@@ -105,6 +106,9 @@ def _read(source: ConfigSource) -> _Draft:
     if not isinstance(document.value, dict):
         found = "is empty" if document.value is None else "isn't a mapping of keys to values"
         raise BroadloomError(f"{source}:1: the config {found}. It needs output, model, data and training.")
+    if trainer := other_trainer(document.value):
+        command = shlex.join(["broadloom", "import", str(source)])
+        raise BroadloomError(f"{source} is a config for {trainer}. Translate it first: {command} > run.yaml")
     places = {path: f"{source}:{line}" for path, line in document.lines.items()}
     return _Draft(document.value, {(): str(source)} | places)
 

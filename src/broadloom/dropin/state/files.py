@@ -11,14 +11,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from broadloom.config.jsonfile import read_json
+from broadloom.config.hub import weight_files
 from broadloom.dropin.buffers import Entry
 from broadloom.errors import BroadloomError, suggestion
 from broadloom.model.conversion import Conversion
 
 logger = logging.getLogger(__name__)
 
-_INDEX = "model.safetensors.index.json"
 _COMPARED = 2**16  # elements of a tied weight that is stored twice
 
 
@@ -92,11 +91,8 @@ class WeightFiles:
 
 def _list_files(path: Path) -> list[Path]:
     """Where there is an index, other files beside it may be the same weights in another tool's format."""
-    if (path / _INDEX).is_file():
-        listed = read_json(path / _INDEX).get("weight_map")
-        if not isinstance(listed, dict):
-            raise BroadloomError(f"{path / _INDEX} has no weight_map. Save or download it again.")
-        return sorted({path / Path(str(name)).name for name in listed.values()})
+    if listed := weight_files(path):
+        return sorted({path / name for name in listed.values()})
     files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
     if not files or not files[0].is_file():
         raise BroadloomError(f"There are no weights at {path}. Give a .safetensors file, or a folder with some.")

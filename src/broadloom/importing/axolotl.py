@@ -1,0 +1,186 @@
+"""axolotl's config."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from pydantic import PositiveInt
+
+from broadloom.errors import ConfigError
+from broadloom.importing.training_arguments import (
+    OWN_TEMPLATE,
+    hold_out,
+    hub_split,
+    lora_modules,
+    note_packing,
+    note_pairs,
+    translate_arguments,
+)
+from broadloom.importing.translation import Translation, source
+
+_IRRELEVANT = """
+    model_type tokenizer_type processor_type tokenizer_use_fast tokenizer_legacy is_*_derived_model base_model_config
+    strict dataset_prepared_path dataset_processes dataset_num_proc skip_prepare_dataset streaming* pretrain_multipack_*
+    pad_to_sequence_len eval_sample_packing sample_packing_* multipack_* group_by_length shuffle_merged_datasets
+    evals_per_epoch saves_per_epoch eval_table_size eval_max_new_tokens eval_table_max_new_tokens loss_watchdog_*
+    cut_cross_entropy chunked_cross_entropy* tiled_mlp* unsloth_* experimental_skip_move_to_device *causal_lm_*
+    use_scattermoe use_sonicmoe llama4_linearized_experts expert_parallel_size resize_token_embeddings_to_32x
+    lora_on_cpu *cpu_offload gpu_memory_limit max_memory gc_steps auto_resume_from_checkpoints
+    dp_*_size heads_k_stride ring_attn_func precompute_ref_log_probs
+    special_tokens.pad_token special_tokens.bos_token special_tokens.unk_token eot_tokens
+"""
+_SPEED_PLUGINS = ("liger", "cut_cross_entropy", "kernels")
+_USUAL_ROLES = (["system"], ["user"], ["human"], ["assistant"], ["gpt"], ["tool"])
+# The fields of the preference data sets that have a prompt strategy named after them.
+_PREFERENCES = {
+    "intel": {"instruction": "question"},
+    "icr": {"instruction": "input"},
+    "prompt_pairs": {"instruction": "prompt"},
+    "argilla": {"chosen": "chosen_response", "rejected": "rejected_response"},
+    "argilla_chat": {},
+    "ultra": {},
+}
+
+
+def translate(t: Translation) -> None:
+    _model(t)
+    _data(t)
+    t.require("learning_rate", float)
+    context = t.take("context_parallel_size sequence_parallel_degree", int, 1)
+    data_ranks = t.data_ranks(tensor=t.take("tensor_parallel_size", int, 1), context=context)
+    micro_batch_size = t.take("micro_batch_size", PositiveInt, 1)
+    translate_arguments(t, micro_batch_size, data_ranks, epochs=1, schedule="cosine")
+    if rows := t.take("batch_size", int):
+        t.put("training.batch_size", rows * data_ranks)
+    if t.take("warmup_steps warmup_ratio", float) is None and t.take("lr_scheduler") != "constant":
+        t.put("optimizer.warmup_ratio", 0.03)
+        t.note("warmup_steps", "axolotl's default is 3% of the run but at most 100 steps, and here it is 3%.")
+    if not all(any(word in plugin for word in _SPEED_PLUGINS) for plugin in t.take_list("plugins")):
+        t.note("plugins", "Broadloom trains without them.")
+    t.drop(_IRRELEVANT)
+    t.drop("*", when=(False,))
+
+
+def _model(t: Translation) -> None:
+    t.put("model.pretrained", t.require("base_model"))
+    t.carry("model.tokenizer", "tokenizer_config", str)
+    for key in t.sections("overrides_of_model_config") + t.sections("model_config"):
+        for inner in t.sections(key) or [key]:
+            t.carry(f"model.architecture.{inner.partition('.')[2]}", inner, Any)
+    t.put("model.special_tokens", t.take_list("tokens") + t.take_list("special_tokens.additional_special_tokens"))
+    if t.take("special_tokens.eos_token"):
+        t.note("special_tokens.eos_token", "The tokenizer keeps its end token, and turns end as the template has them.")
+    t.carry("model.chat_template", "chat_template_jinja", str)
+    if t.take("chat_template", str, "jinja") not in ("jinja", "tokenizer_default"):
+        t.note("chat_template", OWN_TEMPLATE)
+    adapter = t.take("adapter")
+    if adapter not in (None, "lora", "qlora"):
+        raise ConfigError("adapter", "Broadloom's only adapters are lora and qlora.")
+    if adapter is None:
+        t.drop("lora_* peft_*")
+        return
+    t.carry("model.lora.rank", "lora_r", int, 8)
+    t.carry("model.lora.alpha", "lora_alpha", int | float, 8)
+    t.put("model.lora.dropout", t.take("lora_dropout", float) or None)
+    t.put("model.lora.layers", t.take_list("peft_layers_to_transform", int))
+    everywhere = t.take("lora_target_linear", bool)
+    lora_modules(t, "" if everywhere else "lora_target_modules", "lora_modules_to_save")
+    t.drop("lora_target_modules")
+
+
+def _data(t: Translation) -> None:
+    method = t.take("rl")
+    if method not in (None, "dpo", "ipo", "orpo", "simpo") or t.take("reward_model process_reward_model", bool):
+        raise ConfigError(
+            "rl" if method else "reward_model", "Broadloom has no such objective, so it can't be imported."
+        )
+    if name := t.take("pretraining_dataset"):
+        sources = [source(f"hf:{name}", format="text")]
+    elif t.sections("pretraining_dataset"):
+        sources = [_source(t, key, "completion") for key in t.sections("pretraining_dataset")]
+    else:
+        sources = [_source(t, key, "", bool(method)) for key in t.sections("datasets")]
+    if not sources:
+        raise ConfigError("datasets", "is missing. It should be a list, in which each data set has a path.")
+    texts = [each.get("format") == "text" for each in sources]
+    if any(texts) != all(texts):
+        raise ConfigError(
+            "datasets", "mixes plain text with examples, and a run here has one objective. Split it in two."
+        )
+    t.put("objective", "dpo" if method else "pretrain" if all(texts) else "sft")
+    t.put("data.train", sources)
+    t.put("data.validation", [_source(t, key, "", bool(method)) for key in t.sections("test_datasets")])
+    hold_out(t, "val_set_size")
+    t.carry("data.sequence_length", "sequence_len", int, 512)
+    t.put("data.too_long", "truncate" if t.take("excess_length_strategy") == "truncate" and not all(texts) else None)
+    if not t.take("sample_packing", bool):
+        note_packing(t, "sample_packing")
+    if method:
+        note_pairs(t, "sequence_len")
+        t.carry("dpo.beta", "rl_beta dpo_beta", float)
+    if method not in (None, "dpo"):
+        t.note("rl", "DPO's own loss is used in its place.")
+    if all(texts):
+        t.drop("train_on_inputs")
+
+
+def _source(t: Translation, key: str, default: str, preference: bool = False) -> dict[str, Any]:
+    path, files = t.require(f"{key}.path"), t.take_list(f"{key}.data_files")
+    split = t.take(f"{key}.split {key}.train_on_split")
+    local = t.take(f"{key}.ds_type") or Path(path).exists() or not re.fullmatch(r"[\w-][\w.-]*(/[\w.-]+)?", path)
+    local = (
+        local or path in ("json", "csv", "parquet", "text") or path.endswith((".json", ".jsonl", ".csv", ".parquet"))
+    )
+    if len(files) > (1 if local else 0):
+        t.note(f"{key}.data_files", f"All of {path} is read. To read some files only, name them in data.train.")
+    elif files:
+        path = str(Path(path, files[0])) if Path(path).is_dir() else files[0]
+    if local and split not in (None, "train"):
+        t.note(f"{key}.split", "A file is read whole. A source's `limit` takes only its first records.")
+    shape = _preference(t, key) if preference else _examples(t, key, t.take(f"{key}.type", str, default))
+    t.drop(f"{key}.trust_remote_code")
+    if local:
+        return source(path, **shape)
+    return source(f"hf:{path}", subset=t.take(f"{key}.name"), **hub_split(t, f"{key}.split", split), **shape)
+
+
+def _examples(t: Translation, key: str, kind: str) -> dict[str, Any]:
+    if kind in ("completion", "pretrain"):
+        return {"format": "text", "fields": {"text": t.take(f"{key}.field {key}.text_column")}}
+    if kind == "chat_template" or kind.startswith("sharegpt"):
+        turns = _turns(t, key)
+        return {"format": "chat" if kind == "chat_template" else "sharegpt", "fields": turns}
+    if t.sections(f"{key}.type"):
+        fields = {name: t.take(f"{key}.type.field_{name}") for name in ("instruction", "input", "output", "system")}
+        t.drop(f"{key}.type")
+        t.note(f"{key}.type", f"The prompt isn't built from these formats. {OWN_TEMPLATE}")
+        return {"format": "alpaca", "fields": fields}
+    if kind.startswith("alpaca"):
+        t.note(f"{key}.type", f"Alpaca's fixed prompt isn't added. {OWN_TEMPLATE}")
+        return {"format": "alpaca"}
+    if kind:
+        t.note(f"{key}.type", "The shape of the records is detected instead. Check it with `broadloom inspect`.")
+    return {}
+
+
+def _preference(t: Translation, key: str) -> dict[str, Any]:
+    kind = t.take(f"{key}.type", str, "user_defined")
+    template, _, strategy = kind.rpartition(".")
+    fields = {name: t.take(f"{key}.field_{name} {key}.type.field_{name}") for name in ("prompt", "chosen", "rejected")}
+    if template == "chat_template":
+        fields |= _turns(t, key)
+    elif strategy in _PREFERENCES:
+        fields |= _PREFERENCES[strategy]
+        t.note(f"{key}.type", OWN_TEMPLATE)
+    elif not kind.startswith("user_defined"):
+        t.note(f"{key}.type", "The fields of the records are detected instead. Check them with `broadloom inspect`.")
+    return {"format": "preference", "fields": fields}
+
+
+def _turns(t: Translation, key: str) -> dict[str, Any]:
+    t.drop(f"{key}.roles.system {key}.roles.user {key}.roles.assistant {key}.roles.tool", when=_USUAL_ROLES)
+    t.drop(f"{key}.roles_to_train", when=(["assistant"], ["gpt"], ["gpt", "assistant"], ["assistant", "gpt"]))
+    t.drop(f"{key}.train_on_eos {key}.train_on_eot", when=("turn",))
+    t.drop(f"{key}.chat_template", when=("tokenizer_default", t.take("chat_template")))
+    inner = {n: t.take(f"{key}.message_property_mappings.{n} {key}.message_field_{n}") for n in ("role", "content")}
+    return {"messages": t.take(f"{key}.field_messages"), "tools": t.take(f"{key}.field_tools")} | inner

@@ -1,0 +1,243 @@
+"""Fast-LLM's config. Its keys have moved between versions, so most settings are looked for under several names."""
+
+from typing import Any
+
+from pydantic import PositiveInt
+
+from broadloom.config.hub import model_folder
+from broadloom.config.jsonfile import read_json
+from broadloom.errors import ConfigError
+from broadloom.importing.translation import Translation, source
+
+_IRRELEVANT = """
+    type model.type run profiling schedule model.multi_stage model.distributed optimizer.gradient_scaler
+    training.logs training.num_workers training.prefetch_factor training.timeout training.wandb training.export
+    training.checkpoint training.shutdown training.test_iters training.validation
+    training.evaluations training.evaluators
+    batch.*micro_batches batch.micro_sequence_length data.sampling.gpu data.gpu data.multiprocessing_context
+    data.data_sample_warn_time_ms data.tokenizer data.*seed pretrained.load_config
+    *.use_flash_attention *.implementation *.cross_entropy_* *.*recompute_level *.triton *.sequence_first *.debug_*
+    *.parallel_embeddings *.vocab_parallel
+"""
+_MODEL = "model.base_model"
+_BLOCKS = (f"{_MODEL}.decoder.block", f"{_MODEL}.transformer")
+_ROPE_KEYS = {
+    "llama3": {
+        "factor": ("scale_factor", 8.0),
+        "low_freq_factor": ("low_frequency_factor", 1.0),
+        "high_freq_factor": ("high_frequency_factor", 4.0),
+        "original_max_position_embeddings": ("original_context_length", 8192),
+    },
+    "yarn": {
+        "factor": ("scale_factor", 8.0),
+        "attention_factor": ("attention_factor", None),
+        "beta_fast": ("beta_fast", 32.0),
+        "beta_slow": ("beta_slow", 1.0),
+        "original_max_position_embeddings": ("original_context_length", 8192),
+    },
+}
+
+
+def translate(t: Translation) -> None:
+    t.carry("output", "run.experiment_dir", str)
+    t.carry("seed", "model.distributed.seed", int, 1234)
+    t.put("training.steps", t.require("training.train_iters", PositiveInt))
+    _batch(t)
+    _model(t)
+    _data(t)
+    _optimizer(t)
+    key = "model.distributed.compute_dtype model.distributed.training_dtype"
+    precision = t.take(key, str, "fp32").replace("float", "fp").replace("bfp", "bf")
+    if precision == "fp16":
+        t.note(key.split()[0], "Broadloom has no float16, and computes in bf16.")
+    t.put("training.precision", precision.replace("fp16", "bf16"))
+    t.carry("parallel.zero", "model.multi_stage.zero_stage", int)
+    t.carry("checkpoint.every", "training.checkpoint.interval", int)
+    t.carry("checkpoint.keep", "training.checkpoint.keep", int)
+    t.carry("checkpoint.milestone_every", "training.export.interval training.checkpoint.keep_every", int)
+    t.carry("logging.wandb", "training.wandb.project_name" if t.take("training.wandb.entity_name") else "", str)
+    t.drop(_IRRELEVANT)
+    t.drop("*dropout *z_loss *_coefficient", when=(0,))
+    t.drop("*lr_scale optimizer.*_scale optimizer.learning_rate.decay_power *.causal *.truncate_documents", when=(1,))
+
+
+def _batch(t: Translation) -> None:
+    split = {name: t.take(f"model.distributed.{name}_parallel", int, 1) for name in ("tensor", "pipeline")}
+    ranks = t.data_ranks(**split, context=t.take("model.distributed.sequence_data_parallel", int, 1))
+    in_turn = 1
+    for order in ("depth", "breadth"):
+        in_turn *= t.take(f"schedule.{order}_first_micro_batches batch.{order}_first_micro_batches", PositiveInt, 1)
+    if t.sections("batch"):
+        length = t.take("batch.sequence_length", PositiveInt, 2048)
+        rows = t.take("batch.micro_batch_size", PositiveInt, 1)
+    else:  # a micro-batch is one run of tokens, in which no document is longer than the limit
+        tokens = t.take("data.micro_batch_size", PositiveInt, 2048)
+        longest = t.take("data.maximum_document_length", PositiveInt, tokens)
+        length = tokens if tokens % longest else longest
+        rows = tokens // length
+        if longest < length:
+            t.note("data.maximum_document_length", "Documents are cut only where a row ends.")
+    t.put("data.sequence_length", length)
+    t.carry("training.batch_size", "batch.batch_size", int, rows * in_turn * ranks)
+
+
+def _optimizer(t: Translation) -> None:
+    rate = "optimizer.learning_rate"
+    t.carry("optimizer.lr", f"{rate}.base", float, 1e-4)
+    t.put("optimizer.betas", [t.take("optimizer.beta_1", float, 0.9), t.take("optimizer.beta_2", float, 0.999)])
+    t.carry("optimizer.eps", "optimizer.epsilon", float)
+    t.carry("optimizer.weight_decay", "optimizer.weight_decay", float, 0.01)
+    t.carry("optimizer.clip", "optimizer.gradient_norm_clipping", float)
+    style = t.take(f"{rate}.decay_style", str, "constant")
+    t.put("optimizer.schedule", "linear" if style == "power" else style)
+    t.put("optimizer.warmup_steps", t.take(f"{rate}.warmup_iterations", int) or None)
+    floor, end = t.take(f"{rate}.minimum", float), t.take(f"{rate}.decay_iterations", int)
+    if style != "constant":
+        t.put("optimizer.min_lr", floor)
+        if end not in (None, t.get("training.steps")):
+            t.note(f"{rate}.decay_iterations", "The decay ends with the run here, at training.steps.")
+
+
+def _data(t: Translation) -> None:
+    sets = {key.rpartition(".")[2]: _sources(t, key) for key in t.sections("data.datasets")}
+    training = sets.pop("training", None) or sets.pop("Training", None)
+    if not training:
+        raise ConfigError("data.datasets.training", "is missing, so there is nothing to train on.")
+    t.put("data.train", training)
+    validation = [
+        {"name": name if len(s) == 1 else f"{name}-{i}"} | each for name, s in sets.items() for i, each in enumerate(s)
+    ]
+    t.put("data.validation", [{key: value for key, value in each.items() if key != "weight"} for each in validation])
+    groups = ("training.evaluators", "training.evaluations", "training.validation")
+    for key in (*groups, *(key for group in groups for key in t.sections(group))) if validation else ():
+        t.carry("training.evaluate_every", f"{key}.interval", int)
+        steps = t.take(f"{key}.iterations {key}.evaluator.iterations", int)
+        t.put("training.evaluate_rows", steps * t.get("training.batch_size") if steps else None)
+    if t.take("batch.use_loss_masking_spans data.use_loss_masking_spans data.sampling.use_loss_masking_spans", bool):
+        t.put("objective", "sft")
+
+
+def _sources(t: Translation, key: str) -> list[dict[str, Any]]:
+    kind = t.take(f"{key}.type", str, "file")
+    if kind == "random":
+        return [source("random")]
+    if kind in ("file", "memmap"):
+        return [source(t.require(f"{key}.path"))]
+    if kind not in ("blended", "concatenated"):
+        raise ConfigError(f"{key}.type", "can't be imported. Move this data set to a file, and give that `type: file`.")
+    parts = [_sources(t, inner) for inner in t.sections(f"{key}.datasets")]
+    weights = t.take_list(f"{key}.weights", float)
+    t.drop(f"{key}.name")
+    if any(len(part) != 1 for part in parts) or len(weights) != (len(parts) if kind == "blended" else 0):
+        raise ConfigError(f"{key}.datasets", "should be plain data sets, and a blend needs a weight for each.")
+    return [part[0] | ({"weight": weights[number]} if weights else {}) for number, part in enumerate(parts)]
+
+
+def _model(t: Translation) -> None:
+    path, layout = t.take("pretrained.path"), t.take("pretrained.format")
+    if path is None:
+        t.put("model.architecture", _architecture(t))
+    elif layout in ("distributed", "fast_llm"):
+        t.put("model.pretrained", path)
+        t.note(
+            "pretrained.format", "Convert it to a Hugging Face folder with Fast-LLM, and name that as model.pretrained."
+        )
+    elif t.take("pretrained.model_weights", bool, True):
+        t.put("model.pretrained", path)
+    else:
+        t.put("model.architecture", read_json(model_folder(path) / "config.json"))
+        t.put("model.tokenizer", path)
+    t.drop("pretrained.model_weights", when=(True, "yes"))
+    t.drop("pretrained.optimizer_state", when=(False, "no"))
+    t.carry("model.tokenizer", "data.tokenizer.path", str)
+    t.put("training.z_loss", t.take(f"{_MODEL}.head.logit_z_loss {_MODEL}.logit_z_loss", float) or None)
+
+
+def _in_block(names: str) -> str:
+    return " ".join(f"{block}.{name}" for block in _BLOCKS for name in names.split())
+
+
+def _architecture(t: Translation) -> dict[str, Any]:
+    """The config.json of the family that has this block. The defaults are Fast-LLM's."""
+    if not t.sections(_MODEL):
+        raise ConfigError(_MODEL, "is missing, and so is pretrained.path. One of them must describe the model.")
+    if (
+        t.take(f"{_MODEL}.decoder.type", str, "fixed") != "fixed"
+        or t.take(_in_block("mixer.type"), str, "attention") != "attention"
+    ):
+        raise ConfigError(
+            _MODEL, "only equal blocks with attention can be imported. Start from an export of the model."
+        )
+    hidden = t.take(
+        f"{_MODEL}.hidden_size {_MODEL}.embeddings.hidden_size {_in_block('hidden_size')}", PositiveInt, 1024
+    )
+    heads = t.take(_in_block("mixer.heads num_attention_heads"), PositiveInt, 8)
+    old = not t.sections(f"{_MODEL}.decoder")
+    vocabulary = " ".join(f"{_MODEL}.{part}vocab_size" for part in ("embeddings.", "embeddings_layer.", ""))
+    tied = ("tied_embedding_weight", "head.tied_weight", "output_layer.tied_weight", "tie_word_embeddings")
+    sizes = {
+        "vocab_size": t.take(vocabulary, int, 49152),
+        "hidden_size": hidden,
+        "intermediate_size": t.take(
+            _in_block("mlp.intermediate_size ffn_hidden_size"), int, 4 * hidden if old else 4096
+        ),
+        "num_hidden_layers": t.take(f"{_MODEL}.decoder.num_blocks {_in_block('num_layers')}", int, 12),
+        "num_attention_heads": heads,
+        "num_key_value_heads": t.take(_in_block("mixer.head_groups head_groups"), int, 1),
+        "head_dim": t.take(_in_block("mixer.head_size kv_channels"), int, hidden // heads if old else 128),
+        "max_position_embeddings": t.get("data.sequence_length"),
+        "tie_word_embeddings": t.take(" ".join(f"{_MODEL}.{name}" for name in tied), bool, old),
+        "initializer_range": t.take(_in_block("init_method_std"), float, round(hidden**-0.5, 6)),
+        "rope_parameters": _rope(t),
+    }
+    family = _family(t)
+    return {"model_type": family.pop("model_type")} | sizes | family
+
+
+def _family(t: Translation) -> dict[str, Any]:
+    norm = t.take(_in_block("normalization.type"), str, "layer_norm")
+    epsilon = t.take(_in_block("normalization.epsilon"), float, 1e-5)
+    t.drop(f"{_MODEL}.head.normalization {_MODEL}.output_layer.normalization", when=(norm, epsilon))
+    gated = t.take(_in_block("mlp.gated gated"), bool, False)
+    activation = t.take(_in_block("mlp.activation activation_type"), str, "silu" if gated else "gelu")
+    window = t.take(_in_block("mixer.window_size window_size"), int)
+    biased = t.take(_in_block("mixer.add_linear_biases add_linear_biases"), Any, True)
+    mlp_bias = t.take(_in_block("mlp.add_linear_biases add_linear_biases"), Any, True) in (True, "yes", "everywhere")
+    *qkv, output = (
+        t.take(_in_block(f"mixer.{name}_layer.bias.enabled"), bool, biased in (True, "yes", "everywhere", also))
+        for name, also in (*((name, "only_attn_qkv") for name in ("query", "key", "value")), ("dense", True))
+    )
+    biases = {*qkv, output, mlp_bias}
+    if (norm, gated, activation) == ("layer_norm", False, "gelu") and len(biases) == 1:
+        return {"model_type": "starcoder2", "norm_epsilon": epsilon, "use_bias": output, "sliding_window": window}
+    if (norm, gated, activation) == ("rms_norm", True, "silu"):
+        keys = {"rms_norm_eps": epsilon}
+        if biases == {False} and (experts := t.take(_in_block("mlp.experts num_experts"), int, 1)) > 1:
+            t.take(_in_block("mlp.type"))
+            chosen = t.take(_in_block("mlp.experts_per_token num_experts_per_token"), int, 1)
+            keys |= {"num_local_experts": experts, "num_experts_per_tok": chosen, "sliding_window": window}
+            return {"model_type": "mixtral"} | keys
+        if biases == {False} and window:
+            return {"model_type": "mistral", "sliding_window": window} | keys
+        if not window and all(qkv) and not output and not mlp_bias:
+            return {"model_type": "qwen2"} | keys
+        if not window and len({*qkv, output}) == 1:
+            return {"model_type": "llama", "attention_bias": output, "mlp_bias": mlp_bias} | keys
+    raise ConfigError(
+        _MODEL,
+        f"no family of models has this block, with {norm}, {'gated ' * gated}{activation} and these biases. "
+        "Llama's has rms_norm and gated silu, and StarCoder2's has layer_norm and gelu.",
+    )
+
+
+def _rope(t: Translation) -> dict[str, Any]:
+    def take(name: str, kind: Any, default: Any) -> Any:
+        return t.take(_in_block(f"mixer.rotary.{name} rotary.{name}"), kind, default)
+
+    kind = take("type", str, "none")
+    if kind not in ("default", *_ROPE_KEYS):
+        t.note(f"{_MODEL}: rotary.type", "Positions are always rotary here, so the default rotation is used.")
+        kind = "default"
+    scaling = {ours: take(theirs, int | float, default) for ours, (theirs, default) in _ROPE_KEYS.get(kind, {}).items()}
+    rope = {"rope_type": kind, "rope_theta": take("theta", float, 1e4)} | scaling
+    return {name: value for name, value in rope.items() if value is not None}

@@ -1,0 +1,127 @@
+"""Another trainer's config on its way to being ours.
+
+Each of its keys is taken, or dropped because it can't change the result here. Whatever is left at the end is named, so
+a key that nobody thought of is never lost in silence.
+"""
+
+import json
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from broadloom.config.schema import Config
+from broadloom.errors import ConfigError
+
+_LONGEST_SHOWN = 60
+
+
+class Translation:
+    """Keys are dotted on both sides, and a list of sections is keyed by its indices."""
+
+    def __init__(self, values: dict[str, Any], path: Path, ranks: int) -> None:
+        self.path, self.ranks = path, ranks
+        self._given = dict(_leaves(values))
+        self._left = dict(self._given)
+        self._ours: dict[str, Any] = {"output": f"runs/{path.stem}"}
+        self._notes: list[str] = []
+
+    def take(self, keys: str, kind: Any = str, default: Any = None) -> Any:
+        """The value of the first of these keys that is set. They are one setting's names in several versions."""
+        found = [key for key in keys.split() if key in self._given]
+        if not found:
+            return default
+        self._left.pop(found[0], None)
+        value = self._given[found[0]]
+        try:
+            return TypeAdapter(kind, config={"coerce_numbers_to_str": True}).validate_python(value)
+        except ValidationError as error:
+            expected = error.errors()[0]["msg"].removeprefix("Input ").partition(", unable")[0]
+            raise ConfigError(found[0], f"{expected}, not {_shown(value)}.") from None
+
+    def require(self, keys: str, kind: Any = str) -> Any:
+        if (value := self.take(keys, kind)) is None:
+            raise ConfigError(keys.split()[0], "is missing, and the run can't be described without it.")
+        return value
+
+    def take_list(self, keys: str, kind: Any = str) -> list[Any]:
+        """A list may also be written as one text with commas."""
+        value = self.take(keys, Any, [])
+        if not isinstance(value, list):
+            key = next(key for key in keys.split() if key in self._given)
+            self._given[key] = [item.strip() for item in str(value).split(",") if item.strip()]
+        return self.take(keys, list[kind], [])
+
+    def sections(self, key: str) -> list[str]:
+        """The keys directly under this one."""
+        below = (name.removeprefix(f"{key}.") for name in self._given if name.startswith(f"{key}."))
+        return list(dict.fromkeys(f"{key}.{name.partition('.')[0]}" for name in below))
+
+    def drop(self, patterns: str, when: tuple[Any, ...] | None = None) -> None:
+        """Drop the keys that match, with all that is under them. With `when`, only if they have one of its values."""
+        for key, value in list(self._left.items()):
+            named = any(fnmatchcase(f"{key}.", f"{pattern}.*") for pattern in patterns.split())
+            if named and (when is None or value in when):
+                del self._left[key]
+
+    def note(self, key: str, instead: str) -> None:
+        """Say what happens in place of what this key asks for, or its default does."""
+        self._left.pop(key, None)
+        setting = f"{key}: {_shown(self._given[key])}" if key in self._given else key
+        self._notes.append(" ".join(f"{setting}. {instead}".split()))
+
+    def put(self, key: str, value: Any) -> None:
+        if value is not None and value != []:
+            self._ours[key] = value
+
+    def get(self, key: str) -> Any:
+        return self._ours.get(key)
+
+    def carry(self, key: str, theirs: str, kind: Any, default: Any = None) -> None:
+        self.put(key, self.take(theirs, kind, default))
+
+    def data_ranks(self, **splits: int) -> int:
+        """Keep the ways to split the model that the ranks allow, and return how many ranks that leaves for the data."""
+        ranks = self.ranks
+        for name, size in splits.items():
+            if size > 1 and ranks % size == 0:
+                self.put(f"parallel.{name}", size)
+                ranks //= size
+        return ranks
+
+    def finish(self) -> tuple[dict[str, Any], list[str]]:
+        for key in list(self._left):
+            self.note(key, "Broadloom has no counterpart, and trains without it.")
+        config: dict[str, Any] = {}
+        sections = list(Config.model_fields)
+        for key in sorted(self._ours, key=lambda key: sections.index(key.partition(".")[0])):
+            *parents, name = key.split(".")
+            section = config
+            for parent in parents:
+                section = section.setdefault(parent, {})
+            section[name] = self._ours[key]
+        return config, ["".join(filter(str.isprintable, note)) for note in dict.fromkeys(self._notes)]
+
+
+def source(path: str, **keys: Any) -> dict[str, Any]:
+    """One of `data.train`, without the keys that say nothing."""
+    keys["fields"] = {usual: own for usual, own in keys.get("fields", {}).items() if own not in (None, usual)}
+    return {"path": path} | {key: value for key, value in keys.items() if value}
+
+
+def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """A key that is left empty is as good as absent."""
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        value = dict(enumerate(value))
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _leaves(item, f"{key}.{name}" if key else name)
+    elif value not in (None, "", []):
+        yield key, value
+
+
+def _shown(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[: _LONGEST_SHOWN - 3]}..."

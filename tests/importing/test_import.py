@@ -1,0 +1,218 @@
+"""Configs as the other trainers' users write them. Expected values come from those trainers' documented meanings."""
+
+import json
+import re
+
+import pytest
+import torch
+import yaml
+
+import broadloom
+from broadloom import BroadloomError
+from broadloom.cli import main
+from broadloom.importing import import_config
+from tests.families import tiny_config, tiny_model
+
+AXOLOTL = """
+base_model: base
+datasets:
+  - {path: chats.jsonl, type: chat_template, field_messages: log, message_property_mappings: {role: who, content: said}}
+sequence_len: 128
+sample_packing: true
+adapter: lora
+lora_r: 2
+lora_r: 4
+lora_alpha: 6
+lora_target_modules: [self_attn.q_proj, v_proj]
+lora_model_dir:
+micro_batch_size: 2
+gradient_accumulation_steps: 3
+max_steps: 4
+learning_rate: 2e-3
+warmup_steps: 1
+flash_attention: yes
+load_in_8bit: false
+special_tokens: {pad_token: <pad>}
+output_dir: out
+"""
+LLAMA_FACTORY = """
+model_name_or_path: base
+stage: dpo
+do_train: true
+finetuning_type: full
+dataset: pairs, more
+cutoff_len: 256
+packing: true
+pref_beta: 0.3
+per_device_train_batch_size: 1
+gradient_accumulation_steps: 2
+max_steps: 4
+warmup_ratio: 0.3
+plot_loss: true
+deepspeed: ds_z3.json
+output_dir: out
+"""
+DATASET_INFO = {
+    "pairs": {"file_name": "pairs.json", "ranking": True, "columns": {"prompt": "q", "chosen": "a", "rejected": "b"}},
+    "more": {"file_name": "pairs.json", "ranking": True, "columns": {"prompt": "q", "chosen": "b", "rejected": "a"}},
+    "remote": {"hf_hub_url": "owner/set", "split": "test[:50]", "formatting": "sharegpt", "columns": {"images": "i"}},
+}
+FAST_LLM = """
+training: {train_iters: 4, num_workers: 2, logs: {interval: 1}}
+optimizer: {learning_rate: {base: 1.0e-03, decay_style: cosine, decay_iterations: 4, warmup_iterations: 1}}
+run: {experiment_dir: out}
+"""
+FAST_LLM_TODAY = """
+schedule: {depth_first_micro_batches: 3}
+data: {micro_batch_size: 32, maximum_document_length: 16, datasets: {training: {type: random}}}
+model:
+  base_model:
+    hidden_size: 32
+    embeddings: {vocab_size: 300, dropout: 0.0}
+    head: {normalization: {type: rms_norm}}
+    decoder:
+      num_blocks: 2
+      block:
+        mixer: {heads: 4, head_groups: 2, head_size: 8, add_linear_biases: no, window_size: 9, rotary: {type: default}}
+        mlp: {intermediate_size: 48, gated: true, add_linear_biases: false}
+        normalization: {type: rms_norm}
+"""
+FAST_LLM_BEFORE = """
+batch: {sequence_length: 16, micro_batch_size: 2, batch_size: 6}
+data: {datasets: {Training: {type: random}}}
+model:
+  base_model:
+    vocab_size: 300
+    tie_word_embeddings: false
+    transformer:
+      {num_layers: 2, hidden_size: 32, ffn_hidden_size: 48, num_attention_heads: 4, head_groups: 2, gated: true,
+       add_linear_biases: false, window_size: 9, normalization: {type: rms_norm}, rotary: {type: default}}
+"""
+
+
+@pytest.fixture(autouse=True)
+def _folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/dataset_info.json").write_text(json.dumps(DATASET_INFO))
+
+
+@pytest.fixture
+def imported(tmp_path):
+    def translate(text, ranks=1):
+        (tmp_path / "theirs.yaml").write_text(text)
+        (tmp_path / "run.yaml").write_text(ours := import_config(tmp_path / "theirs.yaml", ranks))
+        return broadloom.load_config("run.yaml"), re.findall(r"^# - ([\w.]+?)(?::|\.? )", ours, re.MULTILINE)
+
+    return translate
+
+
+def rates_in_transformers(name, lr, warmup, steps):
+    from transformers import get_scheduler
+
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=lr)
+    return [lr * get_scheduler(name, optimizer, warmup, steps).lr_lambdas[0](step) for step in range(steps)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("text", "tokens", "schedule"),
+    [
+        (AXOLOTL, 2 * 3 * 128, ("cosine", 2e-3, 1)),
+        (LLAMA_FACTORY, 2 * 256, ("linear", 5e-5, 2)),
+        (FAST_LLM + FAST_LLM_TODAY, 3 * 32, ("cosine", 1e-3, 1)),
+    ],
+    ids=["axolotl", "llama-factory", "fast-llm"],
+)
+def test_an_imported_config_trains_with_the_same_step_and_schedule(imported, tmp_path, text, tokens, schedule):
+    tiny_model("llama").save_pretrained("base")
+    chats = ([{"who": "user", "said": f"{n}?"}, {"who": "assistant", "said": f"{n}!"}] for n in range(40))
+    (tmp_path / "chats.jsonl").write_text("".join(json.dumps({"log": chat}) + "\n" for chat in chats))
+    (tmp_path / "data/pairs.json").write_text(json.dumps([{"q": f"{n}?", "a": "yes", "b": "no"} for n in range(20)]))
+    config, _ = imported(text)
+    assert config.training.batch_size * config.data.sequence_length == tokens
+    broadloom.train(broadloom.load_config("run.yaml", ["model.tokenizer=bytes", "training.device=cpu"]))
+    rates = [json.loads(line)["lr"] for line in (tmp_path / "out/metrics.jsonl").read_text().splitlines()]
+    # transformers begins its warm-up at zero, one step before Broadloom's.
+    expected, warmup = rates_in_transformers(*schedule, 4), schedule[2]
+    assert rates == pytest.approx(expected[1 : warmup + 1] + expected[warmup:])
+
+
+def test_axolotls_defaults_and_adapter_are_carried_and_its_batch_is_each_ranks(imported):
+    config, notes = imported(AXOLOTL, ranks=8)
+    assert (config.training.batch_size, config.seed, config.objective, notes) == (48, 42, "sft", [])
+    assert (config.optimizer.betas, config.optimizer.weight_decay) == ((0.9, 0.999), 0)
+    assert (config.model.lora.rank, config.model.lora.alpha, config.model.lora.targets) == (4, 6, ("q_proj", "v_proj"))
+    assert imported(AXOLOTL + "context_parallel_size: 2", ranks=8)[0].training.batch_size == 24
+
+
+def test_fast_llms_versions_give_one_model_and_its_global_batch_stays(imported):
+    (today, notes), (before, more) = (imported(FAST_LLM + text) for text in (FAST_LLM_TODAY, FAST_LLM_BEFORE))
+    assert today == before and not notes + more
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8, "sliding_window": 9}
+    assert today.model.architecture.items() >= (sizes | {"model_type": "mistral", "tie_word_embeddings": False}).items()
+    assert [imported(FAST_LLM + text, 4)[0].training.batch_size for text in (FAST_LLM_TODAY, FAST_LLM_BEFORE)] == [
+        24,
+        6,
+    ]
+
+
+def test_llama_factory_freezes_all_but_the_last_layers_and_names_a_hub_set(imported, tmp_path):
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base/config.json").write_text(json.dumps(tiny_config("llama") | {"num_hidden_layers": 3}))
+    config, notes = imported("{model_name_or_path: base, finetuning_type: freeze, dataset: remote, max_samples: 70}")
+    assert config.model.freeze == ("model.embed_tokens.*", "model.norm.*", "lm_head.*", "model.layers.0.*")
+    (source,) = config.data.train
+    assert (source.path, source.split, source.limit, source.format) == ("hf:owner/set", "test", 50, "sharegpt")
+    assert (config.training.epochs, config.training.batch_size, notes) == (3, 8, ["dataset_info.json", "packing"])
+
+
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        (AXOLOTL + "neftune_noise_alpha: 5", "neftune_noise_alpha"),
+        (AXOLOTL + 'unheard_of: "a\\noutput: elsewhere"', "unheard_of"),
+        (AXOLOTL + "lr_scheduler: one_cycle", "lr_scheduler"),
+        (AXOLOTL + "train_on_inputs: true", "train_on_inputs"),
+        (LLAMA_FACTORY + "pref_loss: simpo", "pref_loss"),
+        (FAST_LLM + FAST_LLM_TODAY.replace("dropout: 0.0", "lr_scale: 0.0"), "model.base_model.embeddings.lr_scale"),
+        (
+            FAST_LLM.replace("iterations: 4", "iterations: 9") + FAST_LLM_TODAY,
+            "optimizer.learning_rate.decay_iterations",
+        ),
+    ],
+)
+def test_what_would_change_the_result_is_named_in_a_comment_and_a_warning(imported, caplog, text, key):
+    config, notes = imported(text)
+    assert key in notes and key in caplog.text and str(config.output) == "out"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("- 1", "isn't a training config"),
+        (AXOLOTL + "micro_batch_size: two", r"yaml:\d+: micro_batch_size: should be a valid integer"),
+        (AXOLOTL + "rl: kto", "no such objective"),
+        (AXOLOTL + "lora_r: -1", "model.lora.rank"),
+        (LLAMA_FACTORY + "dataset: pair", "Did you mean pairs"),
+        (FAST_LLM + FAST_LLM_TODAY.replace("gated: true", "activation: relu"), "no family"),
+    ],
+)
+def test_what_cannot_be_imported_is_refused(imported, text, message):
+    with pytest.raises(BroadloomError, match=message):
+        imported(text)
+
+
+@pytest.mark.parametrize("text", [AXOLOTL, LLAMA_FACTORY, FAST_LLM + FAST_LLM_TODAY])
+def test_train_points_to_the_command_which_prints_only_the_config(tmp_path, capsys, text):
+    (tmp_path / "theirs.yaml").write_text(text)
+    with pytest.raises(BroadloomError, match=r"broadloom import theirs\.yaml"):
+        broadloom.load_config("theirs.yaml")
+    with pytest.raises(SystemExit, match="0"):
+        main(["import", "theirs.yaml", "--ranks", "2"])
+    assert broadloom.load_config(yaml.safe_load(capsys.readouterr().out)).training.steps == 4
+
+
+def test_accumulation_steps_lead_to_the_batch_size():
+    with pytest.raises(BroadloomError, match=r"training\.batch_size counts the rows of a whole step"):
+        broadloom.load_config({"output": "out", "training": {"gradient_accumulation_steps": 4}})
