@@ -20,7 +20,6 @@ datasets:
 sequence_len: 128
 sample_packing: true
 adapter: lora
-lora_r: 2
 lora_r: 4
 lora_alpha: 6
 lora_target_modules: [self_attn.q_proj, v_proj]
