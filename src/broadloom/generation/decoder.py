@@ -16,6 +16,7 @@ class Prefill:
     rows: list[int]  # all of these start with the tokens
     watch: Callable[[Tensor], None] | None = None  # is given the logits after each token, in order, some at a time
     watch_from: int = 0  # the first of those tokens
+    reach: int = 0  # the length that these rows may grow to, by which LongRoPE chooses its frequencies
 
 
 class Decoder(Protocol):

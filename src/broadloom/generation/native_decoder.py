@@ -42,6 +42,7 @@ class NativeDecoder:
         self._promised_pages: np.ndarray  # by cache
         self._owed: set[int] = set()  # rows that don't have all their pages yet
         self._moves = 0
+        self._reach = torch.zeros(rows, dtype=torch.int64, device=self.device)
         self._make_caches()
 
     @property
@@ -74,6 +75,8 @@ class NativeDecoder:
                 for row in others:
                     cache.fork(source, row, len(prompt.tokens))
         self._commit()
+        reaches = np.array([(row, max(p.reach, len(p.tokens))) for p in prompts for row in p.rows])
+        self._reach.index_copy_(0, *upload(reaches, self.device).T)
         features = torch.cat([self._prefill_pack(pack) for pack in _packs(prompts, PREFILL_CHUNK[self.device.type])])
         for cache in self.caches:
             cache.copy_forks()
@@ -93,7 +96,7 @@ class NativeDecoder:
             cache, layer = self._homes[heads.layer]
             return steps[cache](cache.pools[layer], q, k, v, heads.scale or q.shape[2] ** -0.5)
 
-        return self._model.logits(self._model.features(tokens, positions, attend))
+        return self._model.logits(self._model.features(tokens, positions, attend, lambda: self._reach[rows]))
 
     def _prefill_pack(self, pack: list[_Piece]) -> Tensor:
         """Returns the features of the prompts' last tokens."""
@@ -117,7 +120,7 @@ class NativeDecoder:
             cache.store(layer, k, v, where)
             return output
 
-        features = self._model.features(tokens, where.positions, attend)
+        features = self._model.features(tokens, where.positions, attend, lambda: self._reach[where.rows])
         for piece, start, stop in zip(pack, borders, borders[1:], strict=False):
             start += max(0, piece.prompt.watch_from - piece.start)
             if piece.prompt.watch and start < stop:

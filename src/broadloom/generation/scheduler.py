@@ -169,7 +169,9 @@ def _prefill_of(sample: Sample) -> object:
 def _to_prefill(group: list[Sample], rows: list[int]) -> Prefill:
     first, targets, count = group[0], group[0].targets, group[0].alternatives or 0
     if first.tokens or targets is None:
-        return Prefill(np.concatenate([first.prompt, np.array(first.tokens, np.int64)]), rows)
+        return Prefill(
+            np.concatenate([first.prompt, np.array(first.tokens, np.int64)]), rows, reach=_final_length(first)
+        )
 
     def watch(logits: Tensor) -> None:
         following = upload(targets[len(first.target_scores) :][: len(logits)], logits.device)
@@ -177,7 +179,7 @@ def _to_prefill(group: list[Sample], rows: list[int]) -> Prefill:
         for sample in group:
             sample.target_scores += scores
 
-    return Prefill(first.prompt, rows, watch, len(first.prompt) - len(targets))
+    return Prefill(first.prompt, rows, watch, len(first.prompt) - len(targets), _final_length(first))
 
 
 def _take(sample: Sample, tokens: list[int], logprobs: list[float]) -> int:

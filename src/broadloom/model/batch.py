@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from broadloom.attention import LocalStride, attention
@@ -79,10 +80,23 @@ class Batch:
     positions: Tensor  # int64 [tokens], each in its own document
     attend: Attend  # within documents, or over a cache
     noise: Noise | None = None  # None turns dropout off
+    first: int = 0  # the place of this rank's first token among all
+    lengths: Callable[[], Tensor] | None = None  # in decoding, the length that each token's sequence may reach
     _rotations: dict[Rope, Rotation] = field(default_factory=dict)
 
     def rotation(self, rope: Rope) -> Rotation:
         """Worked out once for all the layers that turn alike."""
         if rope not in self._rotations:
-            self._rotations[rope] = rotation_at(self.positions, rope)
+            self._rotations[rope] = rotation_at(self.positions, rope, self._lengths)
         return self._rotations[rope]
+
+    def _lengths(self) -> Tensor:
+        """Of each token's document."""
+        if self.lengths:
+            return self.lengths()
+        documents = self.attend
+        assert isinstance(documents, Documents)
+        if documents.bounds is None:
+            return torch.full_like(self.positions, documents.lengths[0])
+        places = torch.arange(self.first, self.first + len(self.positions), device=self.positions.device)
+        return documents.bounds.diff()[torch.searchsorted(documents.bounds[1:], places, right=True)]

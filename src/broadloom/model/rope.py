@@ -1,6 +1,10 @@
-"""Rotary position embeddings, with the context extensions of Llama 3 and of YaRN (arXiv 2309.00071)."""
+"""Rotary position embeddings, with the context extensions of Llama 3, YaRN and LongRoPE.
+
+The last two are arXiv 2309.00071 and 2402.13753.
+"""
 
 import math
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -10,14 +14,21 @@ from broadloom.ops import Rotation
 from broadloom.spec.rope import Rope
 
 
-def rotation_at(positions: Tensor, rope: Rope) -> Rotation:
-    angles = positions[:, None].float() * _frequencies(rope, positions.device)
+def rotation_at(positions: Tensor, rope: Rope, lengths: Callable[[], Tensor]) -> Rotation:
+    """`lengths` gives that of each token's document, by which LongRoPE chooses its frequencies."""
+    frequencies = _frequencies(rope, positions.device)
+    if rope.kind == "longrope":
+        frequencies = frequencies[(lengths() > rope.original_positions).long()]
+    angles = positions[:, None].float() * frequencies
     return Rotation(angles.cos().mul_(rope.attention_factor), angles.sin().mul_(rope.attention_factor))
 
 
 @cache
 def _frequencies(rope: Rope, device: torch.device) -> Tensor:
-    plain = 1.0 / rope.theta ** (torch.arange(0, rope.dim, 2).float() / rope.dim)
+    periods = rope.theta ** (torch.arange(0, rope.dim, 2).float() / rope.dim)
+    if rope.kind == "longrope":
+        return (1.0 / (torch.tensor([rope.short_factor, rope.long_factor]) * periods)).to(device)
+    plain = 1.0 / periods
     if rope.kind == "default":
         return plain.to(device)
     kept = _kept_share(rope, plain, rope.dim).clamp(0, 1)

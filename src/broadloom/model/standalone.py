@@ -1,5 +1,7 @@
 """A whole model on one device, for inference. It is built from the same units that train."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -34,9 +36,11 @@ class Transformer:
         return [block.mixer.layer.heads for block in self.units[1:-1]]
 
     @torch.no_grad()
-    def features(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def features(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, lengths: Callable[[], Tensor] | None = None
+    ) -> Tensor:
         """Final features [tokens, hidden] of a flat list of tokens. `attend` decides what each of them sees."""
-        hidden, batch = Hidden(torch.empty(0)), Batch(tokens, positions, attend)
+        hidden, batch = Hidden(torch.empty(0)), Batch(tokens, positions, attend, lengths=lengths)
         for unit in self.units:
             hidden = unit(hidden, batch)
         return hidden.stream

@@ -23,20 +23,21 @@ class Embedding:
 
     def __call__(self, hidden: Hidden, batch: Batch) -> Hidden:
         rows = ops.embed(batch.tokens, self.table.weight, hidden.stream, self.table.first_id, self.spec.padding_token)
-        return Hidden(scaled(self.splits.scatter_tokens(rows), self.spec.scale))
+        scale = torch.tensor(self.spec.scale, dtype=rows.dtype, device="cpu").item()  # rounded, as Gemma was trained
+        return Hidden(scaled(self.splits.scatter_tokens(rows), scale))
 
 
 class Branch:
-    """`stream + norm_after(layer(norm(stream)))`. The sum is left to the next norm, which makes it in passing."""
+    """`stream + scale * norm_after(layer(norm(stream)))`. The next norm makes the sum in passing."""
 
     def __init__(self, spec: specs.Branch, scope: Scope) -> None:
         self.norm, self.norm_after = (Norm(norm, scope) if norm else None for norm in (spec.norm, spec.norm_after))
-        self.layer, self.splits = build(spec.layer, scope), scope.splits
+        self.layer, self.scale, self.splits = build(spec.layer, scope), spec.scale, scope.splits
 
     def __call__(self, hidden: Hidden, batch: Batch) -> Hidden:
         stream, x = self.norm.of(hidden, self.layer) if self.norm else (hidden.settled().stream,) * 2
         update = self.splits.scatter_tokens(self.layer(self.splits.gather_tokens(x), batch))
-        return Hidden(stream, self.norm_after(update) if self.norm_after else update)
+        return Hidden(stream, scaled(self.norm_after(update) if self.norm_after else update, self.scale))
 
 
 class Block:
@@ -51,20 +52,16 @@ class Head:
     """Gives the final features. An objective multiplies them by `vocabulary` in chunks, so all logits never exist."""
 
     def __init__(self, spec: specs.Head, scope: Scope) -> None:
-        self.norm, self.vocabulary, self.splits = (
-            Norm(spec.norm, scope),
-            scope.vocabulary(spec.table.name),
-            scope.splits,
-        )
+        self.norm, self.scale, self.splits = Norm(spec.norm, scope), spec.scale, scope.splits
+        self.vocabulary = scope.vocabulary(spec.table.name)
 
     def __call__(self, hidden: Hidden, batch: Batch) -> Hidden:
         _, features = self.norm.of(hidden)
-        return Hidden(self.splits.gather_tokens(features))
+        return Hidden(self.splits.gather_tokens(scaled(features, self.scale)))
 
 
 def scaled(x: Tensor, factor: float) -> Tensor:
-    """The factor is rounded to x's type first, as it was when Gemma was trained."""
-    return x if factor == 1 else x * torch.tensor(factor, dtype=x.dtype, device="cpu")
+    return x if factor == 1 else x * factor
 
 
 MODULES: dict[type[specs.Layer], Callable[[Any, Scope], Any]] = {

@@ -1,11 +1,14 @@
 """Splits the fused QKV product into heads, and applies rotary position embeddings (Su et al., arXiv 2104.09864)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from broadloom.comm.group import ALONE, Group
 from broadloom.ops.dispatch import has_kernel, widened
 from broadloom.ops.standardising import norm_gradients, standardised
 from broadloom.ops.weight import Gain
@@ -13,7 +16,7 @@ from broadloom.ops.weight import Gain
 
 @dataclass(frozen=True)
 class Rotation:
-    """Each token's angles, fp32 [tokens, dim / 2]. Channel i turns with channel i + dim / 2, as in transformers."""
+    """Each token's angles, fp32 [tokens, pairs]. Channel i turns with channel i + pairs, and any further ones stay."""
 
     cos: Tensor
     sin: Tensor
@@ -26,6 +29,7 @@ class HeadNorms:
     query: Gain
     key: Gain
     eps: float
+    across: Group | None = None  # if set, each norm spans all heads, which these ranks split
 
 
 def split_and_rotate(
@@ -64,33 +68,43 @@ class _SplitAndRotate(torch.autograd.Function):
 def _turned(x: Tensor, rotation: Rotation, direction: int) -> Tensor:
     x = widened(x)
     cos, sin = rotation.cos[:, None], rotation.sin[:, None]
-    first, second = x.chunk(2, -1)
-    turned = x * torch.cat([cos, cos], -1)
-    turned_first, turned_second = turned.chunk(2, -1)
+    parts = [cos.shape[-1], cos.shape[-1], x.shape[-1] - 2 * cos.shape[-1]]
+    turned = x * F.pad(torch.cat([cos, cos], -1), (0, parts[2]), value=1)
+    (first, second, _), (turned_first, turned_second, _) = x.split(parts, -1), turned.split(parts, -1)
     turned_first.addcmul_(second, sin, value=-direction)
     turned_second.addcmul_(first, sin, value=direction)
     return turned
 
 
+def _normed(x: Tensor, gain: Tensor, norms: HeadNorms) -> Tensor:
+    vectors = x.flatten(1) if norms.across else x
+    return standardised(vectors, norms.eps, ranks=norms.across or ALONE)[0].mul_(gain).view_as(x)
+
+
+def _norm_gradients(x: Tensor, gradient: Tensor, gain: Tensor, norms: HeadNorms) -> tuple[Tensor, Tensor]:
+    vectors = (x.flatten(1), gradient.flatten(1)) if norms.across else (x, gradient)
+    x_gradient, gain_gradient = norm_gradients(*vectors, gain, norms.eps, ranks=norms.across or ALONE)
+    return x_gradient.view_as(x), gain_gradient
+
+
 @has_kernel
 def rotate(query_key: Tensor, rotated: Tensor, rotation: Rotation, heads: int, norms: HeadNorms | None) -> None:
     if norms is not None:
-        query_key, _ = standardised(query_key, norms.eps)
-        query_key[:, :heads] *= norms.query.data
-        query_key[:, heads:] *= norms.key.data
+        query, key = query_key[:, :heads], query_key[:, heads:]
+        query_key = torch.cat([_normed(query, norms.query.data, norms), _normed(key, norms.key.data, norms)], 1)
     rotated.copy_(_turned(query_key, rotation, 1))
 
 
 @has_kernel
 def unrotate_and_pack(
     query: Tensor, key: Tensor, value: Tensor, rotation: Rotation, query_key: Tensor | None, norms: HeadNorms | None
-) -> tuple[Tensor, Tensor | None]:
-    """From the gradients of q, k and v, that of qkv and those of the two head norms, [2, dim]."""
+) -> tuple[Tensor, Sequence[Tensor] | None]:
+    """From the gradients of q, k and v, that of qkv and those of the two head norms."""
     query, key = _turned(query, rotation, -1), _turned(key, rotation, -1)
     norm_gradient = None
     if norms is not None and query_key is not None:
         heads = query.shape[1]
-        query, query_norm = norm_gradients(query_key[:, :heads], query, norms.query.data, norms.eps)
-        key, key_norm = norm_gradients(query_key[:, heads:], key, norms.key.data, norms.eps)
-        norm_gradient = torch.stack([query_norm, key_norm])
+        query, query_norm = _norm_gradients(query_key[:, :heads], query, norms.query.data, norms)
+        key, key_norm = _norm_gradients(query_key[:, heads:], key, norms.key.data, norms)
+        norm_gradient = query_norm, key_norm
     return torch.cat([query.to(value.dtype), key.to(value.dtype), value], 1), norm_gradient

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 SPARSE_TYPE = "broadloom_sparse"
 SPARSE_VERSION = 1
 
-_DROPOUTS = ("attention_dropout", "residual_dropout", "embedding_dropout")
+_DROPOUTS = ("attention_dropout", "residual_dropout", "embedding_dropout", "resid_pdrop", "embd_pdrop")
 # transformers derives layer_types from these, and saves the result.
 _LAYER_KEYS = {
     "num_hidden_layers",

@@ -24,6 +24,7 @@ class Parameter:
     scale: float = 0.0  # the standard deviation, the bound or the value
     split: Split | None = None  # over tensor ranks; None gives each a copy
     most_parts: int | None = None  # a KV head isn't cut: beyond this many tensor ranks, parts are copied
+    sections: tuple[int, ...] = ()  # the rows of the matrices that it stacks; a rank gets a share of each
     joined: bool = False  # lies right after the one before it, so that one matmul serves both
     multiplied: float = 0.0  # the share of it that a token is multiplied by, for counting FLOPs
     frozen: bool = False

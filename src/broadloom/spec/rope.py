@@ -1,7 +1,7 @@
 """RoPE in a config.json: `rope_theta` and `rope_scaling` before transformers 5, `rope_parameters` since."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -27,6 +27,10 @@ _FIELDS: dict[str, dict[str, str]] = {
         "original_positions": _ORIGINAL,
         **{name: name for name in ("factor", "beta_fast", "beta_slow", "truncate", "attention_factor")},
     },
+    "longrope": {
+        "original_positions": _ORIGINAL,
+        **{name: name for name in ("factor", "short_factor", "long_factor", "attention_factor")},
+    },
 }
 
 
@@ -34,7 +38,7 @@ _FIELDS: dict[str, dict[str, str]] = {
 class Rope:
     dim: int  # the channels of a head that turn
     theta: float = 10_000.0
-    kind: Literal["default", "linear", "llama3", "yarn"] = "default"
+    kind: Literal["default", "linear", "llama3", "yarn", "longrope"] = "default"
     factor: float = 1.0
     original_positions: int = 0
     low_frequency_factor: float = 1.0  # llama3
@@ -43,6 +47,9 @@ class Rope:
     beta_slow: float = 1.0  # YaRN
     truncate: bool = True  # YaRN
     attention_factor: float = 1.0  # multiplies the cosines and sines
+    short_factor: tuple[float, ...] = ()  # LongRoPE's stretch of each pair, for documents within the original length
+    long_factor: tuple[float, ...] = ()  # and for longer ones
+    share: float = 1.0  # of a head that `dim` is
 
     @property
     def stretched_positions(self) -> int:
@@ -55,7 +62,7 @@ class RopeSettings(BaseModel):
 
     rope_type: str = "default"
     rope_theta: Annotated[float, Field(gt=1)] = 10_000.0
-    partial_rotary_factor: float = 1.0
+    partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] = 1.0
     factor: PositiveFloat | None = None
     original_max_position_embeddings: PositiveInt | None = None
     low_freq_factor: PositiveFloat | None = None
@@ -66,6 +73,9 @@ class RopeSettings(BaseModel):
     attention_factor: PositiveFloat | None = None
     mscale: NonNegativeFloat | None = None
     mscale_all_dim: NonNegativeFloat | None = None
+    short_factor: list[PositiveFloat] | None = None
+    long_factor: list[PositiveFloat] | None = None
+    llama_4_scaling_beta: NonNegativeFloat = 0.0  # only Ministral 3 reads it
 
 
 def gather_rope(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,15 +89,18 @@ def gather_rope(config: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in gathered.items() if value is not None}
 
 
-def override_rope(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """The user's settings win in either spelling. Another kind of scaling, or `null`, keeps only the base's theta."""
+def override_rope(base: Mapping[str, Any], overrides: Mapping[str, Any], own: Collection[str] = ()) -> dict[str, Any]:
+    """The user's settings win in either spelling. Another kind of scaling, or `null`, keeps only the base's theta.
+
+    `own` are the keys that the family has with any kind.
+    """
     old, new = gather_rope(base), gather_rope(overrides)
     cleared = overrides.get("rope_scaling", True) is None and not overrides.get("rope_parameters")
     if cleared or new.get("rope_type", old.get("rope_type")) != old.get("rope_type"):
-        old = {name: old[name] for name in _TOP_LEVEL if name in old}
+        old = {name: old[name] for name in (*_TOP_LEVEL, *own) if name in old}
     merged = old | new
     kind = str(merged.get("rope_type", "default"))
-    known = {"rope_type", *_TOP_LEVEL, *_FIELDS.get(kind, {}).values()}
+    known = {"rope_type", *_TOP_LEVEL, *own, *_FIELDS.get(kind, {}).values()}
     known |= {"mscale", "mscale_all_dim"} if kind == "yarn" else set()
     for name in new:
         if kind in _FIELDS and name not in known:
@@ -95,33 +108,41 @@ def override_rope(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict
     return merged
 
 
-def rope_from(settings: RopeSettings, dim: int, max_positions: int) -> Rope:
+def rope_from(settings: RopeSettings, head_dim: int, max_positions: int) -> Rope:
     kind: Any = settings.rope_type
     if kind not in _FIELDS:
         raise UnsupportedError("rope_parameters", f"rope_type {kind} isn't supported. These are: {', '.join(_FIELDS)}.")
-    if settings.partial_rotary_factor != 1:
-        raise UnsupportedError("partial_rotary_factor", "rotating only a part of each head isn't supported.")
+    share = settings.partial_rotary_factor
+    if (dim := int(head_dim * share)) % 2 or not dim:
+        raise UnsupportedError("partial_rotary_factor", f"turns {dim} channels of a head, but RoPE turns pairs.")
     values = settings.model_dump()
     values[_ORIGINAL] = values[_ORIGINAL] or max_positions
-    if kind == "yarn":
+    if kind in ("yarn", "longrope"):
         values["factor"] = settings.factor or max_positions / values[_ORIGINAL]
+    if kind == "longrope":
+        stretch = math.log(max(values["factor"], 1)) / math.log(max(values[_ORIGINAL], 2))
+        values["attention_factor"] = settings.attention_factor or math.sqrt(1 + stretch)
+        for key in ("short_factor", "long_factor"):
+            values[key] = tuple(values[key] or ())
+            if len(values[key]) != dim // 2:
+                raise ConfigError("rope_parameters", f"{key} needs a number for each of a head's {dim // 2} pairs.")
+    if kind == "yarn":
         values["attention_factor"] = settings.attention_factor or _yarn_attention_factor(settings, values["factor"])
     for key in _FIELDS[kind].values():
         if values[key] is None:
             raise ConfigError("rope_parameters", f"rope_type {kind} needs {key}.")
     if kind == "llama3" and values["high_freq_factor"] < values["low_freq_factor"]:
         raise ConfigError("rope_parameters", "high_freq_factor is below low_freq_factor.")
-    return Rope(dim, settings.rope_theta, kind, **{name: values[key] for name, key in _FIELDS[kind].items()})
+    fields = {name: values[key] for name, key in _FIELDS[kind].items()}
+    return Rope(dim, settings.rope_theta, kind, share=share, **fields)
 
 
-def rope_json(rope: Rope) -> dict[str, Any]:
+def rope_json(rope: Rope, **own: Any) -> dict[str, Any]:
     """Both spellings, since a reader that knows only one would fall back to the default without a word."""
     scaling = {"rope_type": rope.kind} | {key: getattr(rope, name) for name, key in _FIELDS[rope.kind].items()}
-    return {
-        "rope_theta": rope.theta,
-        "rope_scaling": None if rope.kind == "default" else scaling,
-        "rope_parameters": scaling | {"rope_theta": rope.theta},
-    }
+    scaling = {key: list(value) if isinstance(value, tuple) else value for key, value in scaling.items()} | own
+    common = {"rope_theta": rope.theta} | ({"partial_rotary_factor": rope.share} if rope.share < 1 else {})
+    return common | {"rope_scaling": None if rope.kind == "default" else scaling, "rope_parameters": scaling | common}
 
 
 def _yarn_attention_factor(settings: RopeSettings, factor: float) -> float:

@@ -96,7 +96,7 @@ class DataLoader:
         if noise_key:
             noise = Noise(noise_key, self._move((np.arange(total)[own] + first_row * length).astype(np.int32)))
         tokens = self._move(flat(rows.tokens, 0)[own])
-        inputs = Batch(tokens, positions, documents, noise)
+        inputs = Batch(tokens, positions, documents, noise, own.start)
 
         targets = np.flatnonzero(labels != IGNORED)
         scored = targets if len(targets) < _SPARSE_TARGETS * len(labels) and not self._fixed_shapes else slice(None)

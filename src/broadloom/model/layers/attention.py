@@ -1,5 +1,6 @@
 """Causal attention with rotary positions."""
 
+import torch
 from torch import Tensor
 
 from broadloom import ops
@@ -14,25 +15,40 @@ from broadloom.spec import layers as specs
 
 class Attention(Layer):
     def __init__(self, spec: specs.Attention, scope: Scope) -> None:
+        self.spec, self.splits, self.norms = spec, scope.splits, None
         self.qkv, self.output = Matmul(spec.qkv, scope), Matmul(spec.output, scope)
-        self.rope, self.splits, self.norms = spec.rope, scope.splits, None
         if spec.head_norms:
-            query, key = spec.head_norms
-            self.norms = ops.HeadNorms(gain_of(query, scope), gain_of(key, scope), query.eps)
+            (query, key), across = spec.head_norms, self.splits.tensor if spec.across_heads else None
+            self.norms = ops.HeadNorms(gain_of(query, scope), gain_of(key, scope), query.eps, across)
         self.counts = self.splits.projected_heads(spec.heads, spec.kv_heads)
-        first = self.splits.first_kv_head(spec.heads, spec.kv_heads)
-        self.heads = Heads(
-            scope.unit.index - 1, pattern_of(spec), spec.window, first, spec.kv_heads, spec.head_dim, spec.scale
-        )
+        layer, first = scope.unit.index - 1, self.splits.first_kv_head(spec.heads, spec.kv_heads)
+        self.heads = Heads(layer, pattern_of(spec), spec.window, first, spec.kv_heads, spec.head_dim, spec.scale)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        q, k, v = map(self.splits.split_heads, self.qkv.rotated_heads(x, batch, self.rope, self.counts, self.norms))
-        mixed = self.splits.join_heads(batch.attend(self.heads, q, k, v))
-        return self.output(mixed.flatten(1), batch)
+        q, k, v, gate = self._project(x, batch)
+        if self.spec.query_growth and self.spec.rope:
+            passed = batch.positions // self.spec.rope.original_positions
+            q = q * (1 + self.spec.query_growth * passed.log1p()).to(q.dtype)[:, None, None]
+        mixed = self.splits.join_heads(batch.attend(self.heads, *map(self.splits.split_heads, (q, k, v))))
+        return self.output((mixed if gate is None else mixed * gate).flatten(1), batch)
 
     @property
     def float8_input(self) -> ScaleGuess | None:
         return self.qkv.float8_input
+
+    def _project(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """Queries and keys, normed and rotated, values, and the gates if there are any."""
+        (heads, kv_heads), rope, dim, gate = self.counts, self.spec.rope, self.spec.head_dim, None
+        if rope is None:
+            q, k, v = self.qkv(x, batch).unflatten(1, (-1, dim)).split([heads, kv_heads, kv_heads], 1)
+        elif self.spec.gated:
+            pairs, rest = self.qkv(x, batch).unflatten(1, (-1, dim)).split([2 * heads, 2 * kv_heads], 1)
+            q, gate = pairs.unflatten(1, (heads, 2)).unbind(2)
+            packed, gate = torch.cat([q, rest], 1).flatten(1), gate.sigmoid()
+            q, k, v = ops.split_and_rotate(packed, batch.rotation(rope), heads, kv_heads, self.norms)
+        else:
+            q, k, v = self.qkv.rotated_heads(x, batch, rope, self.counts, self.norms)
+        return q, k, v, gate
 
 
 def pattern_of(spec: specs.Attention) -> LocalStride | None:

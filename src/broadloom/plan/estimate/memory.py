@@ -118,7 +118,7 @@ def _teacher(job: Job, rank: int) -> int:
 
 
 def _other(job: Job, rank: int) -> int:
-    grid, ropes = job.grid, {attention.rope for attention in job.architecture.find(Attention)}
+    grid, ropes = job.grid, {attention.rope for attention in job.architecture.find(Attention) if attention.rope}
     # Each token has an id, a position and a label, and the cosines and sines of its angles.
     size = _LIBRARY_WORKSPACES + job.tokens(job.rows) * (24 + 4 * sum(rope.dim for rope in ropes))
     size += job.stream_bytes * job.offload_inputs  # the next block's input, on its way back

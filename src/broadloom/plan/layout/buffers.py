@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 from broadloom.spec.parameters import ALIGNMENT, Parameter, round_up
 from broadloom.spec.units import Unit
@@ -37,6 +38,7 @@ class Entry:
     rows: int  # more than the box's where a vocabulary is padded; the padding stays zero
     copies: int  # neighbouring tensor ranks that hold this same share
     offset: int
+    later: tuple[Box, ...] = ()  # of a parameter in sections, `box` is the share of the first, and these follow it
 
     @property
     def size(self) -> int:
@@ -48,17 +50,11 @@ class Entry:
         return (self.rows, len(self.box.columns))[: len(whole)] if self.parameter.split else whole
 
     def boxes(self, span: range) -> Iterator[tuple[Box, int]]:
-        """The boxes that lie within a span of the buffer, each with its offset in the span. There are at most three."""
-        rows, columns = self.box.rows, self.box.columns
-        start, stop = max(span.start - self.offset, 0), min(span.stop - self.offset, self.box.size)
-        while start < stop:
-            row, column = divmod(start, len(columns))
-            if column == 0 and stop - start >= len(columns):
-                box = Box(rows[row : row + (stop - start) // len(columns)], columns)
-            else:
-                box = Box(rows[row : row + 1], columns[column : column + stop - start])
-            yield box, self.offset + start - span.start
-            start += box.size
+        """The boxes that lie within a span of the buffer, each with its offset in the span."""
+        offset = self.offset - span.start
+        for section in (self.box, *self.later):
+            yield from _cut(section, offset, len(span))
+            offset += section.size
 
 
 @dataclass(frozen=True)
@@ -111,9 +107,27 @@ def lay_out(unit: Unit, shards: int = 1, tensor_ranks: int = 1, tensor_rank: int
     return UnitLayout(flat(frozen=False), flat(frozen=True))
 
 
+def _cut(whole: Box, offset: int, size: int) -> Iterator[tuple[Box, int]]:
+    """What lies between 0 and `size` of a box that starts at `offset`, as at most three boxes."""
+    rows, columns, start, stop = whole.rows, whole.columns, max(-offset, 0), min(size - offset, whole.size)
+    while start < stop:
+        row, column = divmod(start, len(columns))
+        if column == 0 and stop - start >= len(columns):
+            box = Box(rows[row : row + (stop - start) // len(columns)], columns)
+        else:
+            box = Box(rows[row : row + 1], columns[column : column + stop - start])
+        yield box, offset + start
+        start += box.size
+
+
 def _share(parameter: Parameter, ranks: int, rank: int, offset: int) -> Entry:
     whole, (height, width), copies = Box.whole(parameter), parameter.share(ranks), ranks // parameter.parts(ranks)
     part = rank // copies
+    if parameter.sections and ranks > copies:
+        edges, parts = pairwise(accumulate(parameter.sections, initial=0)), ranks // copies
+        shares = ((top, (bottom - top) // parts) for top, bottom in edges)
+        first, *later = (Box(range(top + part * rows, top + (part + 1) * rows), whole.columns) for top, rows in shares)
+        return Entry(parameter, first, height, copies, offset, tuple(later))
     if parameter.split == "columns":
         return Entry(
             parameter, Box(whole.rows, whole.columns[part * width : (part + 1) * width]), height, copies, offset

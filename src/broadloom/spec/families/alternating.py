@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from broadloom.errors import ConfigError
-from broadloom.spec.families.base import LayerTypes, RmsFamily, Size, typed
+from broadloom.spec.families.base import LayerTypes, RmsFamily, Size
 from broadloom.spec.layers import Attention
-from broadloom.spec.rope import Rope, RopeSettings, gather_rope, override_rope, rope_from, rope_json
+from broadloom.spec.rope import Rope, RopeSettings, gather_rope, override_rope, rope_json
 
 _KINDS = ("full_attention", "sliding_attention")
 
@@ -46,24 +46,25 @@ class Alternating(RmsFamily):
 class TwoRopes(Alternating):
     """Layers with a window have a RoPE of their own. `rope_scaling` is for the others alone."""
 
-    sliding_theta_key: ClassVar[str]  # before transformers 5
+    sliding_theta_key: ClassVar[str | None] = None  # before transformers 5
     sliding_theta: ClassVar[float]
 
     sliding_rope: RopeSettings = Field(exclude=True)
 
     def rope(self, layer: int) -> Rope:
-        return self._rope(self.sliding_rope if self.window(layer) else self.rope_parameters)
+        return self.rope_of(self.sliding_rope if self.window(layer) else self.rope_parameters)
 
     def spelt_rope(self) -> dict[str, Any]:
-        full, sliding = (rope_json(self._rope(each)) for each in (self.rope_parameters, self.sliding_rope))
+        full, sliding = (rope_json(self.rope_of(each)) for each in (self.rope_parameters, self.sliding_rope))
         by_kind = dict(zip(_KINDS, (full["rope_parameters"], sliding["rope_parameters"]), strict=True))
-        return {self.sliding_theta_key: sliding["rope_theta"]} | full | {"rope_parameters": by_kind}
+        theta = {self.sliding_theta_key: sliding["rope_theta"]} if self.sliding_theta_key else {}
+        return theta | full | {"rope_parameters": by_kind}
 
     @classmethod
     def read_rope(cls, config: Mapping[str, Any]) -> dict[str, RopeSettings]:
         full, sliding = cls._by_kind(config)
-        gathered = {"rope_theta": cls.sliding_theta} | gather_rope(sliding)
-        return super().read_rope(full) | {"sliding_rope": typed(RopeSettings, gathered, "rope_parameters.")}
+        sliding = {"rope_parameters": {"rope_theta": cls.sliding_theta} | gather_rope(sliding)}
+        return super().read_rope(full) | {"sliding_rope": super().read_rope(sliding)["rope_parameters"]}
 
     @classmethod
     def overridden_rope(cls, base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,8 +80,5 @@ class TwoRopes(Alternating):
         own = {key: config[key] for key in ("rope_theta", "rope_scaling") if key in config}
         if isinstance(full, dict) and isinstance(own.get("rope_scaling"), dict):
             full = full | own.pop("rope_scaling")
-        sliding_theta = config.get(cls.sliding_theta_key)
+        sliding_theta = config.get(cls.sliding_theta_key) if cls.sliding_theta_key else None
         return own | {"rope_parameters": full}, {"rope_theta": sliding_theta, "rope_parameters": sliding}
-
-    def _rope(self, settings: RopeSettings) -> Rope:
-        return rope_from(settings, self.head_size, self.max_position_embeddings)

@@ -31,7 +31,9 @@ class Family(BaseModel):
     class_name: ClassVar[str]  # in transformers
     activations: ClassVar[tuple[str, ...]] = ("silu", "swish")  # the names of the one that it has
     activation_key: ClassVar[str] = "hidden_act"
-    default_theta: ClassVar[float] = 10_000.0
+    rope_defaults: ClassVar[dict[str, Any]] = {}
+    own_rope_keys: ClassVar[tuple[str, ...]] = ()  # that it has beside those of its kind of RoPE
+    partial_rope: ClassVar[bool] = False  # it heeds `partial_rotary_factor`
 
     model_type: str
     vocab_size: Size
@@ -65,8 +67,11 @@ class Family(BaseModel):
         sizes = self.hidden_size, self.num_attention_heads, self.kv_heads, self.head_size
         return Attention(*sizes, self.rope(layer), self.initializer_range, window=self.window(layer))
 
-    def rope(self, layer: int) -> Rope:
-        return rope_from(self.rope_parameters, self.head_size, self.max_position_embeddings)
+    def rope(self, layer: int) -> Rope | None:
+        return self.rope_of(self.rope_parameters)
+
+    def rope_of(self, settings: RopeSettings) -> Rope:
+        return rope_from(settings, self.head_size, self.max_position_embeddings)
 
     def window(self, layer: int) -> int | None:
         return None
@@ -97,7 +102,7 @@ class Family(BaseModel):
         return self.model_dump() | derived | self.spelt_rope() | named
 
     def spelt_rope(self) -> dict[str, Any]:
-        return rope_json(rope_from(self.rope_parameters, self.head_size, self.max_position_embeddings))
+        return rope_json(self.rope_of(self.rope_parameters))
 
     @classmethod
     def read(cls, config: Mapping[str, Any]) -> "Family":
@@ -106,8 +111,10 @@ class Family(BaseModel):
 
     @classmethod
     def read_rope(cls, config: Mapping[str, Any]) -> dict[str, RopeSettings]:
-        gathered = {"rope_theta": cls.default_theta} | gather_rope(config)
-        return {"rope_parameters": typed(RopeSettings, gathered, "rope_parameters.")}
+        settings = typed(RopeSettings, cls.rope_defaults | gather_rope(config), "rope_parameters.")
+        if settings.partial_rotary_factor != 1 and not cls.partial_rope:
+            raise UnsupportedError("partial_rotary_factor", "this family rotates the whole of each head.")
+        return {"rope_parameters": settings}
 
     @classmethod
     def overridden(cls, base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -116,12 +123,12 @@ class Family(BaseModel):
 
     @classmethod
     def overridden_rope(cls, base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-        return override_rope(base, overrides)
+        return override_rope(base, overrides, cls.own_rope_keys)
 
     def architecture(self, source: Mapping[str, Any], sparse: SparseAttentionConfig | None) -> Architecture:
         layers = range(self.num_hidden_layers)
         blocks = tuple(self._with_pattern(self.block(layer), layer, sparse) for layer in layers)
-        stretched = (attention.rope.stretched_positions for block in blocks for attention in block.find(Attention))
+        stretched = (rope.stretched_positions for layer in layers if (rope := self.rope(layer)))
         return Architecture(
             model_type=self.model_type,
             embedding=self.embedding(),

@@ -1,6 +1,7 @@
 """Gemma: a norm on both sides of each branch, gated GELU, scaled embeddings, and mostly layers with a window."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 from pydantic import Field, PositiveFloat
 
@@ -45,7 +46,7 @@ class _Gemma(Alternating):
 
 class Gemma3(_Gemma, TwoRopes):
     class_name = "Gemma3ForCausalLM"
-    default_theta = 1e6
+    rope_defaults: ClassVar = {"rope_theta": 1e6}
     sliding_theta_key, sliding_theta = "rope_local_base_freq", 1e4
 
     max_position_embeddings: Size = 131072

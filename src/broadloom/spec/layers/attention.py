@@ -24,22 +24,29 @@ class Attention(Layer):
     heads: int
     kv_heads: int
     head_dim: int
-    rope: Rope
+    rope: Rope | None
     std: float
     qkv_bias: bool = False
     output_bias: bool = False
     head_norms: tuple[Norm, Norm] | None = None  # over each query head and each key head, before the rotation
+    gated: bool = False  # each query is followed by a gate for its head's output
+    stacked_name: str | None = None  # of the one weight that makes queries, keys and values
+    query_growth: float = 0.0  # queries grow by this times the log of how many original lengths have passed
     scale: float | None = None  # of the scores; None is `head_dim ** -0.5`
     window: int | None = None  # a query reads this many tokens, its own included
     sparse: SparseAttentionConfig | None = None
 
+    @property
+    def across_heads(self) -> bool:
+        """Whether its norms take all of a token's queries, or keys, as one vector."""
+        return bool(self.head_norms and self.head_norms[0].heads)
+
     @cached_property
     def qkv(self) -> Matmul:
-        query = Linear(
-            "self_attn.q_proj", self.heads * self.head_dim, self.hidden_size, "rows", self.qkv_bias, self.std
-        )
+        width = self.heads * self.head_dim * (1 + self.gated)
+        query = Linear("self_attn.q_proj", width, self.hidden_size, "rows", self.qkv_bias, self.std)
         key = replace(query, name="self_attn.k_proj", outputs=self.kv_heads * self.head_dim, most_parts=self.kv_heads)
-        return Matmul((query, key, replace(key, name="self_attn.v_proj")))
+        return Matmul((query, key, replace(key, name="self_attn.v_proj"))).stacked_as(self.stacked_name)
 
     @cached_property
     def output(self) -> Matmul:
@@ -56,6 +63,8 @@ class Attention(Layer):
         if self.kv_heads % tensor and tensor % self.kv_heads:
             problem = f"{tensor} ranks must divide the {self.kv_heads} KV heads, or be a multiple of them."
             yield Obstacle("tensor", problem)
+        elif self.kv_heads % tensor and self.stacked_name:
+            yield Obstacle("tensor", f"{tensor} ranks can't share the {self.kv_heads} KV heads of {self.stacked_name}.")
 
         heads, kv_heads = self.heads // tensor, max(1, self.kv_heads // tensor)
         limit, where = f"the head count is the limit: {context} ranks", " on each tensor rank" if tensor > 1 else ""
@@ -72,19 +81,24 @@ class Attention(Layer):
 
     def cost(self, usage: Usage) -> Cost:
         (_, packed), (queries, _) = self.qkv.sides(usage), self.output.sides(usage)
+        packed -= queries * self.gated
         keys, traded = (packed - queries) // 2, usage.context > 1
         repeated_keys = max(keys, usage.context * self.head_dim)  # KV heads are repeated where they are too few
         kept = 2 * queries + 2 * repeated_keys
         if self.head_norms:
             kept += packed if traded else queries + keys
+        turning = 2 * packed + 2 * queries * bool(self.query_growth) + (2 * packed + 5 * queries) * self.gated
+        kept += queries * self.gated
         trades = (Exchange("context", usage.size(width)) for width in (queries, repeated_keys, repeated_keys, queries))
         around = Cost(
-            forward=usage.streamed(2 * packed, 1),  # the rotation
-            backward=usage.streamed(2 * packed, 2),
+            forward=usage.streamed(turning, 1),  # the rotation, and the gate
+            backward=usage.streamed(
+                turning + (packed + 2 * queries) * self.gated + 3 * (queries + keys) * self.across_heads, 2
+            ),
             kept=usage.size(kept) + 4 * self.heads // usage.tensor * usage.tokens,  # with the softmax's normalisers
             exchanges=tuple(trades) if traded else (),
         )
-        output = self.output.cost(replace(usage, operand=Operand(shared=not traded)))
+        output = self.output.cost(replace(usage, operand=Operand(shared=not (traded or self.gated))))
         return self.qkv.cost(usage) + around + self._kernels(usage, packed + queries) + output
 
     def _kernels(self, usage: Usage, width: int) -> Cost:

@@ -12,6 +12,7 @@ class Branch:
     norm: Norm | None
     layer: Layer
     norm_after: Norm | None = None
+    scale: float = 1.0  # of what it adds
 
     @property
     def norms(self) -> list[Norm]:
@@ -19,6 +20,8 @@ class Branch:
 
     def cost(self, usage: Usage) -> Cost:
         own = self.layer.cost(replace(usage, operand=self.norm.output(usage) if self.norm else Operand()))
+        if self.scale != 1:
+            own += Cost(*[usage.streamed(2 * usage.hidden_size / usage.tensor, 1)] * 2)
         return sum((norm.cost(usage) for norm in self.norms), own + Cost(exchanges=usage.across_tensor_ranks(2)))
 
 

@@ -21,12 +21,13 @@ class FeedForward(Layer):
     bias: bool = False
     up_names: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # the gate first, where the activation has one
     down_name: str = "mlp.down_proj"
+    stacked_name: str | None = None  # of the one weight that holds the gate and the up projection
 
     @cached_property
     def up(self) -> Matmul:
         return Matmul(
             tuple(Linear(n, self.width, self.hidden_size, "rows", self.bias, self.std) for n in self.up_names)
-        )
+        ).stacked_as(self.stacked_name)
 
     @cached_property
     def down(self) -> Matmul:

@@ -20,13 +20,13 @@ class Linear(Layer):
     bias: bool = False
     std: float = 0.0
     most_parts: int | None = None
+    sections: tuple[int, ...] = ()  # the outputs of the layers that it stands for, where a family has them as one
 
     @property
     def weight(self) -> Parameter:
         shape = self.outputs, self.inputs
-        return Parameter(
-            f"{self.name}.weight", shape, "matrix", "normal", self.std, self.split, self.most_parts, multiplied=1
-        )
+        split = self._split_if(self.split)
+        return Parameter(f"{self.name}.weight", shape, "matrix", "normal", self.std, multiplied=1, **split)
 
     def parameters(self) -> Iterator[Parameter]:
         yield self.weight
@@ -39,13 +39,20 @@ class Linear(Layer):
         yield replace(down, multiplied=1, **self._split_if("columns"))
         yield replace(up, multiplied=1, **self._split_if("rows"))
 
-    def _split_if(self, split: str) -> dict:
-        return {"split": split, "most_parts": self.most_parts} if self.split == split else {}
+    def _split_if(self, split: str | None) -> dict:
+        return {"split": split, "most_parts": self.most_parts, "sections": self.sections} if self.split == split else {}
 
 
 @dataclass(frozen=True)
 class Matmul(Layer):
     linears: tuple[Linear, ...]
+
+    def stacked_as(self, name: str | None) -> "Matmul":
+        """The same product, with one weight of this name if there is one."""
+        if name is None:
+            return self
+        sections = tuple(linear.outputs for linear in self.linears)
+        return Matmul((replace(self.linears[0], name=name, outputs=sum(sections), sections=sections),))
 
     def parts(self) -> tuple[Layer, ...]:
         return self.linears

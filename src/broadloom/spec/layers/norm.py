@@ -1,7 +1,7 @@
 """RMSNorm and LayerNorm."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from broadloom.spec.cost import Cost, Operand, Usage
 from broadloom.spec.layers.base import Layer
@@ -15,9 +15,11 @@ class Norm(Layer):
     eps: float
     centred: bool = False  # a LayerNorm, which also has a bias
     one_plus: bool = False  # it multiplies by 1 + weight
+    heads: int | None = None  # if it spans so many heads, each tensor rank holds the weights of its own
 
     def parameters(self) -> Iterator[Parameter]:
-        yield Parameter(f"{self.name}.weight", (self.width,), "norm", "constant", 0.0 if self.one_plus else 1.0)
+        weight = Parameter(f"{self.name}.weight", (self.width,), "norm", "constant", 0.0 if self.one_plus else 1.0)
+        yield replace(weight, split="rows", most_parts=self.heads) if self.heads else weight
         if self.centred:
             yield Parameter(f"{self.name}.bias", (self.width,), "norm")
 

@@ -31,6 +31,7 @@ class Embedding(Layer):
 class Head(Layer):
     table: Parameter
     norm: Norm
+    scale: float = 1.0  # of the logits
 
     def parameters(self) -> Iterator[Parameter]:
         yield replace(self.table, multiplied=1)
