@@ -2,12 +2,14 @@
 
 from broadloom.spec.families.base import Family
 from broadloom.spec.families.gemma import Gemma3
+from broadloom.spec.families.granite import Granite
 from broadloom.spec.families.llama import Llama, Mistral
 from broadloom.spec.families.qwen import Qwen2, Qwen3
 from broadloom.spec.families.starcoder2 import Starcoder2
 
 FAMILIES: dict[str, type[Family]] = {
     "gemma3_text": Gemma3,
+    "granite": Granite,
     "llama": Llama,
     "mistral": Mistral,
     "qwen2": Qwen2,
