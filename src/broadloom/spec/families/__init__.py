@@ -4,6 +4,7 @@ from broadloom.spec.families.base import Family
 from broadloom.spec.families.gemma import Gemma3
 from broadloom.spec.families.granite import Granite
 from broadloom.spec.families.llama import Llama, Mistral
+from broadloom.spec.families.ministral import Ministral, Ministral3
 from broadloom.spec.families.qwen import Qwen2, Qwen3
 from broadloom.spec.families.starcoder2 import Starcoder2
 
@@ -11,6 +12,8 @@ FAMILIES: dict[str, type[Family]] = {
     "gemma3_text": Gemma3,
     "granite": Granite,
     "llama": Llama,
+    "ministral": Ministral,
+    "ministral3": Ministral3,
     "mistral": Mistral,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
