@@ -5,6 +5,7 @@ from broadloom.spec.families.gemma import Gemma3
 from broadloom.spec.families.granite import Granite
 from broadloom.spec.families.llama import Llama, Mistral
 from broadloom.spec.families.ministral import Ministral, Ministral3
+from broadloom.spec.families.olmo import Olmo2, Olmo3
 from broadloom.spec.families.qwen import Qwen2, Qwen3
 from broadloom.spec.families.starcoder2 import Starcoder2
 
@@ -15,6 +16,8 @@ FAMILIES: dict[str, type[Family]] = {
     "ministral": Ministral,
     "ministral3": Ministral3,
     "mistral": Mistral,
+    "olmo2": Olmo2,
+    "olmo3": Olmo3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "starcoder2": Starcoder2,
