@@ -6,6 +6,7 @@ from broadloom.spec.families.granite import Granite
 from broadloom.spec.families.llama import Llama, Mistral
 from broadloom.spec.families.ministral import Ministral, Ministral3
 from broadloom.spec.families.olmo import Olmo2, Olmo3
+from broadloom.spec.families.phi import Phi3
 from broadloom.spec.families.qwen import Qwen2, Qwen3
 from broadloom.spec.families.starcoder2 import Starcoder2
 
@@ -18,6 +19,7 @@ FAMILIES: dict[str, type[Family]] = {
     "mistral": Mistral,
     "olmo2": Olmo2,
     "olmo3": Olmo3,
+    "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "starcoder2": Starcoder2,
