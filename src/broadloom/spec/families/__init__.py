@@ -8,6 +8,7 @@ from broadloom.spec.families.ministral import Ministral, Ministral3
 from broadloom.spec.families.olmo import Olmo2, Olmo3
 from broadloom.spec.families.phi import Phi3
 from broadloom.spec.families.qwen import Qwen2, Qwen3
+from broadloom.spec.families.smollm import SmolLM3
 from broadloom.spec.families.starcoder2 import Starcoder2
 
 FAMILIES: dict[str, type[Family]] = {
@@ -22,5 +23,6 @@ FAMILIES: dict[str, type[Family]] = {
     "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "smollm3": SmolLM3,
     "starcoder2": Starcoder2,
 }
