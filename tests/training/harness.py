@@ -38,6 +38,16 @@ GEMMA3 = {
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
     "tie_word_embeddings": True,
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+ALTERNATING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+OLMO3 = {"model_type": "olmo3", "rope_scaling": YARN, "max_position_embeddings": 256} | ALTERNATING
+PHI3 = {
+    "model_type": "phi3",
+    "pad_token_id": None,
+    "partial_rotary_factor": 0.75,
+    "rope_scaling": {"rope_type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [2.0, 5.0, 9.0]},
+    "original_max_position_embeddings": 10,  # some documents are longer, and some are not
+}
 
 
 def make_config(*overrides, **architecture):

@@ -1,5 +1,6 @@
 """One rank in fp32, against transformers, peft and torch's AdamW run on one document at a time."""
 
+from copy import deepcopy
 from fnmatch import fnmatch
 
 import peft
@@ -12,8 +13,12 @@ from broadloom.data import IGNORED
 from broadloom.model.standalone import Transformer
 from broadloom.spec.huggingface import resolve_architecture
 from tests.training.harness import (
+    ALTERNATING,
     GEMMA3,
+    OLMO3,
+    PHI3,
     VOCABULARY,
+    YARN,
     LivelyWeights,
     assert_same_tensors,
     make_config,
@@ -22,7 +27,6 @@ from tests.training.harness import (
     teacher_config,
 )
 
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 MODELS = {
     "llama": {},
@@ -37,12 +41,22 @@ MODELS = {
     "qwen3": {"model_type": "qwen3", "head_dim": 16},
     "starcoder2": {"model_type": "starcoder2", "sliding_window": 7, "tie_word_embeddings": True},
     "gemma3": GEMMA3,
+    "granite": {"model_type": "granite", "embedding_multiplier": 3.0, "attention_multiplier": 0.2}
+    | {"residual_multiplier": 0.22, "logits_scaling": 6.0},
+    "ministral": {"model_type": "ministral", "head_dim": 8} | ALTERNATING,
+    "ministral3": {"model_type": "ministral3", "head_dim": 8, "max_position_embeddings": 32}
+    | {"rope_parameters": YARN | {"original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.3}},
+    "olmo2": {"model_type": "olmo2", "attention_bias": True},
+    "olmo3": OLMO3,
+    "phi3": PHI3,
+    "smollm3": {"model_type": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": None}
+    | {"use_sliding_window": True, "sliding_window": 6},
 }
 
 
 def plain_model(config, seed=0):
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(**config.model.architecture), attn_implementation="eager"
+        transformers.AutoConfig.for_model(**deepcopy(config.model.architecture)), attn_implementation="eager"
     )
     if lora := config.model.lora:
         targets = list(lora.targets) if lora.targets else "all-linear"
