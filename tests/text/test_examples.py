@@ -209,6 +209,18 @@ def test_reasoning_that_a_template_leaves_out_is_reported_or_put_back(template, 
     assert "say" not in tokenizer.decode(dropped.ids) and not kept.losses and not dropped.losses
 
 
+def test_reasoning_is_put_back_as_the_template_writes_it_for_the_last_answer():
+    thought = "{{ '<idea>' + m.thinking + '</idea>' if loop.last and m.thinking else '</idea>' * (m.role != 'user') }}"
+    tokenizer = load(
+        "bytes",
+        chat_template=LOOP % (thought + "{{ m.content }}") + "{{ 'assistant: <idea>' * add_generation_prompt }}",
+    )
+    messages = [turn | {"reasoning_content": "hm"} if index % 2 else turn for index, turn in enumerate(chat(*"abcd"))]
+    left, kept = (encode(tokenizer, Conversation(messages, reasoning=way)) for way in ("template", "keep"))
+    assert trained(tokenizer, left) == ["</idea>b<|endoftext|>", "hm</idea>d<|endoftext|>"]
+    assert trained(tokenizer, kept) == ["<idea>hm</idea>b<|endoftext|>", "hm</idea>d<|endoftext|>"]
+
+
 def test_switches_reach_the_template_and_its_prompt_is_not_trained(tmp_path):
     empty = "{{ '<think></think>' if m.role == 'assistant' and thinking is false }}"
     prompt = "{{ 'assistant: ' + '<think></think>' * (thinking is false) if add_generation_prompt }}"
@@ -224,9 +236,9 @@ def test_the_work_on_a_chat_is_linear_in_its_turns(template, monkeypatch):
     source = (TEMPLATES / f"{template}.jinja").read_text()
     roles, ends = (("bos_token", "<s>"), ("eos_token", "</s>")), ("</s>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>")
     renderer, rendered = Renderer(TemplateSettings(source, roles, ends, ends, datetime.now())), []
-    render = renderer._render
+    render = renderer.dialect.render
     monkeypatch.setattr(
-        renderer, "_render", lambda turns, *rest, **more: rendered.extend(turns) or render(turns, *rest, **more)
+        renderer.dialect, "render", lambda turns, *rest, **more: rendered.extend(turns) or render(turns, *rest, **more)
     )
     messages = 50 * [*chat("a ", "b"), *TOOL_CHAT * (template != "chatml")]
     (rendering,) = renderer.render_each([Conversation(messages)])

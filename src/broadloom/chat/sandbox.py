@@ -44,7 +44,7 @@ class ChatTemplate:
         if (length := len(settings.source)) > MAX_SOURCE:
             raise BroadloomError(f"The chat template has {length:,} characters, and the limit is {MAX_SOURCE:,}.")
         self._settings = settings
-        self.turn_end: str | None = _ask(settings, "find_turn_end")  # the first added token after an answer
+        self.turn_end: str | None = _ask(settings, "turn_end")  # the first added token after an answer
 
     def prompt(self, conversation: Conversation) -> str:
         """The text after which the assistant writes its next turn."""
