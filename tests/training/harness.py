@@ -48,6 +48,7 @@ PHI3 = {
     "rope_scaling": {"rope_type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [2.0, 5.0, 9.0]},
     "original_max_position_embeddings": 10,  # some documents are longer, and some are not
 }
+MIXTURE = {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
 
 
 def make_config(*overrides, **architecture):

@@ -147,6 +147,10 @@ class TrainingConfig(Section):
     """Replay each step's passes as one CUDA graph. By default, where launches would bound a step on one GPU."""
     z_loss: NonNegativeFloat = 0.0
     """Weight of the penalty on the squared log of the softmax's normaliser."""
+    balance_loss: NonNegativeFloat | None = None
+    """Weight of the loss that evens out the experts' loads. By default the family's from scratch, and else 0."""
+    balance_bias_rate: NonNegativeFloat | None = None
+    """How far a router's balancing bias moves in a step, where it has one. By default 0.001 from scratch, else 0."""
     evaluate_every: PositiveInt | None = None
     """Steps between validations. There is always one at the end."""
     evaluate_rows: PositiveInt | None = None

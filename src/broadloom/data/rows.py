@@ -22,9 +22,19 @@ class Rows:
 
     def document_lengths(self) -> NDArray[np.int64]:
         """Of the documents that have a target, which leaves out the padding."""
+        lengths, trained = self._documents()
+        return lengths[trained]
+
+    def is_text(self) -> NDArray[np.bool_]:
+        """Whether each slot lies in one of those documents."""
+        lengths, trained = self._documents()
+        return trained.repeat(lengths).reshape(self.tokens.shape)
+
+    def _documents(self) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         starts = np.flatnonzero(self.positions == 0)
-        trained = np.logical_or.reduceat(self.labels.ravel() != IGNORED, starts)
-        return np.diff(starts, append=self.positions.size)[trained]
+        return np.diff(starts, append=self.positions.size), np.logical_or.reduceat(
+            self.labels.ravel() != IGNORED, starts
+        )
 
 
 class RowSet(Protocol):

@@ -82,6 +82,14 @@ def _feed_forward(make: Inputs, s: Sizes) -> list[Tensor]:
     return make.with_gradients(ops.gated_feed_forward(x, up, down), ops.swiglu(make.activation(64, 2 * s.inner) * 1))
 
 
+def _experts(make: Inputs, s: Sizes) -> list[Tensor]:
+    inner, x, weights = s.inner // 32 * 8, make.activation(s.tokens, s.width), make.activation(s.tokens, 2)
+    up, down = make.weight(5, 2 * inner, s.width), make.weight(5, s.width, inner)
+    first = make.tokens(s.tokens, 6).int()
+    groups = ops.group_by_expert(torch.stack([first, (first + 1) % 6], dim=1), 5)
+    return make.with_gradients(*(ops.gated_experts(x, weights.float(), groups, up, down) for _ in range(2)))
+
+
 def _float8(make: Inputs, s: Sizes) -> list[Tensor]:
     up, down = make.weight(2 * s.width, s.width), make.weight(s.width, s.width)
     for weight in (up, down):
@@ -173,6 +181,7 @@ CASES: dict[str, Case] = {
     "RoPE": partial(_rotation, head_norms=False),
     "RoPE with head norms": partial(_rotation, head_norms=True),
     "SwiGLU": _feed_forward,
+    "experts": _experts,
     "FP8": _float8,
     "embedding": _embedding,
     "losses": _losses,

@@ -1,6 +1,7 @@
 """A rank's part of a model: its state, its units, and the schedules that run them."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import cast
 
@@ -73,6 +74,8 @@ class Engine:
 
     def run(self, batches: Sequence[Batch], score: Score, training: bool) -> None:
         """In training, this leaves the sum of the micro-batches' gradients in the shards."""
+        if not training:  # a teacher's routers aren't the student's
+            batches = [replace(batch, ledger=None) for batch in batches]
         self._runner.run(self.schedule(len(batches), training), batches, score)
         while training and self._unchecked:
             if names := self.state.units[self._unchecked.pop()].weights.unreached():

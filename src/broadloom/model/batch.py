@@ -1,8 +1,8 @@
 """What passes through a model: the hidden state from unit to unit, and the batch that every unit is told about."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -73,6 +73,34 @@ class Noise:
 
 
 @dataclass(frozen=True)
+class Ledger:
+    """Where layers leave a micro-batch's metrics and their own losses. Each is this rank's term of a sum."""
+
+    loss_weights: Mapping[str, float]  # in the step's loss
+    values: dict[tuple[str, int], Tensor] = field(default_factory=dict)  # by name and layer
+
+    def record(self, name: str, layer: int, value: Tensor) -> None:
+        """A layer that is recomputed records again, and still counts once."""
+        self.values[name, layer] = value.detach()
+
+    def add_loss(self, name: str, layer: int, loss: Tensor, carrier: Tensor) -> Tensor:
+        """Returns `carrier`, an activation for the layer to go on with. The loss is trained in its backward pass."""
+        self.record(name, layer, loss)
+        return _Carry.apply(carrier, loss, weight) if (weight := self.loss_weights[name]) else carrier
+
+
+class _Carry(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, carrier: Tensor, loss: Tensor, weight: float) -> Tensor:
+        ctx.loss_gradient = torch.full_like(loss, weight)
+        return carrier.view_as(carrier)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        return gradient, ctx.loss_gradient, None
+
+
+@dataclass(frozen=True)
 class Batch:
     """Rows laid end to end. Under context parallelism it has this rank's stretch, but `attend` gets all tokens."""
 
@@ -82,6 +110,8 @@ class Batch:
     noise: Noise | None = None  # None turns dropout off
     first: int = 0  # the place of this rank's first token among all
     lengths: Callable[[], Tensor] | None = None  # in decoding, the length that each token's sequence may reach
+    rows: Tensor | None = None  # bool [rows, tokens], for routers: the row that each token is in; padding is in none
+    ledger: Ledger | None = None  # only in a training step
     _rotations: dict[Rope, Rotation] = field(default_factory=dict)
 
     def rotation(self, rope: Rope) -> Rotation:

@@ -10,6 +10,7 @@ from broadloom import ops
 from broadloom.model.batch import Batch, Hidden
 from broadloom.model.layers.attention import Attention
 from broadloom.model.layers.base import Scope
+from broadloom.model.layers.experts import Experts
 from broadloom.model.layers.feed_forward import FeedForward
 from broadloom.model.layers.norm import Norm
 from broadloom.spec import layers as specs
@@ -69,6 +70,7 @@ MODULES: dict[type[specs.Layer], Callable[[Any, Scope], Any]] = {
     specs.Block: Block,
     specs.Attention: Attention,
     specs.FeedForward: FeedForward,
+    specs.Experts: Experts,
     specs.Head: Head,
 }
 

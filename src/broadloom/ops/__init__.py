@@ -4,7 +4,9 @@ from broadloom.ops.activation import gelu, swiglu
 from broadloom.ops.compact import descend, nesterov, stored_adamw
 from broadloom.ops.dispatch import uses_kernels
 from broadloom.ops.embedding import embed
+from broadloom.ops.experts import gated_experts
 from broadloom.ops.feed_forward import gated_feed_forward
+from broadloom.ops.grouped import Groups, combine, group_by_expert, grouped_linear, spread
 from broadloom.ops.head import Vocabulary, cross_entropy, custom_losses, distillation, token_losses
 from broadloom.ops.norm import add_norm
 from broadloom.ops.offloaded import halve_master, offloaded_adamw, restore_master
@@ -20,6 +22,7 @@ __all__ = [
     "AdamWStep",
     "Backlog",
     "Gain",
+    "Groups",
     "HeadNorms",
     "OnePlus",
     "Rotation",
@@ -27,13 +30,17 @@ __all__ = [
     "Weight",
     "adamw",
     "add_norm",
+    "combine",
     "cross_entropy",
     "custom_losses",
     "descend",
     "distillation",
     "embed",
+    "gated_experts",
     "gated_feed_forward",
     "gelu",
+    "group_by_expert",
+    "grouped_linear",
     "halve_master",
     "linear",
     "nesterov",
@@ -43,6 +50,7 @@ __all__ = [
     "restore_master",
     "rotated_heads",
     "split_and_rotate",
+    "spread",
     "squared_norm",
     "stored_adamw",
     "swiglu",

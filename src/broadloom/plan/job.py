@@ -13,6 +13,7 @@ from broadloom.plan.schedule.actions import Placement, Schedule
 from broadloom.plan.schedule.build import build_schedule
 from broadloom.plan.schedule.order import waves_of
 from broadloom.spec.architecture import Architecture
+from broadloom.spec.balancing import balancing_of
 from broadloom.spec.cost import Cost, Usage
 from broadloom.spec.objectives import OBJECTIVES, ObjectiveSpec
 from broadloom.spec.optimizers import OptimizerSpec, UpdateCost
@@ -70,6 +71,7 @@ class Job:
     ) -> "Job":
         """What the config leaves open starts out as one row at a time, with no recomputation."""
         training = config.training
+        balancing_of(config, architecture)  # refuses what the model can't do
         return cls(
             config,
             Model.of(architecture, config.model),

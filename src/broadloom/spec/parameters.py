@@ -7,8 +7,8 @@ from typing import Literal
 # Weights, shards and vocabulary slices start at multiples of this, which keeps matmuls and collectives aligned.
 ALIGNMENT = 64
 
-Role = Literal["embedding", "matrix", "adapter", "norm", "bias"]
-Split = Literal["rows", "columns", "vocabulary"]
+Role = Literal["embedding", "matrix", "router", "adapter", "norm", "bias", "buffer"]
+Split = Literal["rows", "columns", "vocabulary", "experts"]
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -31,7 +31,7 @@ class Parameter:
 
     @property
     def decays(self) -> bool:
-        return self.role in ("embedding", "matrix", "adapter")
+        return self.role in ("embedding", "matrix", "router", "adapter")
 
     @property
     def matrix(self) -> tuple[int, int]:

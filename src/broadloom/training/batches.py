@@ -12,6 +12,7 @@ from broadloom.comm.world import World
 from broadloom.data.rows import IGNORED, Rows, RowSet
 from broadloom.model.batch import Batch, Documents, Noise
 from broadloom.plan.estimate.work import step_flops
+from broadloom.spec.layers import Router
 from broadloom.spec.parameters import round_up
 from broadloom.spec.units import Unit
 
@@ -66,6 +67,7 @@ class DataLoader:
         """With `fixed_shapes`, all tokens go through the head, and empty documents pad the list of documents."""
         self._units, self._world, self._size = units, world, micro_batch_size
         self._fixed_shapes, self._most_documents = fixed_shapes, 0
+        self._routes = any(any(unit.layer.find(Router)) for unit in units)
 
     def load(
         self, source: RowSet, span: range, noise_key: tuple[int, int] | None = None
@@ -96,7 +98,11 @@ class DataLoader:
         if noise_key:
             noise = Noise(noise_key, self._move((np.arange(total)[own] + first_row * length).astype(np.int32)))
         tokens = self._move(flat(rows.tokens, 0)[own])
-        inputs = Batch(tokens, positions, documents, noise, own.start)
+        members = None
+        if self._routes:
+            row_numbers = flat(np.where(rows.is_text(), np.arange(len(rows.tokens))[:, None], -1), -1)[own]
+            members = self._move(row_numbers == band.start + np.arange(count)[:, None])
+        inputs = Batch(tokens, positions, documents, noise, own.start, rows=members)
 
         targets = np.flatnonzero(labels != IGNORED)
         scored = targets if len(targets) < _SPARSE_TARGETS * len(labels) and not self._fixed_shapes else slice(None)
@@ -133,7 +139,7 @@ class DataLoader:
         targets, pairs, tokens, flops = world.host.sum(counts).tolist()
         return Counts(int(targets), int(pairs), int(tokens), flops)
 
-    def _move(self, array: NDArray[np.integer]) -> Tensor:
+    def _move(self, array: NDArray[np.integer | np.bool_]) -> Tensor:
         tensor, device = torch.from_numpy(np.ascontiguousarray(array)), self._world.device
         return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 

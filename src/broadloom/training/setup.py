@@ -23,7 +23,7 @@ from broadloom.plan.estimate.memory import offloaded_bytes
 from broadloom.plan.job import Job
 from broadloom.plan.layout.grid import Grid
 from broadloom.spec.architecture import Architecture
-from broadloom.spec.layers import Attention
+from broadloom.spec.layers import Attention, Router
 from broadloom.spec.units import parameters_of
 
 
@@ -80,6 +80,8 @@ def _check_float8(job: Job, device: torch.device) -> None:
 
     if job.config.model.lora:
         refuse("can't be combined with model.lora")
+    if any(job.architecture.find(Router)):
+        refuse("can't be combined with experts")
     for parameter in parameters_of(job.units[1:-1]):
         share = parameter.share(job.grid.tensor)
         if parameter.role == "matrix" and any(side % MULTIPLE for side in share):

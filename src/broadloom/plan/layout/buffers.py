@@ -47,7 +47,9 @@ class Entry:
     @property
     def shape(self) -> tuple[int, ...]:
         whole = self.parameter.shape
-        return (self.rows, len(self.box.columns))[: len(whole)] if self.parameter.split else whole
+        if self.parameter.split == "columns":
+            return self.rows, len(self.box.columns)
+        return (self.rows, *whole[1:]) if self.parameter.split else whole
 
     def boxes(self, span: range) -> Iterator[tuple[Box, int]]:
         """The boxes that lie within a span of the buffer, each with its offset in the span."""

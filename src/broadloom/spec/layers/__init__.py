@@ -3,6 +3,7 @@
 from broadloom.spec.layers.attention import Attention
 from broadloom.spec.layers.base import Layer, Obstacle, Ranks
 from broadloom.spec.layers.block import Block, Branch
+from broadloom.spec.layers.experts import Experts, Router
 from broadloom.spec.layers.feed_forward import FeedForward
 from broadloom.spec.layers.linear import Linear, Matmul
 from broadloom.spec.layers.norm import Norm
@@ -13,6 +14,7 @@ __all__ = [
     "Block",
     "Branch",
     "Embedding",
+    "Experts",
     "FeedForward",
     "Head",
     "Layer",
@@ -21,4 +23,5 @@ __all__ = [
     "Norm",
     "Obstacle",
     "Ranks",
+    "Router",
 ]

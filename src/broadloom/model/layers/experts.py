@@ -1,0 +1,59 @@
+"""A mixture of experts. Each tensor rank runs its own experts on the tokens that chose them."""
+
+import torch
+from torch import Tensor
+
+from broadloom import ops
+from broadloom.model.batch import Batch
+from broadloom.model.layers.base import Layer, Scope
+from broadloom.model.layers.feed_forward import FeedForward
+from broadloom.model.layers.router import Router
+from broadloom.spec import layers as specs
+from broadloom.spec.layers.experts import TILE_ROWS
+
+_SHARPNESS = 1.702  # with this, a sigmoid gate comes close to GELU
+
+
+class Experts(Layer):
+    def __init__(self, spec: specs.Experts, scope: Scope) -> None:
+        self.router, self.splits = Router(spec.router, scope), scope.splits
+        self.up, self.down = (GroupedLinear(spec, name, scope) for name in ("gate_up_proj", "down_proj"))
+        self.shared = FeedForward(spec.shared, scope) if spec.shared else None
+        self.shared_gate = scope[spec.shared_gate] if spec.shared_gate else None
+        self.limit, self.count = spec.limit, len(self.up.weight.data)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        chosen, weights = self.router(x, batch)
+        groups = ops.group_by_expert(chosen - self.splits.tensor.rank * self.count, self.count)
+        routed = self._run(x, weights, groups)
+        if self.shared is None:
+            return routed
+        shared = self.shared(x, batch)
+        return routed + (shared * ops.linear(x, self.shared_gate).sigmoid() if self.shared_gate else shared)
+
+    def _run(self, x: Tensor, weights: Tensor, groups: ops.Groups) -> Tensor:
+        if self.limit is None:
+            return ops.gated_experts(x, weights, groups, self.up.weight, self.down.weight)
+        tokens, real = groups.tokens, groups.choices[:, None] >= 0
+        row_weights = ops.spread(weights.view(-1, 1), groups.choices.clamp(min=0), groups.places.view(-1, 1)) * real
+        gate_up = self.up(ops.spread(x, tokens, groups.places), groups)
+        gate, up = gate_up[:, ::2].clamp(max=self.limit), gate_up[:, 1::2].clamp(-self.limit, self.limit)
+        outputs = self.down((up + 1) * gate * torch.sigmoid(_SHARPNESS * gate), groups)
+        return ops.combine(outputs * row_weights.to(x.dtype), tokens, groups.places)
+
+
+class GroupedLinear:
+    """One linear layer of each of this rank's experts."""
+
+    def __init__(self, spec: specs.Experts, name: str, scope: Scope) -> None:
+        self.weight, self.transposed = scope[f"{spec.name}.{name}"], spec.limit is not None
+        self.bias = scope[f"{spec.name}.{name}_bias"] if spec.limit else None
+
+    def __call__(self, rows: Tensor, groups: ops.Groups) -> Tensor:
+        outputs = ops.grouped_linear(rows, self.weight, groups, self.transposed)
+        if self.bias is None:
+            return outputs
+        # As a matmul, the lookup has a gradient that is summed in the same order every time.
+        members = groups.tile_experts[:, None] == torch.arange(len(groups.counts), device=rows.device)
+        biases = members.to(rows.dtype) @ self.bias.tensor(rows)
+        return (outputs.unflatten(0, (len(biases), TILE_ROWS)) + biases[:, None]).flatten(0, 1)
