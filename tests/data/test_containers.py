@@ -49,6 +49,7 @@ FILES = {
     "plain.csv": table(),
     "excel.csv": BOM + b"sep=;\r\n" + table(";", ("ID", " Text")) + b";\r\n",
     "titled.csv.gz": gzip.compress(b"My export,\n\n" + table()),
+    "single.csv": b'Export\n""\n' + re.sub(rb"(?m)^(id|\d),", b"", table()),
     "spaced.csv": re.sub(rb"(?m)^(id|\d),", rb"\1, ", table()),
     "plain.tsv": table("\t"),
     "a.parquet": columns(pyarrow.parquet.ParquetWriter),

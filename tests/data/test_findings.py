@@ -88,6 +88,21 @@ def test_unused_text_and_flags_are_named_once_with_a_mapping_that_uses_them(
     assert not warnings(caplog)
 
 
+@pytest.mark.parametrize(
+    ("record", "mapping"),
+    [
+        ({**ALPACA, "is_spam": False}, None),
+        ({"messages": [*turns("a"), answer("b") | {"skip_loss": True}]}, None),
+        ({"messages": [*turns("a"), answer("b") | {"weight": 0.5}]}, None),
+        ({"messages": turns("a", "b", "c"), "chosen": answer("d e")}, {"prompt": "messages", "completion": "chosen"}),
+    ],
+)
+def test_a_mapping_for_an_unused_field_is_right_or_absent(caplog, record, mapping):
+    prepare_records([record])
+    (warning,) = warnings(caplog)
+    assert offered(warning) == mapping
+
+
 def test_a_mapped_field_may_be_absent_from_some_records_but_not_from_all():
     records = [ALPACA, {**ALPACA, "rules": "Be kind"}]
     assert "system:Be kind" in shown(records, template=SHORT, fields={"system": "rules"})[0]

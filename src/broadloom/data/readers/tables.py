@@ -84,7 +84,8 @@ def _find_header(head: list[str], usual: str, spellings: Collection[str]) -> tup
 
 def _follows_notes(head: list[str], number: int, delimiter: str) -> bool:
     """Whether no line before this one could be the header itself, and this one a row that happens to say `text`."""
-    if number and not head[number - 1].strip(f"\n {delimiter}") and "".join(head[number + 1 : number + 2]).strip():
+    is_blank = [not any(_cells(line, delimiter)) for line in head] + [True]
+    if number and is_blank[number - 1] and not is_blank[number + 1]:  # unless every other line is blank
         return True
     width = len(_cells(head[number], delimiter))
     earlier = [line for line in head[:number] if line.strip() and not line.startswith(("sep=", "#"))]

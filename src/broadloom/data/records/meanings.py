@@ -30,6 +30,11 @@ BOOKKEEPING = {
 }
 RECORD_KEEPING = {"meta", "metadata", "info", "stats"}  # whatever lies inside
 FLAGS = {"mask", "masks", "masked", "weight", "loss", "train", "label", "labels"}
+APPROVALS = {
+    *("good", "ok", "correct", "valid", "accepted", "passed", "desirable", "label"),
+    *("keep", "use", "include", "train", "trained", "loss", "target", "answer", "response"),
+}
+NEGATIONS = {"no", "not", "non", "skip", "ignore", "exclude", "drop"}
 LONGEST_LABEL = 100  # characters
 DATE = re.compile(r"\d+[-/.]\d+[-/.]\d+[ T][\d:.+ -]+[A-Z]*")
 UNSPACED_SCRIPT = re.compile(r"[^\W\x00-\u024f]{2}")
@@ -48,6 +53,11 @@ def meaning_of(path: str) -> str | None:
         return None
     named = (field for field, known in WORDS.items() if not set(known.split()).isdisjoint(words))
     return next(named, LETTERS.get("".join(words)))
+
+
+def is_approval(path: str) -> bool:
+    """Whether a flag of this name is likely to be true for what should be trained."""
+    return not APPROVALS.isdisjoint(_words(path)) and NEGATIONS.isdisjoint(_words(path))
 
 
 def is_sentence(text: str) -> bool:

@@ -13,7 +13,7 @@ from broadloom.chat.messages import REASONING_KEYS, TRAINING_FLAGS, as_flag
 from broadloom.config.schema import RowFormat, Source
 from broadloom.data.findings import Kind
 from broadloom.data.records.fields import MARKS, MISSING, TURN_FIELDS, FieldMap, Fields, RecordError, as_paths
-from broadloom.data.records.meanings import is_sentence, kind_of, meaning_of, unused_fields
+from broadloom.data.records.meanings import is_approval, is_sentence, kind_of, meaning_of, unused_fields
 from broadloom.data.records.samples import Sample, to_samples
 from broadloom.data.records.turns import ROLES, USUAL_ROLES, WRITTEN_TURNS, parsed
 from broadloom.text import Conversation, Refusal
@@ -49,6 +49,9 @@ def offer_for_field(record: Any, source: Source, format: RowFormat, path: str, k
     """A sentence with the mapping that would use an unused field of a record, or nothing."""
     before = {name for name, _ in _unused(record, source, source.fields, format) or []}
     fields = Fields(record, source.fields, source.ignore)
+    if meaning_of(path) == "chosen" and format in ("chat", "sharegpt"):
+        found = offer_for_source([record], source, ["completion"])
+        return f"To train on these answers, set `fields: {written(found)}`." if found else ""
     for field in _uses(format, path, kind):
         # A usual field that is taken already is joined with this one, in the record's order.
         taken = [one for one in fields.paths_of(field) if fields.at(one) is not MISSING or ".*" in one]
@@ -64,14 +67,14 @@ def offer_for_turn_key(source: Source, key: str, value: Any) -> str:
     """As `offer_for_field`. A key that has a usual name already was tried under it."""
     if isinstance(value, str) and meaning_of(key) == "reasoning_content" and key not in REASONING_KEYS:
         return _offer("reasoning_content", {**source.fields, "reasoning_content": key})
-    if as_flag(value) is not None and key not in TRAINING_FLAGS:
+    if as_flag(value) is not None and is_approval(key) and key not in TRAINING_FLAGS:
         return _offer("weight", {**source.fields, "weight": key})
     return ""
 
 
 def _uses(format: RowFormat, path: str, kind: Kind) -> list[str]:
     meaning = meaning_of(path)
-    if kind == Kind.FLAG:
+    if kind == Kind.FLAG and is_approval(path):
         return ["loss_mask" if format == "tokenised" else "label"]
     if kind != Kind.TEXT or meaning in ("chosen", "rejected"):
         return []

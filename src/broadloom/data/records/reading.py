@@ -173,7 +173,7 @@ class SampleReader:
         if not candidates:
             return f"the record's fields are {fields.listing()}, and {needs}, or the source's `fields` to map them."
         suited = next(other for other, formats in ACCEPTED.items() if candidates[0] in formats)
-        return f"this is {candidates[0]} data, and {needs}. Use the objective {suited}, or other fields."
+        return f"this is {candidates[0]} data, and {needs}. Use the objective {suited}."
 
 
 def _size(exchange: Exchange) -> int:
