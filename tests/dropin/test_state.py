@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import broadloom
 from broadloom import BroadloomError
@@ -134,6 +135,7 @@ def ways_in(file):
     torch.manual_seed(1 + dist.get_rank())
     with torch.device("meta"):
         from_file, elsewhere = Net(tied=True), Net(tied=True)
+    from_file.blocks[1] = checkpoint_wrapper(from_file.blocks[1])  # whose weights have other names in a state dict
     from_rank_zero = copy.deepcopy(plain) if dist.get_rank() == 0 else elsewhere
     from_dict = broadloom.shard(Net(tied=True), zero=1, dtype=torch.float32)
     from_dict(tokens(0, 0))

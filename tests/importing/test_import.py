@@ -142,6 +142,8 @@ def test_axolotls_defaults_and_adapter_are_carried_and_its_batch_is_each_ranks(i
     assert (config.training.batch_size, config.seed, config.objective, notes) == (48, 42, "sft", [])
     assert (config.optimizer.betas, config.optimizer.weight_decay) == ((0.9, 0.999), 0)
     assert (config.model.lora.rank, config.model.lora.alpha, config.model.lora.targets) == (4, 6, ("q_proj", "v_proj"))
+    assert imported(AXOLOTL + "optimizer: paged_adamw_8bit")[0].optimizer.state == "compact"
+    assert imported(AXOLOTL + "optimizer: muon")[0].optimizer.name == "muon"
     assert imported(AXOLOTL + "context_parallel_size: 2", ranks=8)[0].training.batch_size == 24
 
 

@@ -21,7 +21,7 @@ _IRRELEVANT = """
 """
 _MODEL = "model.base_model"
 _BLOCKS = (f"{_MODEL}.decoder.block", f"{_MODEL}.transformer")
-_ROPE_KEYS = {
+_ROPE_KEYS: dict[str, dict[str, tuple[str, float | None]]] = {
     "llama3": {
         "factor": ("scale_factor", 8.0),
         "low_freq_factor": ("low_frequency_factor", 1.0),

@@ -138,7 +138,9 @@ def _source(t: Translation, folder: Path, name: str, stage: str) -> dict[str, An
     if entry.num_samples:
         t.note(f"{where}.num_samples", "The first records are taken, and no random ones.")
     if media := [kind for kind in ("images", "videos", "audios") if entry.columns.get(kind)]:
-        t.note(f"{where}.columns.{media[0]}", "Broadloom trains on the text alone.")
+        t.note(
+            f"{where}.columns.{media[0]}", "Only text can be trained, so the records that refer to them are dropped."
+        )
     if odd := [
         tag for tag, role in entry.tags.items() if tag not in ("role_tag", "content_tag") and role not in _USUAL_ROLES
     ]:

@@ -106,7 +106,11 @@ def _precision(t: Translation) -> None:
 
 def _optimizer(t: Translation) -> None:
     name = t.take("optimizer optim", str, "adamw")
-    if "adamw" not in name or "schedule_free" in name or "adopt" in name:
+    if re.search("[48]bit|fp8", name):
+        t.put("optimizer.state", "compact")
+    if name == "muon" or t.take("use_muon", bool):
+        t.put("optimizer.name", "muon")
+    elif "adamw" not in name or "schedule_free" in name or "adopt" in name:
         t.note("optimizer" if t.take("optimizer") else "optim", "AdamW is used in its place.")
     t.carry("optimizer.lr", "learning_rate", float, 5e-5)
     t.put("optimizer.betas", [t.take("adam_beta1", float, 0.9), t.take("adam_beta2", float, 0.999)])

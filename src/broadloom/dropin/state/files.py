@@ -47,12 +47,19 @@ class WeightFiles:
 
     @torch.no_grad()
     def load(self, model: nn.Module, entries: list[Entry]) -> None:
-        for entry in (entry for entry in entries if entry.name in self._tensors.shapes):
-            # An empty shard is written too, so that all ranks see a change.
-            entry.parameter.copy_(self._elements(entry.name, entry.own).view(entry.shard_shape))
-        for name, buffer in model.named_buffers():
-            if name in self._tensors.shapes:
-                buffer.copy_(self._tensors.read(name))
+        """The names are the state dict's, which a wrapper may have changed from the parameters' own."""
+        left = {id(entry.parameter): entry for entry in entries}
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            entry = left.pop(id(tensor), None)
+            if name not in self._tensors.shapes:  # never saved, or no tensor
+                continue
+            if entry is not None:  # an empty shard is written too, so that all ranks see a change
+                tensor.copy_(self._elements(name, entry.own).view(entry.shard_shape))
+            elif not isinstance(tensor, nn.Parameter):
+                tensor.copy_(self._tensors.read(name))
+        if left:
+            name = min(entry.name for entry in left.values())
+            raise BroadloomError(f"{name} isn't in the model's state dict, so no file can give it a value.")
 
     def _check(self, conversion: Conversion, path: Path) -> None:
         found, unused = self._tensors.shapes, self._tensors.unused
