@@ -1,4 +1,5 @@
 import json
+import os
 import socket
 from contextlib import ExitStack
 from pathlib import Path
@@ -6,6 +7,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from broadloom.cli import main
+from broadloom.comm.connect import RENDEZVOUS_VARIABLE
 from broadloom.report.history import read_starts
 from tests.commands import Job, run, write_small_run
 
@@ -13,9 +16,9 @@ COMMAND = ["train", "run.yaml", "training.steps=40"]
 
 
 def agent(*options):
-    from torch.distributed.run import main
+    from torch.distributed import run as torchrun
 
-    main([*options, "-m", "broadloom", *COMMAND])
+    torchrun.main([*options, "-m", "broadloom", *COMMAND])
 
 
 def losses(folder):
@@ -56,3 +59,21 @@ def test_two_nodes_restart_by_themselves_and_train_as_one_rank_does(tmp_path, mo
     assert len(Path("run/metrics.jsonl").read_text().splitlines()) == 40
     assert losses("run") == pytest.approx(losses("alone"), rel=1e-5)
     assert Path("run/model/model.safetensors").exists()
+
+
+def node(number, store):
+    os.environ.update(RANK=str(number), WORLD_SIZE="2", GLOO_SOCKET_IFNAME=socket.if_indextoname(1))
+    os.environ[RENDEZVOUS_VARIABLE] = store.as_uri()
+    os.chdir(f"node-{number}")
+    main(["train", "run.yaml", "output=../run", "training.steps=2"])
+
+
+def test_separate_launchers_with_other_data_at_the_same_path_both_refuse(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for number in range(2):
+        (folder := tmp_path / f"node-{number}").mkdir()
+        write_small_run(folder, documents=30 + number)
+    with Job(node, 0, tmp_path / "store") as first, Job(node, 1, tmp_path / "store") as second:
+        for job in (first, second):
+            assert job.wait().status == 1 and "rank 1, differs in the training data" in job.stderr
+    assert not Path("run").exists()
