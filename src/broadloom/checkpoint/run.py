@@ -227,6 +227,7 @@ class Run:
             keep_old_metrics(self.folder)
         if not self.finished:
             write_config(self.folder, self._config)
+        if not self.finished and self._config.checkpoint.enabled:
             retire_export(self.folder)
         return secrets.token_hex(4)
 
