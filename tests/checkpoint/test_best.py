@@ -39,15 +39,15 @@ def test_the_run_stops_by_itself_and_exports_its_best_step(overfitted):
         assert score.loss == pytest.approx(seen[best], rel=1e-5)
 
 
-def test_it_stays_finished_until_it_is_given_more_patience(overfitted, tmp_path, log):
+def test_it_stays_finished_until_it_is_given_more_patience(overfitted, log):
     run = shutil.copytree(overfitted, overfitted.with_name("again"))
     before = contents(run)
     assert contents(overfit(run)) == before and "Raise training.patience" in log.text
     assert max(losses(overfit(run, "training.patience=4"))) == max(losses(overfitted)) + 2
 
 
-def test_patience_outlives_a_resume(overfitted):
-    run = rewind(shutil.copytree(overfitted, overfitted.with_name("resumed")), saved_steps(overfitted)[0])
+def test_patience_outlives_a_resume_even_if_the_data_has_moved(overfitted, tmp_path):
+    run = rewind(shutil.copytree(overfitted, tmp_path / "resumed"), saved_steps(overfitted)[0])
     for _ in range(3):
         overfit(run, "training.time_limit_minutes=1e-9")
     assert_same_run(overfit(run), overfitted)

@@ -57,10 +57,9 @@ def retire_export(folder: Path) -> None:
     """Scripts take `model/` to mean that a run is finished, so it makes way while the run goes on."""
     if (folder / EXPORT / RECORD).is_file():
         step = read_json(folder / EXPORT / RECORD).get("step")
+        kept = unused_name(folder / f"{EXPORT}-step-{step if isinstance(step, int) else 0:06d}")
         try:
-            kept = (folder / EXPORT).rename(
-                unused_name(folder / f"{EXPORT}-step-{step if isinstance(step, int) else 0:06d}")
-            )
+            (folder / EXPORT).rename(kept)
             logger.info(f"The earlier export is kept as {kept}.")
         except OSError as error:  # it may be a mount
             logger.warning(f"{folder / EXPORT} can't be renamed ({error.strerror}). It is stale until the run ends.")

@@ -2,12 +2,10 @@
 
 import logging
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from broadloom.checkpoint.files import unused_name
-from broadloom.checkpoint.manifest import DamageError, Manifest, read_manifest
+from broadloom.checkpoint.manifest import DamageError, Manifest, RunSettings, read_manifest
 from broadloom.checkpoint.reading import verify_sizes
 from broadloom.config.hub import CHECKPOINTS, MANIFEST, checkpoint_folders
 from broadloom.config.schema import CheckpointConfig
@@ -68,7 +66,7 @@ class Retention:
 
     def best(self, like: Manifest) -> Path | None:
         """The checkpoint with the lowest loss on the validation sets that `like` has."""
-        step = self._best_steps(self._sound()).get(_validation_sets(like))
+        step = self._best_steps(self._sound()).get(validation_sets(like.setup))
         return None if step is None else self.folder(step)
 
     def _sound(self) -> dict[int, Path]:
@@ -77,7 +75,7 @@ class Retention:
     def _best_steps(self, folders: dict[int, Path]) -> dict[str, int]:
         known = {step: self._known[folder] for step, folder in folders.items()}
         scored = [(m.validation_loss, step) for step, m in known.items() if m.validation_loss is not None]
-        return {_validation_sets(known[step]): step for _, step in sorted(scored, reverse=True)}
+        return {validation_sets(known[step].setup): step for _, step in sorted(scored, reverse=True)}
 
     def _surplus(self) -> list[tuple[int, Path]]:
         folders = self._sound()
@@ -101,12 +99,8 @@ class Retention:
         return True
 
 
-def _validation_sets(manifest: Manifest) -> str:
-    return validation_sets(manifest.setup.config)
-
-
-def validation_sets(config: Mapping[str, Any]) -> str:
-    """Losses on different sets can't be compared, so each has its own best."""
-    data = config.get("data", {})
-    sources = [[source.get(key) for key in ("path", "split", "subset")] for source in data.get("validation") or []]
-    return repr([sources, data.get("validation_share"), config.get("training", {}).get("evaluate_rows")])
+def validation_sets(setup: RunSettings) -> str:
+    """Losses on different rows can't be compared, so each has its own best. Older runs recorded only their paths."""
+    data, limit = setup.config.get("data", {}), setup.config.get("training", {}).get("evaluate_rows")
+    rows = setup.fingerprints.get("data.validation") or [data.get("validation"), data.get("validation_share")]
+    return repr([rows, limit])

@@ -63,7 +63,6 @@ class Run:
         self._config, self._architecture, self._tokenizer, self._host = config, architecture, tokenizer, host
         self._parameters = parameters_of(declare_units(architecture, config.model.lora, config.model.freeze))
         self._retention = Retention(self.folder, config.checkpoint)
-        self._best = _Best(validation_sets(config.model_dump(mode="json")))
         self._resources = ExitStack()
         self._start: Checkpoint | None = None
         self._saver: Saver | None = None
@@ -82,21 +81,23 @@ class Run:
                 self._saver.salvage()
         self._saver = None
 
-    def begin(self, data: str, steps: int, precision: Precision) -> None:
-        """Find where the run stands. `data` is the rows' fingerprint. Nothing is written until all checks pass."""
+    def begin(self, data: str, steps: int, precision: Precision, validation: str = "") -> None:
+        """Find where the run stands, given its rows' fingerprints. Nothing is written until all checks pass."""
         config, branch = self._config, self._config.checkpoint.branch_from
         own, damaged = search_run(self.folder, self._host, moments=True)
         if own is None and (self.folder / EXPORT).exists():
             problem = f"{self.folder} has a finished model but no checkpoint to go on from."
             raise ConfigError("output", f"{problem} {resuming.NEW_RUN}")
         start = self._start = own or (require_checkpoint(branch, self._host, moments=True) if branch else None)
+        fingerprints = wait_for_first_rank(self._host, lambda: self._fingerprints(branching=own is None))
         self._setup = RunSettings(
             config=config.model_dump(mode="json"),
             steps=steps,
             precision=precision,
-            fingerprints=wait_for_first_rank(self._host, lambda: self._fingerprints(data, branching=own is None)),
+            fingerprints={"data.train": data, "data.validation": validation, **fingerprints},
             lora=config.model.lora,
         )
+        self._best = _Best(validation_sets(self._setup))
         if start:
             self.step, self.extra, self.origin = start.manifest.step, start.manifest.extra, start.folder
             self._go_on_from(start, branching=own is None)
@@ -186,12 +187,12 @@ class Run:
             for earlier in retired_exports(self.folder) if is_new else ():
                 move_added_files(earlier, export)
 
-    def _fingerprints(self, data: str, branching: bool) -> dict[str, str]:
+    def _fingerprints(self, branching: bool) -> dict[str, str]:
         config, start = self._config, self._start
         old = start.manifest.setup.fingerprints if start else {}
         # The weights depend only on what each id means. The rest of the tokenizer shows in the data's fingerprint.
         vocabulary = self._tokenizer.decode(range(self._tokenizer.vocab_size))
-        found = {"data.train": data, "model.tokenizer": f"{zlib.crc32(vocabulary.encode()):08x}"}
+        found = {"model.tokenizer": f"{zlib.crc32(vocabulary.encode()):08x}"}
         if start and (origin := start.manifest.fingerprint if branching else old.get(resuming.BRANCH)):
             found[resuming.BRANCH] = origin
         if start and start.manifest.setup.config.get("model", {}).get("pretrained") == config.model.pretrained:

@@ -49,7 +49,8 @@ def open_run(config: Config, connection: Connection) -> Iterator[tuple[Run, Work
             require_shared(connection.host, config.output)
         data = inputs.prepare()
         steps = data.steps(config.training.batch_size)
-        run.begin(data=data.train.fingerprint, steps=steps, precision=job.precision)
+        validation = " ".join(rows.fingerprint for rows in data.validation.values())
+        run.begin(data.train.fingerprint, steps, job.precision, validation)
         warn_of_skipped_rows(config, run.step, run.extra.get("rows", data.train.length), data.train.length)
         if run.extra.get("chosen_for") == _chosen_for(job):
             job = replace(job, **run.extra["choices"])
