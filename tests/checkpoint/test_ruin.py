@@ -26,16 +26,36 @@ from tests.data.fixtures import write_lines
         ["training.steps=6"],
         ["training.steps=3"],
         ["training.steps=6", "checkpoint.every=1"],
-        ["training.steps=20", "checkpoint.every=1"],
         ["training.time_limit_minutes=1e-9"],
     ],
-    ids=["to its end", "in its last step", "with a save on the ruinous step", "until it gives up", "and stops at once"],
+    ids=["to its end", "in its last step", "with a save on the ruinous step", "and stops at once"],
 )
 def test_a_ruined_run_fails_and_a_sane_rate_goes_on_from_the_sound_state(run, unbroken, settings):
     with pytest.raises(BroadloomError, match="finite"):
         train(rewind(run, 2), "checkpoint.keep=1", "optimizer.lr=1e30", *settings)
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-000002"] and not (run / "model").exists()
     assert_same_run(train(run, "checkpoint.keep=1"), unbroken)
+
+
+def test_weights_that_overflow_into_a_gradient_of_zero_are_ruined_too(tmp_path):
+    settings = ["model.architecture.model_type=qwen3", "checkpoint.keep=1"]
+    run = train(tmp_path / "run", *settings, "training.steps=2")
+    with pytest.raises(BroadloomError, match="too large"):
+        train(run, *settings, "training.steps=6", "optimizer.lr=1e12")
+    assert metric(run, "grad_norm")[-1] == 0 and saved_steps(run) == [2]
+
+
+def test_a_save_whose_weights_are_small_but_give_no_finite_gradient_is_dropped(run, monkeypatch):
+    def backward(trainer, *arguments, real=Trainer._backward):
+        means, norm, counts = real(trainer, *arguments)
+        return means, norm * (math.nan if trainer.optimizer.updates > 2 else 1), counts
+
+    monkeypatch.setattr(Trainer, "_backward", backward)
+    rewind(run, 2)
+    for steps in (3, 20):
+        with pytest.raises(BroadloomError, match="finite"):
+            train(run, f"training.steps={steps}", "checkpoint={every: 1, keep: 1}")
+        assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-000002"]
 
 
 def test_bad_rows_cost_a_sound_state_neither_its_save_nor_its_export(tmp_path, monkeypatch):

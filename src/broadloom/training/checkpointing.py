@@ -13,6 +13,9 @@ from broadloom.training.logs.metrics import Metrics
 if TYPE_CHECKING:
     from broadloom.training.start import Work
 
+# Far above any sound weight. Larger ones can overflow a norm, whose zeros then give a finite gradient of zero.
+_LARGEST_WEIGHT = 2.0**16
+
 
 class Checkpointing:
     """Every rank makes the same calls, with the same values."""
@@ -38,18 +41,28 @@ class Checkpointing:
             metrics.flush()
         if metrics.last_finite_step > run.step:
             run.settle(sound=True)
-        if final and self._work.trainer.config.checkpoint.enabled:
-            run.settle(sound := self._passes_trial(step))
+        if due and self._work.trainer.config.checkpoint.enabled:
+            self._save(step, validation_loss, final)
+
+    def _save(self, step: int, validation_loss: float | None, final: bool) -> None:
+        trainer = self._work.trainer
+        if final:
+            self._run.settle(sound := self._passes_trial(step))
             if not sound:
-                raise NotFiniteError(
-                    f"The weights after step {step} give no finite gradient, so they are neither saved nor exported. "
-                    "The checkpoints are untouched. Lower optimizer.lr and run the same command."
-                )
-        if due:
-            self._work.trainer.optimizer.finish()
-            run.save(step, self._work.extra(), validation_loss, proven=final)
+                raise _ruined(step, "give no finite gradient")
+        trainer.optimizer.finish()
+        if not trainer.has_weights_below(_LARGEST_WEIGHT):
+            raise _ruined(step, "are too large to give a finite step")
+        self._run.save(step, self._work.extra(), validation_loss, proven=final)
 
     def _passes_trial(self, step: int | None = None) -> bool:
         """On rows that gave a finite gradient before. If that was just now, one micro-batch of them will do."""
         known = self._metrics.last_finite_step or self._run.step or 1
         return self._work.trainer.has_finite_gradient(self._work.training, known, whole_step=known != step)
+
+
+def _ruined(step: int, problem: str) -> NotFiniteError:
+    return NotFiniteError(
+        f"The weights after step {step} {problem}, so they are neither saved nor exported. "
+        "The checkpoints are untouched. Lower optimizer.lr and run the same command."
+    )

@@ -68,6 +68,12 @@ class Trainer:
         rows = self.config.training.batch_size if whole_step else self.job.micro_batch_size * self.job.grid.data
         return bool(self._backward(task, step, rows)[1].isfinite())
 
+    def has_weights_below(self, limit: float) -> bool:
+        """Of the trained weights on all ranks. Call it after `optimizer.finish`; it waits for the device."""
+        shadows = [unit.shadow for unit in self.engine.state.units.values() if len(unit.shadow)]
+        below = all(torch.stack(torch.aminmax(shadow)).abs().max() < limit for shadow in shadows)
+        return not self.world.host.max(torch.tensor(int(not below)))
+
     def _backward(self, task: Task, step: int, most_rows: int) -> tuple[Tensor, Tensor, Counts]:
         """Leaves the gradient in the shards. Returns the metrics' means and the gradient's norm, over all ranks."""
         size = self.config.training.batch_size
