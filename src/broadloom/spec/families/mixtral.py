@@ -1,6 +1,6 @@
 """Mixtral: Mistral, with experts in every block."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import NonNegativeFloat, PositiveFloat
 
@@ -11,7 +11,7 @@ from broadloom.spec.families.mixture import Mixture
 
 class Mixtral(Mixture):
     class_name = "MixtralForCausalLM"
-    default_theta = 1e6
+    rope_defaults: ClassVar = {"rope_theta": 1e6}
     default_count = 8
     width_key = "intermediate_size"
 
