@@ -74,7 +74,7 @@ def test_a_rope_override_wins_over_either_spelling(resolve, override, expected):
 @pytest.mark.parametrize(
     ("stored", "message"),
     [
-        ({"model_type": "gpt2"}, "model_type: 'gpt2' has no native layers.*qwen3"),
+        ({"model_type": "gpt2"}, "model_type: 'gpt2' has no native layers"),
         ({"hidden_act": "relu"}, "hidden_act: 'relu'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config.*unquantised"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -168,23 +168,25 @@ class Record:
 
 def take_steps(config, steps=2):
     """The last step is one row short, as at the end of an epoch. The same rows are scored afterwards."""
-    record = Record()
     with connect(config.training.device, 2) as connection:
         trainer = make_trainer(config, connection)
-        task, engine = make_task(trainer, steps * config.training.batch_size - 1), trainer.engine
-        gradients = []
+        return record_steps(trainer, make_task(trainer, steps * config.training.batch_size - 1), steps, scored=True)
 
-        def keep_gradients():
-            """Nothing here waits for the device, so each update runs beside the next step, as in a real run."""
-            shards = [(unit, unit.gradient.clone()) for unit in engine.state.units.values()]
-            gradients.append([p for u, g in shards for p in engine.cut(u.layout.trained, {"weight": g}, u.primary)])
 
-        results = [trainer.step(task, step, config.optimizer.lr, keep_gradients) for step in range(1, steps + 1)]
-        record.score = trainer.evaluate(task)
-        trainer.optimizer.finish()
-        record.metrics = [{name: float(value) for name, value in result.values.items()} for result in results]
-        record.gradients = list(map(_copies, gradients))
-        record.weights = _copies(trainer.pieces())
+def record_steps(trainer, task, steps, scored=False):
+    record, engine, gradients = Record(), trainer.engine, []
+
+    def keep_gradients():
+        """Nothing here waits for the device, so each update runs beside the next step, as in a real run."""
+        shards = [(unit, unit.gradient.clone()) for unit in engine.state.units.values()]
+        gradients.append([p for u, g in shards for p in engine.cut(u.layout.trained, {"weight": g}, u.primary)])
+
+    results = [trainer.step(task, step, trainer.config.optimizer.lr, keep_gradients) for step in range(1, steps + 1)]
+    record.score = trainer.evaluate(task) if scored else None
+    trainer.optimizer.finish()
+    record.metrics = [{name: float(value) for name, value in result.values.items()} for result in results]
+    record.gradients = list(map(_copies, gradients))
+    record.weights = _copies(trainer.pieces())
     return record
 
 

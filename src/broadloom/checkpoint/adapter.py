@@ -12,6 +12,7 @@ from broadloom.config.jsonfile import json_text
 from broadloom.config.schema import LoraConfig
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.architecture import Architecture
+from broadloom.spec.layers import Linear
 
 logger = logging.getLogger(__name__)
 
@@ -19,8 +20,9 @@ logger = logging.getLogger(__name__)
 def write_adapter(checkpoint: Checkpoint, lora: LoraConfig, architecture: Architecture, folder: Path) -> None:
     parameters, model = checkpoint.manifest.parameters, checkpoint.manifest.setup.config.get("model", {})
     sources = {name: name for name in parameters if is_adapter(name)}  # peft's name for each, and ours
-    targets = sorted({name.split(".")[-3] for name in sources})
-    embedding, head = architecture.tables[0].removesuffix(".weight"), "lm_head"
+    # In a model of transformers, a vision tower may have layers of the same short names, so these are given in full.
+    targets = sorted({name.split(".")[-3] if architecture.is_native else name.rsplit(".", 2)[0] for name in sources})
+    embedding, head = architecture.tables[0].removesuffix(".weight"), architecture.head_name
     # Rows that were added to the vocabulary aren't in the base model, even if they stayed frozen.
     tables = [embedding, head] if lora.train_embeddings or model.get("special_tokens") else []
     sources |= {f"{table}.weight": f"{embedding if architecture.tied else table}.weight" for table in tables}
@@ -42,7 +44,8 @@ def write_adapter(checkpoint: Checkpoint, lora: LoraConfig, architecture: Archit
         "lora_dropout": lora.dropout,
         "bias": "none",
         "target_modules": targets,
-        "layers_to_transform": lora.layers,
+        "layers_to_transform": lora.layers if architecture.is_native else None,
+        "fan_in_fan_out": any(linear.transposed for linear in architecture.find(Linear)),
         "modules_to_save": [table.rpartition(".")[2] for table in tables] or None,
     }
     if tables and architecture.tied:

@@ -12,6 +12,7 @@ from broadloom.checkpoint.manifest import RunSettings
 from broadloom.checkpoint.reading import Checkpoint
 from broadloom.config import Config
 from broadloom.spec.architecture import Architecture
+from broadloom.spec.families.keys import BOOKKEEPING_KEYS
 from broadloom.spec.huggingface import architecture_from, config_json, read_config
 from broadloom.spec.parameters import Parameter
 
@@ -58,9 +59,8 @@ def compare(
     checkpoint: Checkpoint, setup: RunSettings, architecture: Architecture, parameters: tuple[Parameter, ...]
 ) -> Changes:
     old = checkpoint.manifest.setup
-    saved = architecture_from(read_config(checkpoint.folder), checkpoint.folder / "config.json")
     settings = dict(_differences(_settings(old), _settings(setup), ""))
-    shape = dict(_differences(_mathematics(saved), _mathematics(architecture), "model.architecture."))
+    shape = dict(_differences(*_mathematics(checkpoint, architecture), "model.architecture."))
     contents = {key: cause for key, cause in _FINGERPRINTED.items() if not _same_content(old, setup, key)}
     return Changes(settings, shape, contents, _parameter_differences(checkpoint, parameters))
 
@@ -77,9 +77,17 @@ def _settings(setup: RunSettings) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key != "output"}
 
 
-def _mathematics(architecture: Architecture) -> dict[str, Any]:
-    config = config_json(replace(architecture, source={}))
-    return {key: value for key, value in config.items() if key not in _IDLE_ARCHITECTURE}
+def _mathematics(checkpoint: Checkpoint, architecture: Architecture) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The checkpoint's config.json and this run's, as the layers that are about to run read them."""
+    saved = read_config(checkpoint.folder)
+    if architecture.is_native:
+        models = architecture_from(saved, checkpoint.folder / "config.json"), architecture
+        configs = [config_json(replace(model, source={})) for model in models]
+    else:
+        configs = [architecture.modules.spelt_out(config) for config in (saved, architecture.settings)]
+    idle = {*_IDLE_ARCHITECTURE, *BOOKKEEPING_KEYS}
+    old, new = ({key: value for key, value in config.items() if key not in idle} for config in configs)
+    return old, new
 
 
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
@@ -105,7 +113,11 @@ def _parameter_differences(checkpoint: Checkpoint, parameters: tuple[Parameter, 
     def described(shape: tuple[int, ...], frozen: bool) -> str:
         return f"{list(shape)} {'frozen' if frozen else 'trained'}"
 
-    old = {name: described(stored.shape, stored.frozen) for name, stored in checkpoint.manifest.parameters.items()}
+    old = {
+        name: described(stored.shape, stored.frozen)
+        for name, stored in checkpoint.manifest.parameters.items()
+        if not stored.carried
+    }
     new = {parameter.name: described(parameter.shape, parameter.frozen) for parameter in parameters}
     lines = _lines(dict(_differences(old, new, "")))
     return lines if len(lines) <= 4 else [*lines[:3], f"and {len(lines) - 3} more weights"]

@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from shlex import quote
 from typing import Any, Literal
@@ -17,13 +17,15 @@ from broadloom.checkpoint.reading import Checkpoint, require_checkpoint
 from broadloom.checkpoint.weights import MergedWeights
 from broadloom.config.hub import RECORD, WEIGHTS, WEIGHTS_INDEX, is_inside
 from broadloom.config.jsonfile import json_text, read_json
+from broadloom.config.schema import ModelConfig
 from broadloom.disk import sync
 from broadloom.errors import BroadloomError
-from broadloom.model.pretrained import PretrainedWeights
-from broadloom.model.weights import WeightSource
+from broadloom.model.opening import open_architecture
+from broadloom.model.pretrained import ConvertedWeights, StoredWeights
+from broadloom.model.tensorfile import DTYPES
 from broadloom.plan.layout.buffers import Box
-from broadloom.spec.huggingface import architecture_from, read_config
-from broadloom.spec.parameters import Parameter
+from broadloom.spec.architecture import Architecture
+from broadloom.spec.huggingface import read_config
 from broadloom.spec.units import declare_units, parameters_of
 from broadloom.text.auto_class import pin_auto_class
 
@@ -49,7 +51,13 @@ def is_exported(checkpoint: Checkpoint, folder: Path) -> bool:
     return current and all((folder / name).is_file() for name in _own_files(folder))
 
 
-def write_export(checkpoint: Checkpoint, folder: Path, dtype: Dtype | None = None, best: bool = False) -> None:
+def write_export(
+    checkpoint: Checkpoint,
+    folder: Path,
+    dtype: Dtype | None = None,
+    best: bool = False,
+    architecture: Architecture | None = None,
+) -> None:
     """`best` records that this step was chosen over the run's later ones."""
     _check_target(folder)
     exists = folder.exists()
@@ -57,7 +65,7 @@ def write_export(checkpoint: Checkpoint, folder: Path, dtype: Dtype | None = Non
     try:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
-        names = _write_files(checkpoint, partial, dtype, best)
+        names = _write_files(checkpoint, architecture or _architecture(checkpoint), partial, dtype, best)
         if exists:
             _swap_files(partial, folder, names)
         else:
@@ -86,12 +94,17 @@ def _check_target(folder: Path) -> None:
         raise BroadloomError(f"{folder} holds files, and isn't an earlier export. Give a new or an empty folder.")
 
 
-def _write_files(checkpoint: Checkpoint, folder: Path, dtype: Dtype | None, best: bool) -> list[str]:
+def _architecture(checkpoint: Checkpoint) -> Architecture:
+    folder, native = str(checkpoint.folder), checkpoint.manifest.setup.native
+    return open_architecture(ModelConfig(pretrained=folder, implementation="native" if native else "transformers"))
+
+
+def _write_files(
+    checkpoint: Checkpoint, architecture: Architecture, folder: Path, dtype: Dtype | None, best: bool
+) -> list[str]:
     manifest, config = checkpoint.manifest, read_config(checkpoint.folder)
-    architecture = architecture_from(config, checkpoint.folder / "config.json")
     kind = torch.float32 if (dtype or manifest.setup.precision) == "fp32" else torch.bfloat16
-    weights = PretrainedWeights(MergedWeights(checkpoint), architecture)
-    _write_weights(folder, parameters_of(declare_units(architecture)), weights, kind)
+    _write_weights(folder, *_contents(checkpoint, architecture, kind))
     if manifest.setup.lora:
         write_adapter(checkpoint, manifest.setup.lora, architecture, folder / "adapter")
     for name in manifest.files:
@@ -109,36 +122,55 @@ def _write_files(checkpoint: Checkpoint, folder: Path, dtype: Dtype | None, best
     return names
 
 
-def _write_weights(folder: Path, parameters: tuple[Parameter, ...], weights: WeightSource, dtype: torch.dtype) -> None:
-    shards = _shards(parameters, dtype)
+def _contents(
+    checkpoint: Checkpoint, architecture: Architecture, dtype: torch.dtype
+) -> tuple[list[Planned], Callable[[Planned], Iterator[Tensor]]]:
+    """The tensors of the export, and a reader of each in runs of rows. Buffers and carried tensors keep their types."""
+    weights: StoredWeights = MergedWeights(checkpoint, architecture)
+    buffers = {each.name for each in parameters_of(declare_units(architecture)) if each.role == "buffer"}
+    types = dict.fromkeys(buffers, torch.float32)
+    if not architecture.is_native:
+        weights = converted = ConvertedWeights(weights, architecture.modules.conversion().save)
+        origins = {name: converted.origin(name) for name in weights.shapes}
+        types = {name: architecture.modules.stored_type(own) for name, own in origins.items() if own in buffers}
+    carried, stored = checkpoint.carried(), checkpoint.manifest.parameters
+    planned = [Planned(name, shape, types.get(name, dtype)) for name, shape in weights.shapes.items()]
+    planned += [Planned(name, each.shape, DTYPES[each.carried]) for name, each in stored.items() if each.carried]
+
+    def rows(tensor: Planned) -> Iterator[Tensor]:
+        if tensor.name in carried:
+            yield carried[tensor.name]()
+            return
+        whole = Box.around(tensor.shape)
+        height = max(1, _ELEMENTS_AT_ONCE // len(whole.columns))
+        for start in whole.rows[::height]:
+            yield weights.read(tensor.name, Box(whole.rows[start : start + height], whole.columns)).to(tensor.dtype)
+
+    return planned, rows
+
+
+def _write_weights(folder: Path, tensors: list[Planned], rows: Callable[[Planned], Iterator[Tensor]]) -> None:
+    shards = _shards(tensors)
     index: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = WEIGHTS if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        planned = [Planned(parameter.name, parameter.shape, dtype) for parameter in shard]
-        write_safetensors(folder / file, planned, (rows.to(dtype) for p in shard for rows in _rows(p, weights)))
-        index |= {parameter.name: file for parameter in shard}
+        write_safetensors(folder / file, shard, (run for tensor in shard for run in rows(tensor)))
+        index |= {tensor.name: file for tensor in shard}
     if len(shards) > 1:
-        metadata = {"total_size": sum(parameter.size for parameter in parameters) * dtype.itemsize}
+        metadata = {"total_size": sum(tensor.size for tensor in tensors)}
         write_text(folder / WEIGHTS_INDEX, json_text({"metadata": metadata, "weight_map": index}))
 
 
-def _shards(parameters: tuple[Parameter, ...], dtype: torch.dtype) -> list[list[Parameter]]:
-    shards: list[list[Parameter]] = []
+def _shards(tensors: list[Planned]) -> list[list[Planned]]:
+    shards: list[list[Planned]] = []
     room = 0
-    for parameter in parameters:
-        if parameter.size * dtype.itemsize > room:
+    for tensor in tensors:
+        if tensor.size > room:
             shards.append([])
             room = SHARD_BYTES
-        shards[-1].append(parameter)
-        room -= parameter.size * dtype.itemsize
+        shards[-1].append(tensor)
+        room -= tensor.size
     return shards
-
-
-def _rows(parameter: Parameter, weights: WeightSource) -> Iterator[Tensor]:
-    whole = Box.whole(parameter)
-    height = max(1, _ELEMENTS_AT_ONCE // len(whole.columns))
-    for start in whole.rows[::height]:
-        yield weights.read(parameter, Box(whole.rows[start : start + height], whole.columns))
 
 
 def _swap_files(partial: Path, folder: Path, names: list[str]) -> None:

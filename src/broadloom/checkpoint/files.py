@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from broadloom.disk import Checksum, sync
+from broadloom.model.tensorfile import DTYPES
 
 _CHUNK = 1 << 24
-_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class Planned(NamedTuple):
@@ -40,7 +41,7 @@ def write_safetensors(path: Path, planned: Sequence[Planned], values: Iterable[T
     end = 0
     for tensor in planned:
         start, end = end, end + tensor.size
-        header[tensor.name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
+        header[tensor.name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return _write(path, chain([struct.pack("<Q", len(text)), text], _bytes_of(values)))

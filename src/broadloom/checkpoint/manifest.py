@@ -1,7 +1,6 @@
 """A checkpoint's manifest.json: which file holds which box of which parameter. docs/checkpoints.md has the format."""
 
 import json
-import math
 import zlib
 from collections.abc import Iterator
 from itertools import product
@@ -16,6 +15,7 @@ from broadloom.config.jsonfile import read_json
 from broadloom.config.schema import LoraConfig, Precision
 from broadloom.disk import Checksum
 from broadloom.errors import BroadloomError
+from broadloom.model.tensorfile import DTYPES
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.optimizers import ADAMW
 
@@ -31,9 +31,10 @@ class DamageError(BroadloomError):
 
 
 class StoredParameter(BaseModel):
-    shape: tuple[Index] | tuple[Index, Index]
+    shape: tuple[Index, ...]
     frozen: bool
     state: tuple[Content, ...] = ADAMW.state  # what the optimizer keeps of it, unless it is frozen
+    carried: str | None = None  # its type, if the model doesn't use it and it is only kept for the export
     # The rank whose files hold a box, and its top, bottom, left and right. A large job has 100,000s of these.
     parts: list[tuple[Index, Index, Index, Index, Index]]
 
@@ -49,7 +50,7 @@ class StoredParameter(BaseModel):
                 yield rank, Box(range(top, bottom), range(left, right))
 
     def is_covered(self) -> bool:
-        rows, columns = self.shape[0], math.prod(self.shape[1:])
+        rows, columns = Box.around(self.shape).shape
         sizes = (
             (bottom - top) * (right - left)
             for _, top, bottom, left, right in self.parts
@@ -66,6 +67,7 @@ class RunSettings(BaseModel):
     precision: Precision
     fingerprints: dict[str, str]  # of what a config key points at, by that key
     lora: LoraConfig | None
+    native: bool = True  # its layers
 
 
 class Manifest(BaseModel):
@@ -86,6 +88,8 @@ class Manifest(BaseModel):
         for name, parameter in self.parameters.items():
             if not parameter.is_covered():
                 return f"has parts that don't cover {name}"
+            if parameter.carried not in (None, *DTYPES):
+                return f"gives {name} an unknown type"
             used.update(product(parameter.contents, {part[0] for part in parameter.parts}))
         if not {"config.json", *(file_name(*each) for each in used)} <= set(self.files):
             return "has no checksum for one of its files"

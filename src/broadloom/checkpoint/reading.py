@@ -1,8 +1,9 @@
 """Finds a whole checkpoint, and reads any box out of it, whatever layout wrote it."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from broadloom.config.hub import MANIFEST, WEIGHTS, WEIGHTS_INDEX, checkpoint_fo
 from broadloom.disk import Checksum, checksum
 from broadloom.engine.state import Piece
 from broadloom.errors import BroadloomError
-from broadloom.model.tensorfile import TensorFile
+from broadloom.model.tensorfile import DTYPES, TensorFile
 from broadloom.plan.layout.buffers import Box
 
 logger = logging.getLogger(__name__)
@@ -41,6 +42,16 @@ class Checkpoint:
                 assert isinstance(tensor, Tensor)
                 self.read_into(tensor, piece.parameter.name, piece.box, quantity)
 
+    def carried(self) -> dict[str, Callable[[], Tensor]]:
+        """The tensors that are only kept for the export."""
+
+        def read(name: str, shape: tuple[int, ...], dtype: str) -> Tensor:
+            box = Box.around(shape)
+            return self.read_into(torch.zeros(box.shape, dtype=DTYPES[dtype]), name, box).reshape(shape)
+
+        parameters = self.manifest.parameters.items()
+        return {name: partial(read, name, each.shape, each.carried) for name, each in parameters if each.carried}
+
     @torch.no_grad()
     def read_into(self, target: Tensor, name: str, box: Box, quantity: Content = "weight") -> Tensor:
         parameter = self.manifest.parameters[name]
@@ -49,9 +60,7 @@ class Checkpoint:
             file, key = self._file("frozen" if parameter.frozen else quantity, rank), tensor_name(name, stored)
             if file.shapes.get(key) != stored.shape:
                 raise DamageError(f"{file.path} doesn't hold {key}, as its manifest says.")
-            place = _within(box, shared)
-            region = target[place.rows.start : place.rows.stop, place.columns.start : place.columns.stop]
-            region.copy_(file.read(key, _within(stored, shared)))
+            _within(box, shared).of(target).copy_(file.read(key, _within(stored, shared)))
         return target
 
     def _file(self, content: Content, rank: int) -> TensorFile:

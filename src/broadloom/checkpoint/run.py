@@ -5,14 +5,16 @@ import logging
 import math
 import secrets
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from datetime import timedelta
+from itertools import starmap
 from pathlib import Path
 from typing import Any, Self
 
 import torch.distributed as dist
+from torch import Tensor
 
 from broadloom.checkpoint import resuming
 from broadloom.checkpoint.agreement import exchange, on_first_rank, wait_for_first_rank
@@ -31,9 +33,11 @@ from broadloom.config.jsonfile import json_text
 from broadloom.config.schema import Precision
 from broadloom.engine.state import Piece
 from broadloom.errors import ConfigError
+from broadloom.plan.layout.buffers import Box
 from broadloom.spec.architecture import Architecture
 from broadloom.spec.huggingface import config_json, refuse_dropout
 from broadloom.spec.objectives import OBJECTIVES
+from broadloom.spec.parameters import Parameter
 from broadloom.spec.units import declare_units, parameters_of
 from broadloom.text import Tokenizer
 
@@ -96,6 +100,7 @@ class Run:
             precision=precision,
             fingerprints={"data.train": data, "data.validation": validation, **fingerprints},
             lora=config.model.lora,
+            native=self._architecture.is_native,
         )
         self._best = _Best(validation_sets(self._setup))
         if start:
@@ -110,12 +115,23 @@ class Run:
             problem = f"{name} is this run's reference, and its weights have changed since the run began."
             raise ConfigError("model.pretrained", f"{problem} Give the weights that it began with. {resuming.NEW_RUN}")
 
-    def attach(self, pieces: Sequence[Piece], targets: Iterable[Piece] | None = None) -> None:
-        """Fill `targets`, or else the pieces, from the checkpoint if there is one. Get ready to save the pieces."""
-        if self._start:
-            self._start.restore(pieces if targets is None else targets)
-            self._start = None
+    def attach(
+        self,
+        pieces: Sequence[Piece],
+        targets: Iterable[Piece] | None = None,
+        carried: Callable[[], dict[str, Tensor]] = dict,
+    ) -> None:
+        """Fill `targets`, or else the pieces, from the checkpoint if there is one. Get ready to save the pieces.
+
+        `carried` gives what a new run's model doesn't use but its export must have. The first rank keeps it.
+        """
+        start, self._start = self._start, None
+        if start:
+            start.restore(pieces if targets is None else targets)
         if self._config.checkpoint.enabled:
+            if self._host.rank == 0:
+                tensors = {name: read() for name, read in start.carried().items()} if start else carried()
+                pieces = [*pieces, *starmap(_carried_piece, tensors.items())]
             destination = Destination(self._retention, self._attempt, self._setup, self._describe_model)
             self._saver = Saver(pieces, destination, self._second_group())
             size = sum(tensor.nbytes for piece in pieces if piece.primary for tensor in piece.tensors.values())
@@ -183,7 +199,7 @@ class Run:
             logger.warning("No checkpoint has a finite validation loss, so the last one is exported.")
         if not is_exported(checkpoint, export):
             is_new = not export.exists()
-            write_export(checkpoint, export, best=best)
+            write_export(checkpoint, export, best=best, architecture=self._architecture)
             for earlier in retired_exports(self.folder) if is_new else ():
                 move_added_files(earlier, export)
 
@@ -248,3 +264,10 @@ class Run:
             config["max_position_embeddings"] = length
         (folder / "config.json").write_text(json_text(config))
         self._tokenizer.save(folder, chat)
+
+
+def _carried_piece(name: str, tensor: Tensor) -> Piece:
+    parameter = Parameter(name, tuple(tensor.shape), "buffer", frozen=True)
+    return Piece(
+        parameter, Box.whole(parameter), {"weight": tensor.reshape(parameter.matrix)}, primary=True, carried=True
+    )

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from broadloom.checkpoint.agreement import exchange, on_every_rank, on_first_rank
-from broadloom.checkpoint.files import publish
+from broadloom.checkpoint.files import DTYPE_NAMES, publish
 from broadloom.checkpoint.manifest import Manifest, RunSettings, StoredParameter, file_name, write_manifest
 from broadloom.checkpoint.retention import Retention
 from broadloom.checkpoint.snapshot import Snapshot
@@ -174,7 +174,10 @@ class Saver:
 def _gather_parameters(pieces: Sequence[Piece], group: Group) -> dict[str, StoredParameter]:
     def described(piece: Piece) -> tuple[str, dict[str, Any], tuple[int, ...]]:
         parameter, rows, columns = piece.parameter, piece.box.rows, piece.box.columns
-        state = {} if parameter.frozen else {"state": [name for name in piece.tensors if name != "weight"]}
+        state: dict[str, Any] = (
+            {} if parameter.frozen else {"state": [name for name in piece.tensors if name != "weight"]}
+        )
+        state = {"carried": DTYPE_NAMES[piece.tensors["weight"].dtype]} if piece.carried else state
         part = group.rank, rows.start, rows.stop, columns.start, columns.stop
         return parameter.name, {"shape": parameter.shape, "frozen": parameter.frozen, **state}, part
 

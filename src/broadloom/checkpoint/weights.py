@@ -2,6 +2,8 @@
 
 import math
 import zlib
+from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,23 +13,28 @@ from broadloom.checkpoint.manifest import read_manifest
 from broadloom.checkpoint.reading import Checkpoint, find_checkpoint, is_checkpoint
 from broadloom.comm.group import ALONE, Group
 from broadloom.config.hub import model_folder
-from broadloom.model.pretrained import PretrainedWeights, SafetensorsFolder
+from broadloom.model.pretrained import ConvertedWeights, PretrainedWeights, SafetensorsFolder, StoredWeights, whole
 from broadloom.model.weights import WeightSource
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.architecture import Architecture
+from broadloom.spec.layers import Linear
 
 _SAMPLED_ELEMENTS = 2**14  # at each end of a weight
 
 
 def open_weights(
     name: str | Path, architecture: Architecture, fallback: WeightSource | None = None, host: Group = ALONE
-) -> WeightSource:
+) -> PretrainedWeights:
     """A model's weights, with its adapters merged. New adapters come from `fallback`.
 
     The ranks of `host` must all call this, and share the work of checking a checkpoint.
     """
     checkpoint = find_checkpoint(Path(name).expanduser(), host)
-    stored = MergedWeights(checkpoint) if checkpoint else SafetensorsFolder(model_folder(name, weights=True))
+    if checkpoint:
+        return PretrainedWeights(MergedWeights(checkpoint, architecture), architecture, fallback)
+    stored: StoredWeights = SafetensorsFolder(model_folder(name, weights=True))
+    if not architecture.is_native:
+        stored = ConvertedWeights(stored, architecture.modules.conversion().load)
     return PretrainedWeights(stored, architecture, fallback)
 
 
@@ -61,20 +68,29 @@ def is_adapter(name: str) -> bool:
 class MergedWeights:
     """A checkpoint's weights in fp32, each with its adapter added in."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
-        self.folder = checkpoint.folder
-        parameters = checkpoint.manifest.parameters
-        self.shapes: dict[str, tuple[int, ...]] = {n: p.shape for n, p in parameters.items() if not is_adapter(n)}
+    def __init__(self, checkpoint: Checkpoint, architecture: Architecture) -> None:
+        self._checkpoint, self.folder = checkpoint, checkpoint.folder
+        parameters = checkpoint.manifest.parameters.items()
+        self.shapes = {name: each.shape for name, each in parameters if not (is_adapter(name) or each.carried)}
+        blocks = zip(architecture.block_names, architecture.blocks, strict=True)
+        self._transposed = {
+            f"{at}.{each.name}" for at, block in blocks for each in block.find(Linear) if each.transposed
+        }
 
     def read(self, name: str, box: Box) -> Tensor:
         weight, manifest = self._read(name, box), self._checkpoint.manifest
         layer, lora = name.removesuffix(".weight"), manifest.setup.lora
         if lora and f"{layer}.lora_A.weight" in manifest.parameters:
-            down = self._read(f"{layer}.lora_A.weight", Box(range(lora.rank), box.columns))
-            up = self._read(f"{layer}.lora_B.weight", Box(box.rows, range(lora.rank)))
-            weight.addmm_(up, down, alpha=lora.alpha / lora.rank)
+            transposed = layer in self._transposed
+            outputs, inputs = (box.columns, box.rows) if transposed else (box.rows, box.columns)
+            down = self._read(f"{layer}.lora_A.weight", Box(range(lora.rank), inputs))
+            up = self._read(f"{layer}.lora_B.weight", Box(outputs, range(lora.rank)))
+            weight.addmm_(*((down.T, up.T) if transposed else (up, down)), alpha=lora.alpha / lora.rank)
         return weight
+
+    def others(self, used: Collection[str]) -> dict[str, Callable[[], Tensor]]:
+        unused = {name: partial(whole, self, name) for name in self.shapes if name not in used}
+        return {**unused, **self._checkpoint.carried()}
 
     def _read(self, name: str, box: Box) -> Tensor:
         return self._checkpoint.read_into(torch.zeros(box.shape), name, box)

@@ -53,6 +53,8 @@ class ModelConfig(Section):
     """A hub name, a Hugging Face folder or a run folder to start from. Leave it out to start from scratch."""
     architecture: dict[str, Any] = Field(default={})
     """Keys of a Hugging Face `config.json`. With `pretrained`, they override its values."""
+    implementation: Literal["auto", "native", "transformers"] = "auto"
+    """Whose layers run. `auto` takes the native ones where the model has them, else transformers', and says which."""
     tokenizer: Location | None = None
     """`bytes`, a `tokenizer.json`, a folder or a hub name. By default the pretrained model's, else `bytes`."""
     chat_template: str | None = None

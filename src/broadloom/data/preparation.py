@@ -18,7 +18,7 @@ from broadloom.data.rows import RowSet
 from broadloom.data.sources import PreparedSource, prepare_blend, prepare_source
 from broadloom.data.tokens.corpus import CorpusLoader, Progress
 from broadloom.errors import BroadloomError, ConfigError
-from broadloom.spec.huggingface import resolve_architecture
+from broadloom.spec.huggingface import embedding_rows
 from broadloom.text import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ def prepare_data(
     config, in_memory = _with_rows(config, train_data, validation_data)
     data = config.data
     _check_settings(config)
-    vocab_size = _vocab_size(config, tokenizer)
+    vocab_size = embedding_rows(config.model, tokenizer.vocab_size)
     cache = Cache(data.cache)
     cache.mark_in_use()
     date = data.date or datetime.date.today()
@@ -155,14 +155,6 @@ def _with_rows(
         kept = getattr(data, key) if listed & in_memory.keys() else ()
         data = data.model_copy(update={key: (*kept, *(source for source, _ in pairs if source.path not in listed))})
     return config.model_copy(update={"data": data}), in_memory
-
-
-def _vocab_size(config: Config, tokenizer: Tokenizer) -> int:
-    """The model's, which may be larger than the tokenizer's."""
-    if config.model.pretrained:
-        return resolve_architecture(config.model, tokenizer.vocab_size).vocab_size
-    given = config.model.architecture.get("vocab_size")
-    return given if isinstance(given, int) else tokenizer.vocab_size
 
 
 def _check_settings(config: Config) -> None:

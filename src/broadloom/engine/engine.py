@@ -44,9 +44,12 @@ class Engine:
         self._parallel, holding = parallel, placement.holdings[world.pipeline.rank]
         self.state = State(self.units, holding, world, DTYPES[precision], DTYPES[parallel.reduce_precision])
         splits, held = Splits(world.tensor, world.context), [self.units[index] for index in holding.units]
-        self.modules = {
-            u.index: build(u.layer, Scope(u, self.state.units[u.owner].weights, splits, slice_tokens)) for u in held
-        }
+        scopes = [Scope(unit, self.state.units[unit.owner].weights, splits, slice_tokens) for unit in held]
+        if self.architecture.is_native:
+            modules = [build(scope.unit.layer, scope) for scope in scopes]
+        else:
+            modules = self.architecture.modules.build(scopes, world.device, DTYPES[precision])
+        self.modules = dict(zip(holding.units, modules, strict=True))
         self._unchecked = [unit.index for unit in held if unit.kind == "block"]
         self._float8 = Float8Blocks(self.state, self._unchecked if precision == "fp8" else ())
         sharding, width = Sharding(self.state, self._float8), self.architecture.hidden_size
@@ -120,7 +123,15 @@ class Engine:
         ]
 
     def _frozen(self) -> list[Stretch]:
-        return [self._stretch(unit, unit.layout.frozen, unit.frozen) for unit in self.state.units.values()]
+        """With the buffers, which every rank has whole."""
+        stretches, first = [], self.world.shards.rank == 0
+        for unit in self.state.units.values():
+            buffers = unit.layout.buffers
+            stretches.append(self._stretch(unit, unit.layout.frozen, unit.frozen))
+            stretches.append(
+                Stretch(buffers, buffers.span(0), {"weight": unit.weights.buffers}, unit.primary and first)
+            )
+        return stretches
 
     def _stretch(self, unit: UnitState, layout: FlatLayout, shard: Tensor) -> Stretch:
         return Stretch(layout, layout.span(self.world.shards.rank), {"weight": shard}, unit.primary)

@@ -79,9 +79,9 @@ class Runner:
                 for product in self._deferred.pop(key):
                     product()
             case Kind.SEND_ACTIVATION:
-                self._transfers.send(self._take_input(key).settled().stream, action.peer)
+                self._transfers.send(self._take_input(key).settled().stream.to(self._nothing.dtype), action.peer)
             case Kind.SEND_GRADIENT:
-                self._transfers.send(self._take_gradient(key), action.peer)
+                self._transfers.send(self._take_gradient(key).to(self._nothing.dtype), action.peer)
             case Kind.RECEIVE_ACTIVATION:
                 self._inputs[key] = self._transfers.receive(self._buffer(batch), action.peer)
             case Kind.RECEIVE_GRADIENT:
@@ -148,6 +148,10 @@ def _keeping_input(module: Module, hidden: Hidden, batch: Batch) -> tuple[Hidden
 
 
 def _keeping_input_on_host(host: HostInputs, module: Module, hidden: Hidden, batch: Batch) -> tuple[Hidden, Backward]:
-    kept = hidden.settled()
+    kept, carried = hidden.settled(), hidden.carried
     with host.sending(kept.stream) as fetch:
-        return module(kept, batch), lambda gradient: _keeping_activations(module, Hidden(fetch()), batch)[1](gradient)
+
+        def backward(gradient: Tensor) -> Tensor:
+            return _keeping_activations(module, Hidden(fetch(), carried=carried), batch)[1](gradient)
+
+        return module(kept, batch), backward

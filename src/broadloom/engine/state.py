@@ -53,6 +53,7 @@ class Piece:
     # parameter has only its weight, in the compute precision. Compact state can only be read.
     tensors: Mapping[str, Tensor | Expansion]
     primary: bool  # over all ranks, the primary pieces cover each parameter exactly once
+    carried: bool = False  # the model doesn't use it, and it is only kept for the export
 
 
 class State:

@@ -29,6 +29,7 @@ class Transfers:
         self._sends: deque[Transfer] = deque()
 
     def send(self, tensor: Tensor, peer: int) -> None:
+        tensor = tensor.contiguous()
         self._sends.append(Transfer(tensor, dist.isend(tensor, group=self._group, group_dst=peer)))
         if len(self._sends) > _SENDS_IN_FLIGHT:
             self._sends.popleft().wait()

@@ -14,6 +14,7 @@ from broadloom.generation.native_decoder import NativeDecoder
 from broadloom.generation.sampling import Finish, Sample, Sampling
 from broadloom.generation.scheduler import Scheduler
 from broadloom.generation.transcript import Reader
+from broadloom.generation.transformers_decoder import TransformersDecoder, TransformersModel
 from broadloom.model.standalone import Transformer
 from broadloom.text import Conversation, Tokenizer
 
@@ -46,7 +47,7 @@ class Update:
 class Generator:
     """A model and its tokenizer. A call's KV cache is freed when the call ends."""
 
-    def __init__(self, model: Transformer, tokenizer: Tokenizer) -> None:
+    def __init__(self, model: Transformer | TransformersModel, tokenizer: Tokenizer) -> None:
         self.model, self.tokenizer = model, tokenizer
         self.max_positions = model.architecture.context_length
 
@@ -92,6 +93,8 @@ class Generator:
     def scheduler(
         self, rows: int, max_tokens: int, cache_limit: int | None = None, prefill_tokens: float = math.inf
     ) -> Scheduler:
+        if isinstance(self.model, TransformersModel):
+            return Scheduler(TransformersDecoder(self.model), rows, prefill_tokens)
         return Scheduler(NativeDecoder(self.model, rows, max_tokens, cache_limit), rows, prefill_tokens)
 
     def _run(self, samples: Sequence[Sample], rows: int, each_token: bool) -> Iterator[Update]:

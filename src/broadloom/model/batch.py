@@ -18,6 +18,7 @@ class Hidden(NamedTuple):
 
     stream: Tensor
     update: Tensor | None = None
+    carried: Any = None  # whatever else a model's units hand on. It doesn't cross between ranks
 
     def settled(self) -> "Hidden":
         return self if self.update is None else self._replace(stream=self.stream + self.update, update=None)
@@ -69,6 +70,7 @@ class Noise:
     """What dropout draws from, so that a token gets the same mask in any layout and when it is recomputed."""
 
     key: tuple[int, int]  # the seed and the step
+    first_row: int  # of the micro-batch, among the step's
     places: Tensor  # int32 [tokens]: each token's place among the step's
 
 

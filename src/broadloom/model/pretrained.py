@@ -1,7 +1,10 @@
 """Weights from files, read a box at a time."""
 
 import logging
-from collections.abc import Mapping
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -11,6 +14,7 @@ from torch import Tensor
 from broadloom.config.hub import WEIGHTS, weight_files
 from broadloom.config.jsonfile import read_json
 from broadloom.errors import BroadloomError
+from broadloom.model.conversion import Converted, Reader, Shapes
 from broadloom.model.tensorfile import TensorFile
 from broadloom.model.weights import WeightSource
 from broadloom.plan.layout.buffers import Box
@@ -21,6 +25,7 @@ from broadloom.spec.units import declare_units, parameters_of
 logger = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 4096
+_DERIVED = re.compile(r"(rotary_emb\.inv_freq|\.(attn|attention)\.(masked_)?bias)$")  # old files hold these constants
 
 
 class StoredWeights(Protocol):
@@ -33,6 +38,13 @@ class StoredWeights(Protocol):
     def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
 
     def read(self, name: str, box: Box) -> Tensor: ...
+
+    def others(self, used: Collection[str]) -> dict[str, Callable[[], Tensor]]:
+        """The tensors that these leave over, by the names that an export would give them."""
+
+
+def whole(stored: StoredWeights, name: str) -> Tensor:
+    return stored.read(name, Box.around(stored.shapes[name])).reshape(stored.shapes[name])
 
 
 class SafetensorsFolder:
@@ -55,6 +67,25 @@ class SafetensorsFolder:
     def read(self, name: str, box: Box) -> Tensor:
         return self._homes[name].read(name, box)
 
+    def others(self, used: Collection[str]) -> dict[str, Callable[[], Tensor]]:
+        return {name: partial(whole, self, name) for name in self.shapes if name not in used}
+
+
+class ConvertedWeights:
+    """Stored weights under other names and shapes: the files' as the modules have them, or the other way round."""
+
+    def __init__(self, stored: StoredWeights, convert: Callable[[Shapes, Reader], Converted]) -> None:
+        self._stored, self._converted = stored, convert(stored.shapes, partial(whole, stored))
+        self.folder, self.shapes, self.origin = stored.folder, self._converted.shapes, self._converted.origin
+
+    def read(self, name: str, box: Box) -> Tensor:
+        if origin := self.origin(name):
+            return self._stored.read(origin, box)
+        return box.of(self._converted.read(name).reshape(Box.around(self.shapes[name]).shape))
+
+    def others(self, used: Collection[str]) -> dict[str, Callable[[], Tensor]]:
+        return self._stored.others({source for name in used for source in self._converted.sources(name)})
+
 
 class PretrainedWeights:
     """Stored weights as the start of a model. Their names and shapes are checked before anything is read.
@@ -68,16 +99,20 @@ class PretrainedWeights:
         self._fallback = fallback
         self._tied = architecture.tied
         self._means: dict[str, Tensor] = {}
-        self._embedding, self._head = architecture.tables[0], "lm_head.weight"
+        self._embedding, self._head = architecture.tables[0], f"{architecture.head_name}.weight"
         parameters = parameters_of(declare_units(architecture))
         self._names = {parameter.name: self._locate(parameter) for parameter in parameters}
-        self._report_unused()
+        self._carried = self._sort_unused()
+
+    def carried(self) -> dict[str, Tensor]:
+        """What the model doesn't use but its export must have, such as a vision tower or extra prediction heads."""
+        return {name: read() for name, read in self._carried.items()}
 
     def read(self, parameter: Parameter, box: Box) -> Tensor:
         if parameter.name not in self._names and self._fallback is not None:
             return self._fallback.read(parameter, box)
         name = self._names[parameter.name]
-        kept = range(box.rows.start, min(box.rows.stop, self._stored.shapes[name][0]))
+        kept = range(box.rows.start, min(box.rows.stop, len(Box.around(self._stored.shapes[name]).rows)))
         if box.size and len(kept) == len(box.rows):
             return self._stored.read(name, box)
         values = torch.empty(box.shape)
@@ -104,7 +139,10 @@ class PretrainedWeights:
             )
         if grows:
             logger.info("%s grows from %d to %d rows. New rows start at the mean.", parameter.name, shape[0], wanted[0])
-        self._stored.read(name, Box(range(1), range(1)))  # a type that can't be read fails now
+        if parameter.role != "buffer" and len(shape) <= 2:
+            kind = self._stored.read(name, Box(range(1), range(1))).dtype
+            if not kind.is_floating_point:
+                raise BroadloomError(f"{folder}: {name} is {kind}. Use the model's unquantised weights.")
         return name
 
     def _spellings(self, name: str) -> list[str]:
@@ -117,15 +155,23 @@ class PretrainedWeights:
         config = read_json(self._stored.folder / "config.json")
         return bool(config.get("tie_word_embeddings", self._tied))
 
-    def _report_unused(self) -> None:
-        unused = {name for name in self._stored.shapes if not name.endswith("rotary_emb.inv_freq")}
-        unused -= set(self._names.values())
-        if self._tied and self._head in unused and self._head_is_embedding():
-            unused.remove(self._head)
+    def _sort_unused(self) -> dict[str, Callable[[], Tensor]]:
+        stored, used = self._stored, set(self._names.values())
+        head = {self._head} & stored.shapes.keys() if self._tied else set()
+        if head - used and self._head_is_embedding():
+            used |= head
+        unused = [name for name in stored.others(used) if not _DERIVED.search(name)]
+        cut = _cut_layers(unused, stored.others(()))
+        carried = {
+            name: read for name, read in stored.others(used | head).items() if name in unused and name not in cut
+        }
         if unused:
-            names = ", ".join(sorted(unused)[:3])
-            folder = self._stored.folder
-            logger.warning("This architecture leaves %d weights of %s unused, such as %s.", len(unused), folder, names)
+            fate = "The export keeps them as they are." if len(carried) == len(unused) else ""
+            names, count = ", ".join(sorted(unused)[:3]), len(unused)
+            logger.warning(
+                f"This architecture leaves {count} weights of {stored.folder} unused, such as {names}. {fate}"
+            )
+        return carried
 
     def _head_is_embedding(self) -> bool:
         embedding, shapes = self._names[self._embedding], self._stored.shapes
@@ -142,3 +188,17 @@ class PretrainedWeights:
             sums = [self._stored.read(name, box).sum(0, dtype=torch.float64) for box in boxes]
             self._means[name] = (torch.stack(sums).sum(0) / len(rows)).float()
         return self._means[name]
+
+
+def _cut_layers(unused: Collection[str], stored: Collection[str]) -> set[str]:
+    """The tensors of layers that are like used ones, which a smaller model.architecture has cut off."""
+    layers: defaultdict[str, set[str]] = defaultdict(set)
+    for name in stored:
+        if layer := re.match(r".*?\.\d+\.", name):
+            layers[layer[0]].add(name)
+
+    def pattern(names: set[str]) -> frozenset[str]:
+        return frozenset(re.sub(r"\.\d+\.", ".", name, count=1) for name in names)
+
+    used = {pattern(names) for names in layers.values() if not names.issubset(unused)}
+    return {name for names in layers.values() if names.issubset(unused) and pattern(names) in used for name in names}

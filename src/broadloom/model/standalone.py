@@ -23,7 +23,9 @@ class Transformer:
             layout = lay_out(unit)
             buffer = torch.zeros(layout.size, dtype=dtype, device=device)
             fill(buffer, layout.frozen, layout.frozen.span(0), source)
-            return UnitWeights(layout, buffer)
+            weights = UnitWeights(layout, buffer)
+            fill(weights.buffers, layout.buffers, layout.buffers.span(0), source)
+            return weights
 
         self.architecture, self.device, self.dtype = architecture, device, dtype
         units = declare_units(architecture, freeze=ALL)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from broadloom.ops.weight import Backlog, Weight
@@ -24,7 +25,9 @@ class UnitWeights:
     def __init__(
         self, layout: UnitLayout, slot: Tensor, gradients: Tensor | None = None, backlog: Backlog | None = None
     ) -> None:
-        self.entries = {entry.parameter.name: entry for entry in layout.trained.entries + layout.frozen.entries}
+        entries = layout.trained.entries + layout.frozen.entries + layout.buffers.entries
+        self.entries = {entry.parameter.name: entry for entry in entries}
+        self.buffers = slot.new_zeros(layout.buffers.size, dtype=torch.float32)
         self._trained, self._frozen = slot[: layout.trained.size], slot[layout.trained.size :]
         self._gradients = gradients
         self._gaps = [] if gradients is None else [gradients[gap.start : gap.stop] for gap in layout.trained.gaps()]
@@ -75,7 +78,7 @@ class UnitWeights:
         span = slice(first.offset, entries[-1].offset + entries[-1].size)
         shape = (-1, *first.shape[1:]) if first.shape else ()
         if first.parameter.frozen:
-            handle = Weight(self._frozen[span].view(shape))
+            handle = Weight((self.buffers if first.parameter.role == "buffer" else self._frozen)[span].view(shape))
         else:
             assert self._gradients is not None
             handle = Weight(self._trained[span].view(shape), self._gradients[span].view(shape), backlog=self._backlog)

@@ -53,7 +53,8 @@ def fastest_fit(job: Job, hardware: Hardware) -> Job:
     given, layers = job.config.training, job.architecture.layers
     sizes = [job.micro_batch_size] if given.micro_batch_size else micro_batch_sizes(job, hardware)
     counts = range(layers + 1) if given.recompute_layers is None else [job.recompute_layers]
-    cheaply = (False, True) if given.recompute_activations is None else (given.recompute_activations,)
+    may_remake = given.recompute_activations is None and job.architecture.is_native
+    cheaply = (False, True) if may_remake else (job.recompute_activations,)
     if job.offload_inputs and given.recompute_layers is None:
         counts = counts[1:]
     for thrifty in _for_long_rows(job, hardware, lambda key: getattr(given, key) is None, counts[-1] > 0):

@@ -33,6 +33,8 @@ def describe_forecast(forecast: Forecast, hardware: Hardware, site: Site) -> Ite
         " ".join(f"{key}={_spelt(value)}" for key, value in forecast.settings.items() if _matters(key, forecast))
     )
     yield _memory_table(forecast.memory)
+    if forecast.estimated:
+        yield Text("This model runs on transformers' layers, so its activations and its speed are only an estimate.")
     room = f"{forecast.peak_memory / GIB:.1f} GiB of the {forecast.usable_memory / GIB:.1f} that a job can use"
     yield (
         Text(f"It fits: {room}.") if forecast.fits else Text(f"It doesn't fit: {room}. {forecast.advice}", style="red")

@@ -51,6 +51,7 @@ class Forecast:
     mfu: float
     run: Bill | None  # None if the run is given in epochs, since the planner reads no data
     billion_tokens: Bill
+    estimated: bool  # its layers are transformers', whose memory and time are only roughly known
 
 
 def open_job(
@@ -99,6 +100,7 @@ def forecast(job: Job, hardware: Hardware, site: Site) -> Forecast:
         mfu=flops / step.seconds / (ranks * hardware.peak_tflops * 1e12),
         run=None if steps is None else bill(steps * job.batch_size * length),
         billion_tokens=bill(10**9),
+        estimated=not job.architecture.is_native,
     )
 
 

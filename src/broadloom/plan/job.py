@@ -6,6 +6,7 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from broadloom.config.schema import Config, ModelConfig, ParallelConfig, Precision
+from broadloom.errors import ConfigError
 from broadloom.plan.layout.buffers import UnitLayout, lay_out
 from broadloom.plan.layout.grid import Grid
 from broadloom.plan.layout.placement import place
@@ -72,6 +73,8 @@ class Job:
         """What the config leaves open starts out as one row at a time, with no recomputation."""
         training = config.training
         balancing_of(config, architecture)  # refuses what the model can't do
+        if not architecture.is_native:
+            _check_modules(config, architecture)
         return cls(
             config,
             Model.of(architecture, config.model),
@@ -225,6 +228,18 @@ class Job:
             return None
         precision: Precision = "fp32" if self.precision == "fp32" else "bf16"
         return replace(self, model=self.teacher, teacher=None, precision=precision, recompute_layers=0, training=False)
+
+
+def _check_modules(config: Config, architecture: Architecture) -> None:
+    """What transformers' layers can't have. Layouts are refused by their specs."""
+    reason = "needs native layers, and this model runs on transformers' own."
+    if config.training.precision == "fp8":
+        raise ConfigError("training.precision", f"fp8 {reason} Use bf16.")
+    if config.training.recompute_activations:
+        raise ConfigError("training.recompute_activations", f"{reason} Use training.recompute_layers.")
+    if config.data.sequence_length > (limit := architecture.max_positions):
+        remedy = "Lower it, or raise the model's own limit in model.architecture."
+        raise ConfigError("data.sequence_length", f"is more than the {limit:,} positions that this model has. {remedy}")
 
 
 @lru_cache(maxsize=256)

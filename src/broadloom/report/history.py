@@ -25,6 +25,7 @@ class Start:
     memory_bytes: int
     model: dict[str, Any]  # as in a config.json
     choices: dict[str, int | str]  # the settings under `training` that a config may leave open
+    outline: dict[str, Any] | None = None  # the model's spec, if it isn't native
     version: int = STARTS_VERSION
 
 

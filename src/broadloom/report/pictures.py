@@ -14,7 +14,7 @@ from broadloom.plan.estimate.timeline import Bar, make_timeline
 from broadloom.plan.job import Job
 from broadloom.plan.layout.feasibility import make_grid
 from broadloom.report.history import Start
-from broadloom.spec.architecture import Architecture
+from broadloom.spec.architecture import Architecture, from_outline
 from broadloom.spec.huggingface import architecture_from
 from broadloom.spec.layers import Attention
 
@@ -60,9 +60,10 @@ def draw_pictures(folder: Path, settings: Any, starts: list[Start]) -> Pictures:
     start = starts[-1]
     try:
         config = load_config(settings, [f"training.{key}={value}" for key, value in start.choices.items()])
-        architecture = architecture_from(start.model)
-        return Pictures(_schedule(config, architecture, start), _pattern(architecture, config.data.sequence_length))
-    except BroadloomError as error:
+        architecture = from_outline(start.outline) if start.outline else architecture_from(start.model)
+        pattern = _pattern(architecture, config.data.sequence_length) if architecture.is_native else None
+        return Pictures(_schedule(config, architecture, start), pattern)
+    except (BroadloomError, ValueError, LookupError) as error:
         logger.warning(f"{folder}: the report leaves out the schedule and the attention pattern: {error}")
         return Pictures()
 

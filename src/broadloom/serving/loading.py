@@ -11,9 +11,10 @@ from broadloom.config.schema import ModelConfig
 from broadloom.errors import BroadloomError
 from broadloom.generation.generator import Generation, Generator
 from broadloom.generation.sampling import Sampling
+from broadloom.generation.transformers_decoder import TransformersModel
+from broadloom.model.opening import open_architecture
 from broadloom.model.precision import DTYPES, default_precision
 from broadloom.model.standalone import Transformer
-from broadloom.spec.huggingface import resolve_architecture
 from broadloom.text import Conversation, load_tokenizer
 
 
@@ -24,9 +25,10 @@ def load_generator(model: str | Path, device: str | None = None, precision: str 
     if precision not in ("fp32", "bf16"):
         raise BroadloomError(f"precision must be fp32 or bf16, not {precision!r}.")
     config = ModelConfig(pretrained=str(model))
-    architecture, tokenizer = resolve_architecture(config, None), load_tokenizer(config)
+    architecture, tokenizer = open_architecture(config), load_tokenizer(config)
     weights = open_weights(str(model), architecture)
-    return Generator(Transformer(architecture, weights, place, DTYPES[precision]), tokenizer)
+    kind = Transformer if architecture.is_native else TransformersModel
+    return Generator(kind(architecture, weights, place, DTYPES[precision]), tokenizer)
 
 
 def generate(

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from broadloom.config.schema import SparseAttentionConfig
-from broadloom.spec.layers import Layer
+from broadloom.spec.layers import Layer, Module
 from broadloom.spec.layers.base import Kind
 
 
@@ -22,9 +24,15 @@ class Architecture:
     max_positions: int  # as its config.json declares them
     context_length: int  # the most that it is meant for, which YaRN stretches beyond `max_positions`
     sparse: SparseAttentionConfig | None = None
+    head_name: str = "lm_head"  # of the head's linear layer, even if it is tied
     # Keys of its config.json: those that make the layers above, all spelt out, and the file as it came.
     settings: Mapping[str, Any] = field(default_factory=dict, compare=False)
     source: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    modules: Any = field(default=None, compare=False)  # if it isn't native, what `model.modules` runs it with
+
+    @property
+    def is_native(self) -> bool:
+        return not isinstance(self.head, Module)
 
     @property
     def layers(self) -> int:
@@ -54,3 +62,20 @@ class Architecture:
         """The layers of one kind. Of blocks that are alike, only the first is looked at."""
         for layer in self.distinct:
             yield from layer.find(kind)
+
+
+_MODULES = TypeAdapter(tuple[Module, ...])
+_SIZES = ("model_type", "block_names", "vocab_size", "hidden_size", "max_positions", "context_length")
+
+
+def outline(architecture: Architecture) -> dict[str, Any]:
+    """A model on transformers' layers as JSON, so that what only needs its spec needs no torch."""
+    distinct = architecture.distinct
+    units = [distinct.index(layer) for layer in (architecture.embedding, *architecture.blocks, architecture.head)]
+    layers = _MODULES.dump_python(distinct, mode="json", exclude_defaults=True)  # type: ignore[arg-type]
+    return {key: getattr(architecture, key) for key in _SIZES} | {"layers": layers, "units": units}
+
+
+def from_outline(saved: Mapping[str, Any]) -> Architecture:
+    embedding, *blocks, head = map(_MODULES.validate_python(saved["layers"]).__getitem__, saved["units"])
+    return Architecture(embedding=embedding, blocks=tuple(blocks), head=head, **{key: saved[key] for key in _SIZES})

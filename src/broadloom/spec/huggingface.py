@@ -137,6 +137,15 @@ def grown_vocabulary(rows: int, model: ModelConfig, vocabulary: int | None) -> i
     return vocabulary
 
 
+def embedding_rows(model: ModelConfig, vocabulary: int) -> int:
+    """The size of any model's vocabulary, with no look at its layers."""
+    configs = (model.architecture, base_config(model, vocabulary)[1])
+    sizes = (
+        part.get("vocab_size") for own in configs for part in (own.get("text_config"), own) if isinstance(part, dict)
+    )
+    return grown_vocabulary(next((size for size in sizes if isinstance(size, int)), vocabulary), model, vocabulary)
+
+
 def laid_over(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """The user's keys over a model's own."""
     config = {**base, **overrides}
@@ -192,7 +201,7 @@ def _family(config: Mapping[str, Any]) -> type[Family]:
     if not isinstance(name, str):
         raise ConfigError("model_type", "is missing." if name is None else f"should be text, not {name!r:.80}.")
     if name not in FAMILIES:
-        raise UnsupportedError("model_type", f"{name!r:.80} has no native layers. These do: {', '.join(FAMILIES)}.")
+        raise UnsupportedError("model_type", f"{name!r:.80} has no native layers.")
     return FAMILIES[name]
 
 

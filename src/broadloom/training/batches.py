@@ -96,7 +96,9 @@ class DataLoader:
         documents = self._documents(np.flatnonzero(all_positions == 0), count, total)
         positions, noise = self._move(all_positions[own]), None
         if noise_key:
-            noise = Noise(noise_key, self._move((np.arange(total)[own] + first_row * length).astype(np.int32)))
+            noise = Noise(
+                noise_key, first_row, self._move((np.arange(total)[own] + first_row * length).astype(np.int32))
+            )
         tokens = self._move(flat(rows.tokens, 0)[own])
         members = None
         if self._routes:

@@ -49,6 +49,8 @@ def _layout(job: Job, device: torch.device) -> str:
 
 
 def _path(job: Job, device: torch.device) -> str:
+    if not job.architecture.is_native:
+        return job.architecture.modules.describe(device)
     shape = job.micro_batch_size, job.config.data.sequence_length
     one = torch.empty((), dtype=DTYPES[job.precision], device=device)
 
@@ -63,7 +65,8 @@ def _path(job: Job, device: torch.device) -> str:
 
     whole, packed = backends(None), backends(one.new_zeros(2, dtype=torch.int32))
     attention = packed if whole == packed or job.cuda_graph else f"{whole} for whole rows, {packed} for packed ones"
-    return f"{'Triton kernels' if ops.uses_kernels(device) else 'plain torch ops'}; attention by {attention}"
+    kernels = "Triton kernels" if ops.uses_kernels(device) else "plain torch ops"
+    return f"native layers on {kernels}; attention by {attention}"
 
 
 def _warn(job: Job, steps: int) -> None:

@@ -1,20 +1,23 @@
 """From a config to a trainer that is ready for its next step."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from broadloom.checkpoint import Run, open_weights
 from broadloom.comm.connect import Connection
 from broadloom.config.schema import Config
 from broadloom.data import PreparedData
 from broadloom.model.initial import InitialWeights
+from broadloom.model.modules.weights import ModuleWeights
 from broadloom.model.weights import WeightSource
 from broadloom.plan.job import Job
+from broadloom.spec.units import parameters_of
 from broadloom.training.inputs import Inputs
 from broadloom.training.launch.preflight import require_shared
 from broadloom.training.notices import announce, warn_of_frozen_tokens, warn_of_skipped_rows
@@ -69,26 +72,37 @@ def _start(job: Job, connection: Connection, run: Run, data: PreparedData, steps
     trainer = Trainer(job, connection)
 
     @cache
-    def load_initial_weights() -> None:
-        source: WeightSource = InitialWeights(config.seed, connection.device)
+    def load_initial_weights() -> Callable[[], dict[str, Tensor]]:
         if run.step > 0:
             run.require_initial_weights()
-        if config.model.pretrained:
-            source = open_weights(config.model.pretrained, job.architecture, source, connection.host)
+        source, carried = _initial_weights(job, connection)
         trainer.load(source)
+        return carried
 
-    if run.step == 0:
-        load_initial_weights()
+    carried = load_initial_weights() if run.step == 0 else dict
     objective_for = OBJECTIVES[config.objective].for_run(Start(trainer, load_initial_weights, resumed=run.step > 0))
     training = Task(data.train, objective_for(data.train_once))
     validation = {name: Task(rows, objective_for(rows)) for name, rows in data.validation.items()}
-    run.attach(trainer.pieces(), trainer.targets())
+    run.attach(trainer.pieces(), trainer.targets(), carried)
     if run.step > 0:
         trainer.engine.refresh()
         trainer.optimizer.updates.fill_(run.extra.get("updates", 0))
     if connection.device.type == "cuda":
         torch.cuda.empty_cache()
     return Work(trainer, training, validation, steps)
+
+
+def _initial_weights(job: Job, connection: Connection) -> tuple[WeightSource, Callable[[], dict[str, Tensor]]]:
+    """Where they come from, and the tensors beside them that only the export needs."""
+    config, modules = job.config, job.architecture.modules
+    fresh = InitialWeights(config.seed, connection.device)
+    if config.model.pretrained and not (modules and modules.is_given):
+        stored = open_weights(config.model.pretrained, job.architecture, fresh, connection.host)
+        return stored, stored.carried
+    if modules:
+        own = ModuleWeights(modules, config.seed, [parameter.name for parameter in parameters_of(job.units)])
+        return own, own.unused
+    return fresh, dict
 
 
 def _chosen_for(job: Job) -> list[Any]:

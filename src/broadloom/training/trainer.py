@@ -77,7 +77,7 @@ class Trainer:
     def _backward(self, task: Task, step: int, most_rows: int) -> tuple[Tensor, Tensor, Counts]:
         """Leaves the gradient in the shards. Returns the metrics' means and the gradient's norm, over all ranks."""
         size = self.config.training.batch_size
-        noise_key = (self.config.seed, step) if self.config.model.lora else None
+        noise_key = (self.config.seed, step) if self.config.model.lora or not self.job.architecture.is_native else None
         rows = range((step - 1) * size, step * size)[:most_rows]
         micro_batches, counts = self.loader.load(task.rows, rows, noise_key)
         scale = torch.full((), 1 / max(1, task.objective.divisor(counts)), device=self.world.device)

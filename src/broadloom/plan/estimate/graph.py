@@ -27,6 +27,7 @@ def _obstacle(job: Job, hardware: Hardware, has_kernels: bool) -> str | None:
     lora = job.config.model.lora
     needs = {
         "a GPU": hardware.name != "CPU",
+        "native layers": job.architecture.is_native,
         "a single rank": job.grid.ranks == 1,
         "training.precision bf16": job.precision == "bf16",
         "the objective pretrain or sft": job.objective.second_model is None,

@@ -1,8 +1,10 @@
 """Where each parameter lies: its share on a tensor rank, its place in a flat buffer, and the buffer's shards."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import Any
 
 from broadloom.spec.parameters import ALIGNMENT, Parameter, round_up
 from broadloom.spec.units import Unit
@@ -17,8 +19,15 @@ class Box:
 
     @classmethod
     def whole(cls, parameter: Parameter) -> "Box":
-        rows, columns = parameter.matrix
-        return cls(range(rows), range(columns))
+        return cls.around(parameter.shape)
+
+    @classmethod
+    def around(cls, shape: tuple[int, ...]) -> "Box":
+        return cls(range(math.prod(shape[:1])), range(math.prod(shape[1:])))
+
+    def of(self, matrix: Any) -> Any:
+        """This part of an array or a tensor."""
+        return matrix[self.rows.start : self.rows.stop, self.columns.start : self.columns.stop]
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -91,6 +100,7 @@ class UnitLayout:
 
     trained: FlatLayout
     frozen: FlatLayout
+    buffers: FlatLayout  # apart from the slot: they are small, so every rank has them whole, in fp32
 
     @property
     def size(self) -> int:
@@ -98,15 +108,19 @@ class UnitLayout:
 
 
 def lay_out(unit: Unit, shards: int = 1, tensor_ranks: int = 1, tensor_rank: int = 0) -> UnitLayout:
-    def flat(frozen: bool) -> FlatLayout:
+    def flat(parameters: Iterator[Parameter], shards: int) -> FlatLayout:
         entries, end = [], 0
-        for parameter in sorted((p for p in unit.parameters if p.frozen == frozen), key=lambda p: not p.decays):
+        for parameter in sorted(parameters, key=lambda p: not p.decays):
             offset = end if parameter.joined else round_up(end, ALIGNMENT)
             entries.append(_share(parameter, tensor_ranks, tensor_rank, offset))
             end = offset + entries[-1].size
         return FlatLayout(tuple(entries), round_up(end, shards * ALIGNMENT), shards)
 
-    return UnitLayout(flat(frozen=False), flat(frozen=True))
+    return UnitLayout(
+        trained=flat((p for p in unit.parameters if not p.frozen), shards),
+        frozen=flat((p for p in unit.parameters if p.frozen and p.role != "buffer"), shards),
+        buffers=flat((p for p in unit.parameters if p.role == "buffer"), 1),
+    )
 
 
 def _cut(whole: Box, offset: int, size: int) -> Iterator[tuple[Box, int]]:

@@ -6,6 +6,7 @@ from broadloom.spec.layers.block import Block, Branch
 from broadloom.spec.layers.experts import Experts, Router
 from broadloom.spec.layers.feed_forward import FeedForward
 from broadloom.spec.layers.linear import Linear, Matmul
+from broadloom.spec.layers.module import Module
 from broadloom.spec.layers.norm import Norm
 from broadloom.spec.layers.vocabulary import Embedding, Head
 
@@ -20,6 +21,7 @@ __all__ = [
     "Layer",
     "Linear",
     "Matmul",
+    "Module",
     "Norm",
     "Obstacle",
     "Ranks",

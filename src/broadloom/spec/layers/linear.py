@@ -21,6 +21,7 @@ class Linear(Layer):
     std: float = 0.0
     most_parts: int | None = None
     sections: tuple[int, ...] = ()  # the outputs of the layers that it stands for, where a family has them as one
+    transposed: bool = False  # its weight is [inputs, outputs], as in GPT-2
 
     @property
     def weight(self) -> Parameter:

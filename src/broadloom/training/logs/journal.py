@@ -15,6 +15,7 @@ import torch
 from broadloom.errors import BroadloomError
 from broadloom.plan.job import Job
 from broadloom.report.history import METRICS_FILE, STARTS_FILE, Start, read_starts
+from broadloom.spec.architecture import outline
 from broadloom.spec.huggingface import config_json
 from broadloom.training.setup import device_name, memory_bytes
 
@@ -64,7 +65,8 @@ def record_start(job: Job, device: torch.device, done: int, steps: int) -> float
     """Note this start for the report, and return the time of the run's first."""
     choices = {"precision": job.precision, **job.choice._asdict()}
     hardware = device_name(device), memory_bytes(device)
-    start = Start(time.time(), done, steps, job.grid.ranks, *hardware, config_json(job.architecture), choices)
+    model, spec = config_json(job.architecture), None if job.architecture.is_native else outline(job.architecture)
+    start = Start(time.time(), done, steps, job.grid.ranks, *hardware, model, choices, spec)
     with (job.config.output / STARTS_FILE).open("a+b") as file:
         file.truncate(next(_lines_backwards(file.fileno()), (0, b""))[0])
         file.write(json.dumps(asdict(start)).encode() + b"\n")

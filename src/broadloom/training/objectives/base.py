@@ -24,7 +24,7 @@ class Start(NamedTuple):
     """What an objective may use to get ready for a run."""
 
     trainer: "Trainer"
-    load_initial_weights: Callable[[], None]  # into the trainer; those of a checkpoint come later
+    load_initial_weights: Callable[[], object]  # into the trainer; those of a checkpoint come later
     resumed: bool
 
 
