@@ -29,10 +29,13 @@ class Bench:
     def exact(tensor):
         return tensor.detach().double().clone().requires_grad_()
 
-    def check(self, got, expected):
-        """The whole and, more loosely, each element must match, so that one wrong element can't hide."""
+    def check(self, got, expected, roundings=1):
+        """The whole and, more loosely, each element must match, so that one wrong element can't hide.
+
+        `roundings` is for an op that chains products, and so rounds on the way.
+        """
         assert got.shape == expected.shape
-        error, limit = got.double() - expected, 6e-3 if self.dtype == torch.bfloat16 else 1e-5
+        error, limit = got.double() - expected, 6e-3 * roundings if self.dtype == torch.bfloat16 else 1e-5
         assert error.norm() <= limit * expected.norm()
         if error.numel():
             assert error.abs().max() <= 3 * limit * expected.abs().max()

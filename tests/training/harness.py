@@ -49,6 +49,17 @@ PHI3 = {
     "original_max_position_embeddings": 10,  # some documents are longer, and some are not
 }
 MIXTURE = {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+QWEN3_5 = {
+    "model_type": "qwen3_5_text",
+    "head_dim": 16,
+    "partial_rotary_factor": 0.5,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 4,
+    "rms_norm_eps": 1e-2,  # so small a head's output can be nearly zero, and its norm would then magnify rounding
+}
 
 
 def make_config(*overrides, **architecture):

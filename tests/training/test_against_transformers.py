@@ -17,6 +17,7 @@ from tests.training.harness import (
     GEMMA3,
     OLMO3,
     PHI3,
+    QWEN3_5,
     VOCABULARY,
     YARN,
     LivelyWeights,
@@ -49,6 +50,7 @@ MODELS = {
     "olmo2": {"model_type": "olmo2", "attention_bias": True},
     "olmo3": OLMO3,
     "phi3": PHI3,
+    "qwen3.5": QWEN3_5,
     "smollm3": {"model_type": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": None}
     | {"use_sliding_window": True, "sliding_window": 6},
 }

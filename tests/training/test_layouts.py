@@ -13,7 +13,17 @@ import torch.distributed as dist
 from broadloom.comm.streams import SideStream
 from broadloom.engine.sharding import Sharding
 from tests.ranks import run_ranks
-from tests.training.harness import GEMMA3, OLMO3, PHI3, assert_same_tensors, make_config, merge, run_alone, take_steps
+from tests.training.harness import (
+    GEMMA3,
+    OLMO3,
+    PHI3,
+    QWEN3_5,
+    assert_same_tensors,
+    make_config,
+    merge,
+    run_alone,
+    take_steps,
+)
 
 TIED = {"tie_word_embeddings": True}
 DEEP = {"num_hidden_layers": 7}
@@ -93,7 +103,7 @@ LAYOUTS = [
     ),
     *(
         Layout(2, parallel, settings, family)
-        for family in (GEMMA3, OLMO3)
+        for family in (GEMMA3, OLMO3, QWEN3_5)
         for parallel, settings in (
             ("zero: 3", RECOMPUTED),
             ("pipeline: 2, stages_per_rank: 2", ()),
@@ -107,7 +117,7 @@ LAYOUTS = [
     Layout(4, "tensor: 4", MUON, {"model_type": "qwen2"}),
     Layout(8, "pipeline: 2, tensor: 2, zero: 3", MUON, TIED),
     Layout(4, "tensor: 2, context: 2", MUON + LORA),
-    *(Layout(4, "tensor: 2, context: 2", LORA + SPARSE, family) for family in (GEMMA3, PHI3)),
+    *(Layout(4, "tensor: 2, context: 2", LORA + SPARSE, family) for family in (GEMMA3, PHI3, QWEN3_5)),
     Layout(4, "tensor: 4", (), OLMO3),
     Layout(4, "tensor: 2, zero: 3", (), PHI3),
     Layout(4, "pipeline: 2, zero: 3", DPO + LORA),

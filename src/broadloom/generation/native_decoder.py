@@ -1,8 +1,9 @@
-"""The training model, with paged KV caches in place of its attention."""
+"""The training model, with paged KV caches in place of its attention, and a state for each row in its DeltaNets."""
 
 import os
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +15,11 @@ from broadloom.attention.cache_pages import PagedCache
 from broadloom.attention.cache_slots import shared_slots
 from broadloom.attention.decode import Tokens
 from broadloom.generation.decoder import Prefill
+from broadloom.generation.states import RecurrentStates
 from broadloom.model.batch import Heads
 from broadloom.model.standalone import Transformer
 from broadloom.ops.dispatch import upload
+from broadloom.spec.layers import DeltaNet
 
 PREFILL_CHUNK = {"cuda": 16384, "cpu": 1024}  # tokens; activations grow with this, not with the prompts
 WATCHED_TOGETHER = 256  # tokens whose logits exist at once
@@ -42,18 +45,21 @@ class NativeDecoder:
         self._promised_pages: np.ndarray  # by cache
         self._owed: set[int] = set()  # rows that don't have all their pages yet
         self._moves = 0
+        layers = {n: each for n, block in enumerate(model.architecture.blocks) for each in block.find(DeltaNet)}
+        self._states = RecurrentStates(layers, self.device, model.dtype)
         self._reach = torch.zeros(rows, dtype=torch.int64, device=self.device)
         self._make_caches()
 
     @property
     def cache_bytes(self) -> int:
-        return sum(cache.nbytes for cache in self.caches)
+        return sum(cache.nbytes for cache in self.caches) + self._states.nbytes()
 
     def reserve(self, row: int, tokens: int) -> bool:
         wanted = self._promised_pages + self._pages(tokens) - self._pages(self._promised.get(row, 0))
-        if self._bytes(wanted) > self._limit:
+        limit = self._limit - self._states.nbytes(1 + max([row, *self._promised]))
+        if self._bytes(wanted) > limit:
             return False
-        if self._bytes(np.maximum(wanted, [cache.capacity for cache in self.caches])) > self._limit:
+        if self._bytes(np.maximum(wanted, [cache.capacity for cache in self.caches])) > limit:
             if self._promised:
                 return False
             self._make_caches()  # earlier rows left too much to one kind of layer
@@ -80,6 +86,8 @@ class NativeDecoder:
         features = torch.cat([self._prefill_pack(pack) for pack in _packs(prompts, PREFILL_CHUNK[self.device.type])])
         for cache in self.caches:
             cache.copy_forks()
+        for prompt in prompts:
+            self._states.fork(prompt.rows[0], prompt.rows[1:])
         return self._model.logits(features)
 
     def prepare(self) -> Hashable | None:
@@ -96,7 +104,9 @@ class NativeDecoder:
             cache, layer = self._homes[heads.layer]
             return steps[cache](cache.pools[layer], q, k, v, heads.scale or q.shape[2] ** -0.5)
 
-        return self._model.logits(self._model.features(tokens, positions, attend, lambda: self._reach[rows]))
+        recur = partial(self._states.step, rows)
+        features = self._model.features(tokens, positions, attend, recur=recur, lengths=lambda: self._reach[rows])
+        return self._model.logits(features)
 
     def _prefill_pack(self, pack: list[_Piece]) -> Tensor:
         """Returns the features of the prompts' last tokens."""
@@ -120,7 +130,8 @@ class NativeDecoder:
             cache.store(layer, k, v, where)
             return output
 
-        features = self._model.features(tokens, where.positions, attend, lambda: self._reach[where.rows])
+        recur, lengths_of = partial(self._states.prefill, where.rows, bounds), lambda: self._reach[where.rows]
+        features = self._model.features(tokens, where.positions, attend, recur=recur, lengths=lengths_of)
         for piece, start, stop in zip(pack, borders, borders[1:], strict=False):
             start += max(0, piece.prompt.watch_from - piece.start)
             if piece.prompt.watch and start < stop:
@@ -147,11 +158,12 @@ class NativeDecoder:
         for cache in self.caches:
             for row in sorted(self._owed):
                 cache.extend(row, self._promised[row])
+        self._moves += self._states.grow(1 + max(self._owed, default=-1))
         self._owed.clear()
         before = [cache.capacity for cache in self.caches]
         needed = self._bytes([max(cache.pages_needed, cache.capacity) for cache in self.caches])
         for cache in self.caches:
-            cache.commit(min(GROWTH, self._limit / max(1, needed)))
+            cache.commit(min(GROWTH, (self._limit - self._states.nbytes()) / max(1, needed)))
         self._moves += before != [cache.capacity for cache in self.caches]
 
     def _pages(self, tokens: int) -> np.ndarray:

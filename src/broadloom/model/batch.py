@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from broadloom.attention import LocalStride, attention
+from broadloom.model.recurrence import Recur, within_documents
 from broadloom.model.rope import rotation_at
 from broadloom.ops import Rotation
 from broadloom.spec.rope import Rope
@@ -114,6 +115,7 @@ class Batch:
     lengths: Callable[[], Tensor] | None = None  # in decoding, the length that each token's sequence may reach
     rows: Tensor | None = None  # bool [rows, tokens], for routers: the row that each token is in; padding is in none
     ledger: Ledger | None = None  # only in a training step
+    recur: Recur = within_documents  # or from the states that a decoder keeps
     _rotations: dict[Rope, Rotation] = field(default_factory=dict)
 
     def rotation(self, rope: Rope) -> Rotation:

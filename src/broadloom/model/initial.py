@@ -24,6 +24,8 @@ class InitialWeights:
         rows = torch.arange(box.rows.start, box.rows.stop, dtype=torch.int32, device=self.device)
         bits = random_bits(rows, box.columns, self.seed, parameter.name)
         uniform = (bits >> 9).float().add_(0.5).div_(2**22)  # exact in fp32, and strictly inside (-1, 1)
+        if parameter.init == "log_of_uniform":
+            return uniform.add_(1).mul_(parameter.scale / 2).log_()
         if parameter.init == "uniform":
             return uniform.mul_(parameter.scale)
         return uniform.erfinv_().mul_(math.sqrt(2) * parameter.scale)

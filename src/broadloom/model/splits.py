@@ -45,6 +45,14 @@ class Splits:
             x = x.repeat_interleave(self.context.size // x.shape[1], dim=1)
         return _move(x, self.context, _split_heads, _join_heads)
 
+    def own_heads(self, weight: Tensor) -> Tensor:
+        """Of a weight with a row for each head, the rows of those that `split_heads` gives this rank."""
+        return weight if self.context.size == 1 else weight.chunk(self.context.size)[self.context.rank]
+
+    def all_positions(self, positions: Tensor) -> Tensor:
+        """Of the tokens that `split_heads` gives this rank."""
+        return positions if self.context.size == 1 else _gather(positions[:, None], self.context)[:, 0]
+
     def join_heads(self, x: Tensor) -> Tensor:
         return _move(x, self.context, _join_heads, _split_heads)
 

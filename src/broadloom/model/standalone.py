@@ -1,11 +1,12 @@
 """A whole model on one device, for inference. It is built from the same units that train."""
 
-from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from broadloom.model.batch import Attend, Batch, Documents, Heads, Hidden
+from broadloom.model.layers.attention import Attention
 from broadloom.model.layers.base import Scope
 from broadloom.model.splits import Splits
 from broadloom.model.transformer import build
@@ -35,14 +36,15 @@ class Transformer:
     @property
     def heads(self) -> list[Heads]:
         """Of each attention layer."""
-        return [block.mixer.layer.heads for block in self.units[1:-1]]
+        return [block.mixer.layer.heads for block in self.units[1:-1] if isinstance(block.mixer.layer, Attention)]
 
     @torch.no_grad()
-    def features(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, lengths: Callable[[], Tensor] | None = None
-    ) -> Tensor:
-        """Final features [tokens, hidden] of a flat list of tokens. `attend` decides what each of them sees."""
-        hidden, batch = Hidden(torch.empty(0)), Batch(tokens, positions, attend, lengths=lengths)
+    def features(self, tokens: Tensor, positions: Tensor, attend: Attend, **decoding: Any) -> Tensor:
+        """Final features [tokens, hidden] of a flat list of tokens. `attend` decides what each of them sees.
+
+        `decoding` are further fields of `Batch`.
+        """
+        hidden, batch = Hidden(torch.empty(0)), Batch(tokens, positions, attend, **decoding)
         for unit in self.units:
             hidden = unit(hidden, batch)
         return hidden.stream

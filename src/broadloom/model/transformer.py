@@ -10,6 +10,7 @@ from broadloom import ops
 from broadloom.model.batch import Batch, Hidden
 from broadloom.model.layers.attention import Attention
 from broadloom.model.layers.base import Scope
+from broadloom.model.layers.delta_net import DeltaNet
 from broadloom.model.layers.experts import Experts
 from broadloom.model.layers.feed_forward import FeedForward
 from broadloom.model.layers.norm import Norm
@@ -69,6 +70,7 @@ MODULES: dict[type[specs.Layer], Callable[[Any, Scope], Any]] = {
     specs.Embedding: Embedding,
     specs.Block: Block,
     specs.Attention: Attention,
+    specs.DeltaNet: DeltaNet,
     specs.FeedForward: FeedForward,
     specs.Experts: Experts,
     specs.Head: Head,

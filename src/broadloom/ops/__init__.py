@@ -2,10 +2,13 @@
 
 from broadloom.ops.activation import gelu, swiglu
 from broadloom.ops.compact import descend, nesterov, stored_adamw
+from broadloom.ops.convolution import convolve
+from broadloom.ops.delta_rule import delta_rule
 from broadloom.ops.dispatch import uses_kernels
 from broadloom.ops.embedding import embed
 from broadloom.ops.experts import gated_experts
 from broadloom.ops.feed_forward import gated_feed_forward
+from broadloom.ops.gated_norm import gated_norm
 from broadloom.ops.grouped import Groups, combine, group_by_expert, grouped_linear, spread
 from broadloom.ops.head import Vocabulary, cross_entropy, custom_losses, distillation, token_losses
 from broadloom.ops.norm import add_norm
@@ -31,13 +34,16 @@ __all__ = [
     "adamw",
     "add_norm",
     "combine",
+    "convolve",
     "cross_entropy",
     "custom_losses",
+    "delta_rule",
     "descend",
     "distillation",
     "embed",
     "gated_experts",
     "gated_feed_forward",
+    "gated_norm",
     "gelu",
     "group_by_expert",
     "grouped_linear",

@@ -34,6 +34,7 @@ _LAYER_KEYS = {
     "use_sliding_window",
     "max_window_layers",
     "sliding_window_pattern",
+    "full_attention_interval",
 }
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 # Weights, shards and vocabulary slices start at multiples of this, which keeps matmuls and collectives aligned.
 ALIGNMENT = 64
 
-Role = Literal["embedding", "matrix", "router", "adapter", "norm", "bias", "buffer"]
+Role = Literal["embedding", "matrix", "router", "adapter", "filter", "norm", "bias", "buffer"]
 Split = Literal["rows", "columns", "vocabulary", "experts"]
 
 
@@ -20,7 +20,7 @@ class Parameter:
     name: str  # as in transformers' modules; an adapter's is `<layer>.lora_A.weight` or `lora_B`
     shape: tuple[int, ...]
     role: Role
-    init: Literal["normal", "uniform", "constant"] = "constant"
+    init: Literal["normal", "uniform", "log_of_uniform", "constant"] = "constant"
     scale: float = 0.0  # the standard deviation, the bound or the value
     split: Split | None = None  # over tensor ranks; None gives each a copy
     most_parts: int | None = None  # a KV head isn't cut: beyond this many tensor ranks, parts are copied
@@ -31,7 +31,7 @@ class Parameter:
 
     @property
     def decays(self) -> bool:
-        return self.role in ("embedding", "matrix", "router", "adapter")
+        return self.role in ("embedding", "matrix", "router", "adapter", "filter")
 
     @property
     def matrix(self) -> tuple[int, int]:

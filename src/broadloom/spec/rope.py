@@ -76,6 +76,8 @@ class RopeSettings(BaseModel):
     short_factor: list[PositiveFloat] | None = None
     long_factor: list[PositiveFloat] | None = None
     llama_4_scaling_beta: NonNegativeFloat = 0.0  # only Ministral 3 reads it
+    mrope_section: list[int] | None = None  # Qwen3.5 hands these two on
+    mrope_interleaved: bool | None = None
 
 
 def gather_rope(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -110,7 +110,7 @@ class UnitLayout:
 def lay_out(unit: Unit, shards: int = 1, tensor_ranks: int = 1, tensor_rank: int = 0) -> UnitLayout:
     def flat(parameters: Iterator[Parameter], shards: int) -> FlatLayout:
         entries, end = [], 0
-        for parameter in sorted(parameters, key=lambda p: not p.decays):
+        for parameter in sorted(parameters, key=_order):
             offset = end if parameter.joined else round_up(end, ALIGNMENT)
             entries.append(_share(parameter, tensor_ranks, tensor_rank, offset))
             end = offset + entries[-1].size
@@ -121,6 +121,11 @@ def lay_out(unit: Unit, shards: int = 1, tensor_ranks: int = 1, tensor_rank: int
         frozen=flat((p for p in unit.parameters if p.frozen and p.role != "buffer"), shards),
         buffers=flat((p for p in unit.parameters if p.role == "buffer"), 1),
     )
+
+
+def _order(parameter: Parameter) -> tuple[bool, bool]:
+    """A convolution's filters follow the matrices, which may be gathered in FP8."""
+    return not parameter.decays, parameter.role == "filter"
 
 
 def _cut(whole: Box, offset: int, size: int) -> Iterator[tuple[Box, int]]:

@@ -8,6 +8,7 @@ from broadloom.spec.families.ministral import Ministral, Ministral3
 from broadloom.spec.families.olmo import Olmo2, Olmo3
 from broadloom.spec.families.phi import Phi3
 from broadloom.spec.families.qwen import Qwen2, Qwen3
+from broadloom.spec.families.qwen3_5 import Qwen35
 from broadloom.spec.families.smollm import SmolLM3
 from broadloom.spec.families.starcoder2 import Starcoder2
 
@@ -23,6 +24,7 @@ FAMILIES: dict[str, type[Family]] = {
     "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_5_text": Qwen35,
     "smollm3": SmolLM3,
     "starcoder2": Starcoder2,
 }

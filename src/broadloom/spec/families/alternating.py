@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from broadloom.errors import ConfigError
-from broadloom.spec.families.base import LayerTypes, RmsFamily, Size
+from broadloom.spec.families.base import LayerTypes, RmsFamily, Size, kept_layer_types
 from broadloom.spec.layers import Attention
 from broadloom.spec.rope import Rope, RopeSettings, gather_rope, override_rope, rope_json
 
@@ -35,12 +35,7 @@ class Alternating(RmsFamily):
 
     @classmethod
     def overridden(cls, base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-        """A model keeps the order of its layers if it gets fewer of them, or another window."""
-        types, depth = base.get("layer_types"), overrides.get("num_hidden_layers", base.get("num_hidden_layers"))
-        reordered = {"layer_types", "sliding_window_pattern", "use_sliding_window"} & set(overrides)
-        kept = isinstance(types, list) and isinstance(depth, int) and depth <= len(types) and not reordered
-        kept = kept and overrides.get("sliding_window", True) is not None
-        return super().overridden(base, overrides) | ({"layer_types": base["layer_types"][:depth]} if kept else {})
+        return super().overridden(base, overrides) | kept_layer_types(base, overrides)
 
 
 class TwoRopes(Alternating):

@@ -195,6 +195,16 @@ class RmsFamily(Family):
         return Norm(name, self.hidden_size, self.rms_norm_eps)
 
 
+def kept_layer_types(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A model keeps the order of its layers if it gets fewer of them, or another window."""
+    types, depth = base.get("layer_types"), overrides.get("num_hidden_layers", base.get("num_hidden_layers"))
+    reordered = {"layer_types", "sliding_window_pattern", "use_sliding_window", "full_attention_interval"}
+    if reordered & set(overrides) or overrides.get("sliding_window", True) is None:
+        return {}
+    fits = isinstance(types, list) and isinstance(depth, int) and depth <= len(types)
+    return {"layer_types": base["layer_types"][:depth]} if fits else {}
+
+
 def typed(model: type[_Model], values: Mapping[str, Any], prefix: str = "") -> _Model:
     try:
         return model.model_validate(values)

@@ -3,6 +3,7 @@
 from broadloom.spec.layers.attention import Attention
 from broadloom.spec.layers.base import Layer, Obstacle, Ranks
 from broadloom.spec.layers.block import Block, Branch
+from broadloom.spec.layers.delta_net import DeltaNet
 from broadloom.spec.layers.experts import Experts, Router
 from broadloom.spec.layers.feed_forward import FeedForward
 from broadloom.spec.layers.linear import Linear, Matmul
@@ -14,6 +15,7 @@ __all__ = [
     "Attention",
     "Block",
     "Branch",
+    "DeltaNet",
     "Embedding",
     "Experts",
     "FeedForward",
