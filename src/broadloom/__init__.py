@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from broadloom.errors import BroadloomError
     from broadloom.serving.loading import generate, load_generator
     from broadloom.training.launch import train
+    from broadloom.training.parts import token_objective
 
 __all__ = [
     "BroadloomError",
@@ -31,6 +32,7 @@ __all__ = [
     "load_sharded",
     "save_sharded",
     "shard",
+    "token_objective",
     "train",
     "whole_weights",
 ]
@@ -43,6 +45,7 @@ _HOMES = {
     "generate": "serving.loading",
     "load_generator": "serving.loading",
     "train": "training.launch",
+    "token_objective": "training.parts",
     "shard": "dropin",
     "clip_grad_norm_": "dropin",
     "full_state_dict": "dropin",

@@ -95,7 +95,7 @@ def test_files_that_are_no_config(write):
     assert "run.yaml:1: the config is empty" in message(write("# nothing\n"))
     assert "isn't a mapping" in message(write("- a\n"))
     assert "isn't UTF-8" in message(write(b"output: caf\xe9\n"))
-    assert message(write("output: a\n")).startswith("run.yaml: model: give model.pretrained")
+    assert message(write("output: a\n")).startswith("run.yaml: training: give the length of the run")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

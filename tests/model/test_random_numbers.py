@@ -8,7 +8,7 @@ from broadloom.ops.weight import Weight
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.parameters import Parameter
 
-MATRIX = Parameter("a.weight", (700, 600), "normal", 0.02)
+MATRIX = Parameter("a.weight", (700, 600), "matrix", "normal", 0.02)
 
 
 def draw(parameter=MATRIX, seed=0, device="cpu"):
@@ -28,7 +28,9 @@ def test_weights_look_like_independent_normal_draws():
     assert torch.linalg.matrix_norm(values, 2) == pytest.approx(700**0.5 + 600**0.5, rel=0.02)
 
 
-@pytest.mark.parametrize("other", [{"seed": 1}, {"parameter": Parameter("b.weight", (700, 600), "normal", 0.02)}])
+@pytest.mark.parametrize(
+    "other", [{"seed": 1}, {"parameter": Parameter("b.weight", (700, 600), "matrix", "normal", 0.02)}]
+)
 def test_another_seed_or_name_is_uncorrelated(other):
     assert torch.corrcoef(torch.stack([draw().flatten(), draw(**other).flatten()]))[0, 1].abs() < 0.01
 

@@ -26,6 +26,8 @@ _FINGERPRINTED = {
     "data.train": "the training rows aren't the same: the files, their weights or how they are tokenised changed",
     "model.tokenizer": "the vocabulary changed",
     "model.pretrained": "these are other weights",
+    "model=": "this is another model, or it has other weights than the run began with",
+    "objective=": "this is another loss function",
     "distill.teacher": "this is another teacher, or its weights have changed",
 }
 

@@ -65,6 +65,7 @@ class Run:
         self.finished = False
         self.unproven = False  # the last save waits for `settle`
         self._config, self._architecture, self._tokenizer, self._host = config, architecture, tokenizer, host
+        self._pretrained = None if architecture.is_given else config.model.pretrained  # else it names the tokenizer
         self._parameters = parameters_of(declare_units(architecture, config.model.lora, config.model.freeze))
         self._retention = Retention(self.folder, config.checkpoint)
         self._resources = ExitStack()
@@ -85,8 +86,10 @@ class Run:
                 self._saver.salvage()
         self._saver = None
 
-    def begin(self, data: str, steps: int, precision: Precision, validation: str = "") -> None:
-        """Find where the run stands, given its rows' fingerprints. Nothing is written until all checks pass."""
+    def begin(
+        self, data: str, steps: int, precision: Precision, validation: str = "", parts: Mapping[str, str] = {}
+    ) -> None:
+        """Find where the run stands, from the fingerprints of its rows and parts. Checks come before any write."""
         config, branch = self._config, self._config.checkpoint.branch_from
         own, damaged = search_run(self.folder, self._host, moments=True)
         if own is None and (self.folder / EXPORT).exists():
@@ -98,7 +101,7 @@ class Run:
             config=config.model_dump(mode="json"),
             steps=steps,
             precision=precision,
-            fingerprints={"data.train": data, "data.validation": validation, **fingerprints},
+            fingerprints={"data.train": data, "data.validation": validation, **fingerprints, **parts},
             lora=config.model.lora,
             native=self._architecture.is_native,
         )
@@ -110,7 +113,7 @@ class Run:
 
     def require_initial_weights(self) -> None:
         """Before a resumed run reads model.pretrained again, as DPO does for its reference."""
-        name, known = self._config.model.pretrained, self._setup.fingerprints.get("model.pretrained", "")
+        name, known = self._pretrained, self._setup.fingerprints.get("model.pretrained", "")
         if name and not wait_for_first_rank(self._host, lambda: weights_fingerprint(name)).startswith(known):
             problem = f"{name} is this run's reference, and its weights have changed since the run began."
             raise ConfigError("model.pretrained", f"{problem} Give the weights that it began with. {resuming.NEW_RUN}")
@@ -211,11 +214,11 @@ class Run:
         found = {"model.tokenizer": f"{zlib.crc32(vocabulary.encode()):08x}"}
         if start and (origin := start.manifest.fingerprint if branching else old.get(resuming.BRANCH)):
             found[resuming.BRANCH] = origin
-        if start and start.manifest.setup.config.get("model", {}).get("pretrained") == config.model.pretrained:
+        if start and start.manifest.setup.config.get("model", {}).get("pretrained") == self._pretrained:
             # Only the first steps needed these weights. They may be gone, or be a run that has trained on since.
             found |= {key: value for key, value in old.items() if key == "model.pretrained"}
-        elif config.model.pretrained:
-            found["model.pretrained"] = weights_fingerprint(config.model.pretrained)
+        elif self._pretrained:
+            found["model.pretrained"] = weights_fingerprint(self._pretrained)
         if config.distill:
             found["distill.teacher"] = weights_fingerprint(config.distill.teacher)
         return found

@@ -12,8 +12,6 @@ from broadloom.errors import ConfigError
 def contradictions(config: Config) -> Iterator[ConfigError]:
     """Settings under which the run would not be the one that the user asked for."""
     model, training, optimizer = config.model, config.training, config.optimizer
-    if not model.pretrained and not model.architecture:
-        yield ConfigError("model", "give model.pretrained, or model.architecture to start from scratch.")
     for key in ("targets", "layers"):
         if model.lora and getattr(model.lora, key) == ():
             yield ConfigError(f"model.lora.{key}", "is empty, so nothing gets an adapter. Leave it out for all.")

@@ -35,6 +35,11 @@ class Architecture:
         return not isinstance(self.head, Module)
 
     @property
+    def is_given(self) -> bool:
+        """It is a Python user's own model, which brings its weights."""
+        return bool(self.modules and self.modules.is_given)
+
+    @property
     def layers(self) -> int:
         return len(self.blocks)
 

@@ -63,6 +63,8 @@ def architecture_from(config: Mapping[str, Any], origin: str | Path = "config.js
 
 def base_config(model: ModelConfig, vocabulary: int | None) -> tuple[Path | None, dict[str, Any]]:
     """The config.json that `model.architecture` is laid over, and its place."""
+    if not model.pretrained and not model.architecture:
+        raise ConfigError("model", "give model.pretrained, or model.architecture to start from scratch.")
     if not model.pretrained:
         return None, {"model_type": "llama", "vocab_size": vocabulary}
     folder = model_folder(model.pretrained)

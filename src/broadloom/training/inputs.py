@@ -13,32 +13,46 @@ from broadloom.config.hub import checkpoint_folders
 from broadloom.config.schema import Config
 from broadloom.data import PreparedData, prepare_data, show_progress
 from broadloom.errors import ConfigError
+from broadloom.model.modules.weights import fingerprint
 from broadloom.model.opening import open_architecture, open_teacher
 from broadloom.spec.huggingface import config_json
 from broadloom.text import load_tokenizer
 from broadloom.training.launch.preflight import require_same, require_same_start
 from broadloom.training.objectives import OBJECTIVES
+from broadloom.training.parts import NO_PARTS, Parts
 from broadloom.training.setup import plan_job
 
 
 class Inputs:
     """Every rank makes the same calls. Nothing is written but the caches."""
 
-    def __init__(self, config: Config, connection: Connection) -> None:
+    def __init__(self, config: Config, connection: Connection, parts: Parts = NO_PARTS) -> None:
         """The part that is quick: the tokenizer, and the job."""
-        self._host = connection.host
+        self._host, self._parts = connection.host, parts
         require_same_start(self._host, config)
         self._config = with_saved_description(config)
         self.tokenizer = load_tokenizer(self._config.model)
-        architecture = open_architecture(self._config.model, self.tokenizer.vocab_size)
+        architecture = open_architecture(self._config.model, self.tokenizer.vocab_size, parts.model)
         self.job = plan_job(config, architecture, connection, open_teacher(config, architecture))
         OBJECTIVES[config.objective].check(self.job, self.tokenizer)
+        # What the config can't say of the run, by the keyword that gave it.
+        self.fingerprints = {"objective=": parts.objective.name} if parts.objective else {}
+        if parts.model is not None:
+            self.fingerprints["model="] = fingerprint(parts.model)
+            sized = {"pretrained": None, "architecture": {"vocab_size": architecture.vocab_size}}
+            self._config = self._config.model_copy(update={"model": self._config.model.model_copy(update=sized)})
 
     def prepare(self) -> PreparedData:
         """The part that may take hours: tokenising the data, and downloading the weights."""
         with unhurried(self._host):
             with show_progress() as progress:
-                data = prepare_data(self._config, self.tokenizer, progress)
+                data = prepare_data(
+                    self._config,
+                    self.tokenizer,
+                    progress,
+                    train_data=self._parts.train_data,
+                    validation_data=self._parts.validation_data,
+                )
             contents = self._contents(data) if self._host.size > 1 else {}
         require_same(self._host, contents)
         if data.largest_token >= (size := self.job.architecture.vocab_size):
@@ -61,4 +75,4 @@ class Inputs:
             contents["the weights of model.pretrained"] = weights_fingerprint(config.model.pretrained)
         if config.distill:
             contents["the weights of distill.teacher"] = weights_fingerprint(config.distill.teacher)
-        return contents
+        return contents | self.fingerprints

@@ -3,28 +3,35 @@
 import logging
 
 from broadloom.checkpoint import Run
+from broadloom.checkpoint.agreement import on_first_rank
 from broadloom.comm.connect import Connection, connect
+from broadloom.config.hub import EXPORT
 from broadloom.config.schema import Config
 from broadloom.training.checkpointing import Checkpointing
 from broadloom.training.launch.stopping import Stopper
 from broadloom.training.learning_rate import learning_rate
+from broadloom.training.logs.journal import last_row
 from broadloom.training.logs.metrics import Metrics
+from broadloom.training.parts import Event, Parts, Result
 from broadloom.training.start import Work, open_run
 
 logger = logging.getLogger(__name__)
 
 
-def train(config: Config) -> None:
+def train(config: Config, parts: Parts) -> Result:
     with (
         Stopper(config.training.time_limit_minutes) as stopper,
         connect(config.training.device, config.parallel.timeout_minutes) as connection,
-        open_run(config, connection) as (run, work),
+        open_run(config, connection, parts) as (run, work),
     ):
         stop = work and _take_steps(config, connection, run, work, stopper)
         if not stop:
             run.finish()
+        row = on_first_rank(connection.host, lambda: last_row(run.folder))
     if stop:
         logger.info(f"Stopped by {stop}. The same command goes on from step {run.step}.")
+    exported = config.checkpoint.enabled and not stop
+    return Result(row.get("step", run.step), row, run.folder / EXPORT if exported else None)
 
 
 def _take_steps(config: Config, connection: Connection, run: Run, work: Work, stopper: Stopper) -> str | None:
@@ -40,7 +47,9 @@ def _take_steps(config: Config, connection: Connection, run: Run, work: Work, st
             with metrics.timing(step):
                 values, counts = work.trainer.step(work.training, step, lr, run.before_update)
             validation = _validate(config, work) if last or step % evaluate_every == 0 else {}
-            metrics.record(step, values | validation, counts.tokens, counts.flops)
+            measured = metrics.record(step, values | validation, counts.tokens, counts.flops)
+            for callback in work.callbacks:
+                callback(Event(step, measured(), stopper.ask))
             stop = None if last else stopper.requested(connection.host)
             checkpointing.after_step(step, validation.get("validation_loss"), final=last or bool(stop))
             if run.out_of_patience and not last:

@@ -1,6 +1,6 @@
 """From a config to a trainer that is ready for its next step."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cache
@@ -22,6 +22,7 @@ from broadloom.training.inputs import Inputs
 from broadloom.training.launch.preflight import require_shared
 from broadloom.training.notices import announce, warn_of_frozen_tokens, warn_of_skipped_rows
 from broadloom.training.objectives import OBJECTIVES, Start, Task
+from broadloom.training.parts import Event, Parts
 from broadloom.training.setup import naming_what_fits
 from broadloom.training.trainer import Trainer
 
@@ -34,6 +35,7 @@ class Work:
     training: Task
     validation: dict[str, Task]
     steps: int
+    callbacks: Sequence[Callable[[Event], object]]
 
     def extra(self) -> dict[str, Any]:
         """What a checkpoint holds beside the pieces."""
@@ -42,9 +44,9 @@ class Work:
 
 
 @contextmanager
-def open_run(config: Config, connection: Connection) -> Iterator[tuple[Run, Work | None]]:
+def open_run(config: Config, connection: Connection, parts: Parts) -> Iterator[tuple[Run, Work | None]]:
     """The locked run folder, and its work, unless it has taken all its steps."""
-    inputs = Inputs(config, connection)
+    inputs = Inputs(config, connection, parts)
     job = inputs.job
     warn_of_frozen_tokens(config, inputs.tokenizer)
     with Run(config, job.architecture, inputs.tokenizer, connection.host) as run:
@@ -53,12 +55,12 @@ def open_run(config: Config, connection: Connection) -> Iterator[tuple[Run, Work
         data = inputs.prepare()
         steps = data.steps(config.training.batch_size)
         validation = " ".join(rows.fingerprint for rows in data.validation.values())
-        run.begin(data.train.fingerprint, steps, job.precision, validation)
+        run.begin(data.train.fingerprint, steps, job.precision, validation, inputs.fingerprints)
         warn_of_skipped_rows(config, run.step, run.extra.get("rows", data.train.length), data.train.length)
         if run.extra.get("chosen_for") == _chosen_for(job):
             job = replace(job, **run.extra["choices"])
         with naming_what_fits(job, connection.device):
-            work = None if run.finished else _start(job, connection, run, data, steps)
+            work = None if run.finished else _start(job, connection, run, data, steps, parts)
             try:
                 yield run, work
             finally:
@@ -66,7 +68,7 @@ def open_run(config: Config, connection: Connection) -> Iterator[tuple[Run, Work
                     work.trainer.optimizer.wait()  # before its memory is given to something else
 
 
-def _start(job: Job, connection: Connection, run: Run, data: PreparedData, steps: int) -> Work:
+def _start(job: Job, connection: Connection, run: Run, data: PreparedData, steps: int, parts: Parts) -> Work:
     config = job.config
     announce(job, connection.device, steps, data.rows_per_epoch)
     trainer = Trainer(job, connection)
@@ -80,7 +82,7 @@ def _start(job: Job, connection: Connection, run: Run, data: PreparedData, steps
         return carried
 
     carried = load_initial_weights() if run.step == 0 else dict
-    objective_for = OBJECTIVES[config.objective].for_run(Start(trainer, load_initial_weights, resumed=run.step > 0))
+    objective_for = OBJECTIVES[config.objective].for_run(Start(trainer, load_initial_weights, run.step > 0, parts))
     training = Task(data.train, objective_for(data.train_once))
     validation = {name: Task(rows, objective_for(rows)) for name, rows in data.validation.items()}
     run.attach(trainer.pieces(), trainer.targets(), carried)
@@ -89,14 +91,14 @@ def _start(job: Job, connection: Connection, run: Run, data: PreparedData, steps
         trainer.optimizer.updates.fill_(run.extra.get("updates", 0))
     if connection.device.type == "cuda":
         torch.cuda.empty_cache()
-    return Work(trainer, training, validation, steps)
+    return Work(trainer, training, validation, steps, parts.callbacks)
 
 
 def _initial_weights(job: Job, connection: Connection) -> tuple[WeightSource, Callable[[], dict[str, Tensor]]]:
     """Where they come from, and the tensors beside them that only the export needs."""
     config, modules = job.config, job.architecture.modules
     fresh = InitialWeights(config.seed, connection.device)
-    if config.model.pretrained and not (modules and modules.is_given):
+    if config.model.pretrained and not job.architecture.is_given:
         stored = open_weights(config.model.pretrained, job.architecture, fresh, connection.host)
         return stored, stored.carried
     if modules:

@@ -126,11 +126,14 @@ def declare(model: Any, is_given: bool) -> Architecture:
     declaring = _Declaring(model, findings, tensors, is_given)
     first = declaring.end(0, [names[id(model.get_parameter(findings.table))]])
     last = declaring.end(len(anatomy.layers) + 1, [names[id(p)] for p in (head.weight, head.bias) if p is not None])
+    # What blocks of one kind keep differs a little with the experts that were picked.
+    blocks = [declaring.block(index) for index in range(len(anatomy.layers))]
+    alike = {replace(block, kept=0): block for block in blocks}
     positions = getattr(text, "max_position_embeddings", None) or _NO_LIMIT
     return Architecture(
         model_type=config.model_type,
         embedding=replace(first, hands_on_more=findings.hands_on_more),
-        blocks=tuple(map(declaring.block, range(len(anatomy.layers)))),
+        blocks=tuple(alike[replace(block, kept=0)] for block in blocks),
         head=replace(last, tensors=(replace(last.tensors[0], multiplied=1), *last.tensors[1:]), scores=True),
         block_names=anatomy.layers,
         vocab_size=min(first.tensors[0].shape[0], head.out_features),
@@ -172,7 +175,7 @@ class _Declaring:
             if last == "weight" and (transposed := called.get(_pattern(prefix + layer))) is not None:
                 outputs, inputs = parameter.shape[::-1] if transposed else parameter.shape
                 linears.append(Linear(layer, outputs, inputs, transposed=transposed))
-        return Module(tuple(parameters), tuple(linears), round(findings.kept[index + 1], -2), **self._attention(prefix))
+        return Module(tuple(parameters), tuple(linears), round(findings.kept[index + 1]), **self._attention(prefix))
 
     def _attention(self, prefix: str) -> dict[str, Any]:
         """Only the estimates rest on this."""

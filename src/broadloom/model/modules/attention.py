@@ -28,6 +28,11 @@ class Mask:
     window: int | None
     bounds: Tensor | None = None  # of packed documents, once they are known
 
+    def __getitem__(self, index: Any) -> "Mask":
+        if any(part not in (slice(None), slice(0, None), ...) for part in (index if type(index) is tuple else [index])):
+            raise UnfitError("it takes a part of its mask")
+        return self
+
 
 def register() -> None:
     import transformers

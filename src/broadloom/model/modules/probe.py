@@ -200,7 +200,8 @@ class _Watcher:
         calls = [self._calls[name][0] for name in layers]
         outputs = tuple(None if isinstance(x, Tensor) else tuple(map(torch.is_tensor, x[1:])) for *_, x in calls)
         scale, cap = _logit_function(self._given, logits)
-        found = Findings(Anatomy(layers, outputs, self._head, logit_scale=scale, logit_cap=cap), table)
+        bias = self._names.get(id(self._model.get_submodule(self._head).bias))
+        found = Findings(Anatomy(layers, outputs, self._head, bias, logit_scale=scale, logit_cap=cap), table)
         found.width, found.linears = calls[0][2].numel() // _OWN, self._linears
 
         def stage(moment: int) -> int:

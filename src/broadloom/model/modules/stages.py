@@ -33,6 +33,7 @@ class Anatomy:
     layers: tuple[str, ...]  # the names of its blocks, in the order in which they run
     outputs: tuple[tuple[bool, ...] | None, ...]  # of each: None for one tensor, else which of the further items are
     head: str  # the linear layer that makes the logits
+    bias: str | None  # that layer's, by the first of its names
     attention: str = "eager"  # the name of an attention function
     packed: bool = False  # a micro-batch runs as one sequence; otherwise each document runs as one of its own
     random: bool = False  # it has dropout

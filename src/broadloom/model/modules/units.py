@@ -99,9 +99,9 @@ class _Block(_Unit):
 class _Head(_Unit):
     def __init__(self, stages: Stages, scope: Scope, device: torch.device) -> None:
         super().__init__(stages, scope, device)
-        table, bias = self._names[0], f"{stages.anatomy.head}.bias"
+        table, bias = self._names[0], stages.anatomy.bias
         self.vocabulary = replace(
-            scope.vocabulary(table), bias=scope[bias] if bias in self._names else None, cap=stages.anatomy.logit_cap
+            scope.vocabulary(table), bias=scope[bias] if bias else None, cap=stages.anatomy.logit_cap
         )
         self._names = [name for name in self._names if name not in (table, bias)]
 

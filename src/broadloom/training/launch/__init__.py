@@ -2,32 +2,55 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Any
 
 from broadloom.config import Config, ConfigSource, open_config
 from broadloom.errors import BroadloomError
 from broadloom.terminal import show_log
 from broadloom.training.logs.trackers import check_trackers
+from broadloom.training.parts import NO_PARTS, Event, Parts, Result, TokenObjective
 
 
-def train(config: ConfigSource, overrides: Iterable[str] = ()) -> None:
-    """Train as a YAML file, a dict or a `Config` says, or resume that run. Each override is `KEY=VALUE`.
+def train(
+    config: ConfigSource,
+    overrides: Iterable[str] = (),
+    *,
+    model: Any = None,
+    objective: TokenObjective | str | None = None,
+    callbacks: Sequence[Callable[[Event], object]] = (),
+    train_data: Any = None,
+    validation_data: Any = None,
+) -> Result:
+    """Train as a YAML file, a dict or a `Config` says, or resume that run. A keyword wins over the config.
 
     For several ranks, start the script that calls this with torchrun.
+
+    Args:
+        config: It may leave out what the keywords give.
+        overrides: Each is `KEY=VALUE`.
+        model: A causal model of transformers, with any modules of your own in it. It is copied, and stays as it is.
+        objective: The name of one, or `token_objective(function)`.
+        callbacks: Each is called with an `Event` after every step.
+        train_data: A list of dicts, or a `datasets.Dataset`.
+        validation_data: The same, or a mapping from names to such sets.
     """
     if not logging.getLogger("broadloom").hasHandlers():
         show_log()
-    launch(config, overrides, ranks=None)
+    if isinstance(objective, str):
+        overrides, objective = [*overrides, f"objective={objective}"], None
+    parts = Parts(model, objective, callbacks, train_data, validation_data)
+    with open_config(config, overrides) as checked:
+        return _train(checked, parts)
 
 
 def launch(config: ConfigSource, overrides: Iterable[str], ranks: int | None) -> None:
     with open_config(config, overrides) as checked:
-        check_trackers(checked.logging)
-        on_ranks(partial(_train, checked), ranks)
+        on_ranks(partial(_train, checked, NO_PARTS), ranks)
 
 
-def on_ranks(job: Callable[[], None], ranks: int | None) -> None:
+def on_ranks(job: Callable[[], object], ranks: int | None) -> None:
     """`ranks` fork from this process, which therefore must not have computed anything with torch."""
     if ranks is not None and os.environ.get("WORLD_SIZE", "1") not in ("", "1"):
         raise BroadloomError("WORLD_SIZE is set, so a launcher such as torchrun started the ranks. Leave out --ranks.")
@@ -39,7 +62,10 @@ def on_ranks(job: Callable[[], None], ranks: int | None) -> None:
         run_on_local_ranks(job, ranks)
 
 
-def _train(config: Config) -> None:
+def _train(config: Config, parts: Parts) -> Result:
+    check_trackers(config.logging)
+    config = parts.applied_to(config)
+
     from broadloom.training import loop
 
-    loop.train(config)
+    return loop.train(config, parts)

@@ -39,7 +39,7 @@ class _Rank:
     failure: _Failure | None = None
 
 
-def run_on_local_ranks(job: Callable[[], None], count: int) -> None:
+def run_on_local_ranks(job: Callable[[], object], count: int) -> None:
     """Call `job` in `count` processes that `connect` will join. They meet in a file and listen on loopback only."""
     # A fork shares the torch that is already imported, but CUDA and macOS's libraries don't survive one.
     context: Any = multiprocessing.get_context(
@@ -82,7 +82,7 @@ def _variables(rank: int, count: int, folder: Path) -> dict[str, str]:
     }
 
 
-def _run_rank(job: Callable[[], None], variables: dict[str, str], pipe: Connection) -> None:
+def _run_rank(job: Callable[[], object], variables: dict[str, str], pipe: Connection) -> None:
     os.environ.update(variables)
     # Ctrl-C reaches the whole process group. The launcher counts the presses and relays them.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])

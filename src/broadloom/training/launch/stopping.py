@@ -1,4 +1,4 @@
-"""Signals and the time limit, turned into one decision that every rank takes at the same step."""
+"""Signals, callbacks and the time limit, turned into one decision that every rank takes at the same step."""
 
 import signal
 import threading
@@ -13,7 +13,7 @@ from broadloom.comm.group import Group
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
-_REASONS = (None, "the time limit", "a signal")
+_REASONS = (None, "the time limit", "a signal", "a callback")
 
 
 @contextmanager
@@ -34,6 +34,7 @@ class Stopper:
         self._deadline = time.monotonic() + 60 * (time_limit_minutes or float("inf"))
         self._signals: list[int] = []
         self._handlers = ExitStack()
+        self._asked = False
 
     def __enter__(self) -> Self:
         return self
@@ -45,10 +46,13 @@ class Stopper:
         """From now on there is work to lose, so a signal waits for the end of the step. A second Ctrl-C doesn't."""
         self._handlers.enter_context(handling(STOP_SIGNALS, self._receive))
 
+    def ask(self) -> None:
+        self._asked = True
+
     def requested(self, host: Group) -> str | None:
         """Why the run should stop now, if any rank has a reason. Every rank calls this once a step."""
         own = "a signal" if self._signals else "the time limit" if time.monotonic() > self._deadline else None
-        return _REASONS[int(host.max(torch.tensor(_REASONS.index(own))))]
+        return _REASONS[int(host.max(torch.tensor(_REASONS.index("a callback" if self._asked else own))))]
 
     def _receive(self, number: int) -> None:
         if number == signal.SIGINT and number in self._signals:

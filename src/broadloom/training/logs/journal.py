@@ -4,6 +4,7 @@ import json
 import logging
 import mmap
 import os
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
@@ -59,6 +60,14 @@ class Journal:
     def _write(self) -> None:
         while self._unwritten:
             self._unwritten = self._unwritten[self._file.write(self._unwritten) :]
+
+
+def last_row(folder: Path) -> dict[str, Any]:
+    """The last line of `metrics.jsonl`, if there is one."""
+    if not (folder / METRICS_FILE).exists():
+        return {}
+    with (folder / METRICS_FILE).open("rb") as file:
+        return _end_of_step(file.fileno(), sys.maxsize)[1]
 
 
 def record_start(job: Job, device: torch.device, done: int, steps: int) -> float:

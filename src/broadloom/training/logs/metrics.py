@@ -94,8 +94,11 @@ class Metrics:
             yield
             self._span = (start, _Moment(self._device))
 
-    def record(self, step: int, values: Values, tokens: int, flops: float) -> None:
-        """Log the step that was timed last. `values` are the same on all ranks, and the counts are over all ranks."""
+    def record(self, step: int, values: Values, tokens: int, flops: float) -> Callable[[], dict[str, float]]:
+        """Log the step that was timed last. `values` are the same on all ranks, and the counts are over all ranks.
+
+        Returns a function that waits for the device, and gives the step's metrics.
+        """
         reading = _Reading(step, values, self._device)
         (start, end), memory = self._span, peak_memory(self._device)
 
@@ -109,6 +112,7 @@ class Metrics:
         self._unchecked.append(reading)
         # On a GPU the host waits only for the step before, so the device always has a whole step queued.
         self._check(leave=1 if self._device.type == "cuda" else 0)
+        return measure
 
     def healthy(self) -> bool:
         """Whether the last step's gradient was finite. This waits for the device."""

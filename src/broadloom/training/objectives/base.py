@@ -15,6 +15,7 @@ from broadloom.plan.job import Job
 from broadloom.spec.objectives import ObjectiveSpec
 from broadloom.text import Tokenizer
 from broadloom.training.batches import Counts, MicroBatch
+from broadloom.training.parts import NO_PARTS, Parts
 
 if TYPE_CHECKING:
     from broadloom.training.trainer import Trainer
@@ -26,6 +27,7 @@ class Start(NamedTuple):
     trainer: "Trainer"
     load_initial_weights: Callable[[], object]  # into the trainer; those of a checkpoint come later
     resumed: bool
+    parts: Parts = NO_PARTS
 
 
 class Outcome(NamedTuple):
