@@ -49,7 +49,8 @@ def training_rows(config: Config) -> RowSet:
 def speed_case(train: Callable[[Config], Figures], config: Config) -> Case:
     """The warm-up is one micro-batch of a shrunken model, which compiles the layers' kernels in little memory."""
     rows = config.training.micro_batch_size
-    rows = -(-rows // 4) if train is train_broadloom else rows  # only the peer compiles for each shape
+    is_native = train is train_broadloom and config.model.implementation != "transformers"
+    rows = -(-rows // 4) if is_native else rows  # transformers' layers are compiled for each shape
     brief = ["training.steps=1", f"training.batch_size={rows}", f"training.micro_batch_size={rows}"]
     brief += ["model.architecture.num_hidden_layers=2", f"model.architecture.vocab_size={VOCABULARY}"]
     brief += ["optimizer.warmup_steps=0", "logging.profile_steps=[]"]

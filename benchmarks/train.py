@@ -1,6 +1,7 @@
 """Pretraining speed and memory through the real trainer, beside compiled transformers.
 
 bf16, fp8, transformers   one document in each row
+modules                   bf16, on transformers' layers in this engine
 packed                    bf16, on packed real text; with --steps 50 it shows whether memory fragments
 floor                     only the step's products and attention
 """
@@ -12,7 +13,7 @@ from benchmarks.cases import Case, Figures, argument_parser, print_ratios, run_c
 from benchmarks.runs import speed_case, train_broadloom, train_transformers, workload_config
 from benchmarks.workloads import WORKLOADS, Workload
 
-KINDS = ["bf16", "fp8", "packed", "transformers", "floor"]
+KINDS = ["bf16", "fp8", "modules", "packed", "transformers", "floor"]
 
 
 def measure_floor(workload: Workload) -> Figures:
@@ -30,6 +31,8 @@ def make_case(workload: Workload, kind: str, steps: int, overrides: list[str], p
         return speed_case(train_transformers, workload_config(workload, data, steps, overrides))
     if kind == "fp8":
         overrides = ["training.precision=fp8", *overrides]
+    if kind == "modules":
+        overrides = ["model.implementation=transformers", *overrides]
     if profile:
         overrides = [f"training.steps={steps + 1}", f"logging.profile_steps=[{steps + 1}]", *overrides]
     return speed_case(train_broadloom, workload_config(workload, data, steps, [*workload.overrides, *overrides]))
@@ -46,7 +49,13 @@ def main() -> None:
         for kind in given.cases
     }
     results = run_cases(cases, given.output)
-    pairs = [("bf16", "transformers"), ("fp8", "transformers"), ("packed", "bf16"), ("bf16", "floor")]
+    pairs = [
+        ("bf16", "transformers"),
+        ("fp8", "transformers"),
+        ("modules", "transformers"),
+        ("packed", "bf16"),
+        ("bf16", "floor"),
+    ]
     print_ratios(
         results, "tokens_per_s", [(f"{name} {a}", f"{name} {b}") for name in given.workloads for a, b in pairs]
     )

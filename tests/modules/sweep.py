@@ -29,7 +29,6 @@ def outcome(model_type, folder):
             if (size := auto_class(config).from_config(config).num_parameters()) > MOST_PARAMETERS:
                 return "no tiny model", f"{size:,} parameters"
         model, config = saved_model(model_type, folder), config_for(folder)
-        model = type(model).from_pretrained(folder, attn_implementation="eager")
         steps = their_steps(model, config)
     except Exception as error:
         return "no tiny model", repr(error)
