@@ -9,8 +9,10 @@ from torch import Tensor
 
 from broadloom import ops
 from broadloom.attention import KVCache, LocalStride, Pattern, attention
+from broadloom.comm.group import ALONE
 from broadloom.ops import compact, float8
 from broadloom.ops.cards import has_float8
+from broadloom.ops.delta_rule import delta_step
 from broadloom.ops.orthogonal import gram
 from broadloom.ops.sampling import Choice, draw, lowest_kept
 from broadloom.spec.optimizers import GROUP
@@ -100,6 +102,36 @@ def _float8(make: Inputs, s: Sizes) -> list[Tensor]:
     return make.with_gradients(ops.gated_feed_forward(x, up, down))
 
 
+def _geglu(make: Inputs, s: Sizes) -> list[Tensor]:
+    x, up, down = make.activation(s.tokens, s.width), make.weight(2 * s.inner, s.width), make.weight(s.width, s.inner)
+    normed = ops.add_norm(x, None, ops.OnePlus(make.weight(s.width)), None, 1e-5)[1]
+    outputs = ops.gated_feed_forward(normed, up, down, "gelu"), ops.swiglu(make.activation(64, 2 * s.inner) * 1, "gelu")
+    return make.with_gradients(*outputs)
+
+
+def _partial_rotation(make: Inputs, s: Sizes) -> list[Tensor]:
+    angles, qkv = make.random(256, s.dim // 8).float(), make.activation(256, (s.heads + 2 * s.kv_heads) * s.dim)
+    norms = ops.HeadNorms(make.weight(s.heads * s.dim), make.weight(s.kv_heads * s.dim), 1e-5, ALONE)
+    rotation = ops.Rotation(angles.cos(), angles.sin())
+    return make.with_gradients(*ops.split_and_rotate(qkv, rotation, s.heads, s.kv_heads, norms))
+
+
+def _delta_net(make: Inputs, s: Sizes) -> list[Tensor]:
+    tokens, heads, dim = s.tokens // 8 + 3, 2, min(s.dim, 128)
+    positions = torch.arange(tokens, device=make.device) % (2 * tokens // 3)
+    q, k, v = (
+        ops.convolve(make.activation(tokens, heads, dim), make.activation(heads, dim, 4), positions, length)
+        for length in (1.0, 1.0, None)
+    )
+    decay, strength = (make.activation(tokens, heads).float().sigmoid() for _ in range(2))
+    inputs = q, k, v, -0.1 * decay, strength
+    mixed, states = ops.delta_rule(*inputs, positions)
+    with torch.no_grad():
+        stepped = delta_step(*(x[:1] for x in inputs), states.to(torch.float32, copy=True), positions[:1])
+    output = ops.gated_norm(mixed, make.activation(tokens, heads, dim), make.activation(dim), 1e-2)
+    return [stepped, *make.with_gradients(output)]
+
+
 def _embedding(make: Inputs, s: Sizes) -> list[Tensor]:
     table = make.weight(s.vocabulary, s.width)
     rows = ops.embed(make.tokens(s.tokens, s.vocabulary), table, make.activation(1, 1))
@@ -180,7 +212,9 @@ CASES: dict[str, Case] = {
     "norms": _norms,
     "RoPE": partial(_rotation, head_norms=False),
     "RoPE with head norms": partial(_rotation, head_norms=True),
+    "partial RoPE with norms across heads": _partial_rotation,
     "SwiGLU": _feed_forward,
+    "GeGLU": _geglu,
     "experts": _experts,
     "FP8": _float8,
     "embedding": _embedding,
@@ -190,6 +224,7 @@ CASES: dict[str, Case] = {
     "Muon": _muon,
     "attention": attend,
     "sparse attention": partial(attend, pattern=LocalStride(local_blocks=4, stride=2)),
+    "DeltaNet": _delta_net,
     "decoding": _decoding,
     "sampling": _sampling,
 }

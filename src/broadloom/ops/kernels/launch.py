@@ -30,3 +30,8 @@ def cdiv(size: int, block: int) -> int:
 
 def next_power_of_2(size: int) -> int:
     return 1 << (size - 1).bit_length()
+
+
+def with_whole_heads(x: torch.Tensor) -> torch.Tensor:
+    """[tokens, heads, dim] such that only its tokens may lie apart."""
+    return x if x[0].is_contiguous() else x.contiguous()
