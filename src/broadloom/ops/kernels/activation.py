@@ -8,6 +8,7 @@ from broadloom.ops.activation import Curve
 from broadloom.ops.kernels.launch import cdiv, warps_for
 
 TILE = 2048  # elements
+SILU = tl.constexpr("silu")  # Triton 3.6 takes no bare text as a default
 
 
 def swiglu_forward(gate_up: Tensor, curve: Curve = "silu") -> Tensor:
@@ -43,12 +44,12 @@ def _steepened(gate, CURVE: tl.constexpr):
 
 
 @triton.jit
-def gated(gate, up, CURVE: tl.constexpr = "silu"):
+def gated(gate, up, CURVE: tl.constexpr = SILU):
     return gate * _sigmoid(_steepened(gate, CURVE)) * up
 
 
 @triton.jit
-def gated_gradients(gate, up, gradient, CURVE: tl.constexpr = "silu"):
+def gated_gradients(gate, up, gradient, CURVE: tl.constexpr = SILU):
     sigmoid = _sigmoid(_steepened(gate, CURVE))
     curved = gate * sigmoid
     slope = curved
