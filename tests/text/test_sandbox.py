@@ -1,6 +1,9 @@
+import enum
 import os
 import signal
+from collections import UserList
 from concurrent.futures import ThreadPoolExecutor
+from types import MappingProxyType
 
 import pytest
 
@@ -43,6 +46,12 @@ def test_jinjas_ordinary_filters_are_there():
         "{{ 2.26 | round(1) }} {{ [1, 2] | sum }} {{ 'abc' | slice(2) | map('join') | list }} {{ 'a' | center(3) }}"
     )
     assert render(source) == "2.3 3 ['ab', 'c']  a "
+
+
+def test_the_callers_own_classes_reach_a_template_as_plain_values():
+    role = enum.Enum("Role", {"USER": "user"}, type=str).USER
+    turn = MappingProxyType({"role": role, "content": "a", "when": object()})
+    assert load("bytes").chat.prompt(Conversation(UserList([turn]))).startswith("<|im_start|>user\na")
 
 
 def test_threads_get_their_own_answers_and_a_dead_worker_is_replaced():

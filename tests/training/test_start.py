@@ -3,24 +3,30 @@
 import json
 import logging
 import math
+from datetime import date
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch.nn.functional import kl_div
 from transformers import AutoModelForCausalLM
 
 import broadloom
 from broadloom.comm.connect import Connection
 from broadloom.comm.link import emulated_link
+from broadloom.data import Continuation
 from broadloom.errors import BroadloomError
 from broadloom.model.opening import open_architecture
-from broadloom.training import setup
+from broadloom.training import inputs, setup
 from broadloom.training.evaluation import evaluate
 from tests.commands import write_small_run
+from tests.text.folders import write_folder
 
 DPO = ["objective=dpo", "data.train=pairs.jsonl", "data.sequence_length=64"]
+TEMPLATE = "{{ strftime_now('%Y') }}{% for turn in messages %}{{ turn.content }}<|im_end|>{% endfor %}"
 
 
 @pytest.fixture(autouse=True)
@@ -71,12 +77,76 @@ def test_notices(overrides, message, caplog):
     assert any(record.levelno == logging.WARNING for record in caplog.records) == bool(overrides)
 
 
-def test_more_epochs_say_what_a_short_last_step_leaves_out(caplog):
-    Path("corpus.jsonl").write_text(json.dumps({"text": "x" * 5 * 32}))
-    train("training.steps=null", "training.epochs=1")
-    assert "was short" not in caplog.text
-    train("training.steps=null", "training.epochs=2")
-    assert "Step 2 was short, as the run ended there. The 3 rows" in caplog.text
+def test_more_epochs_take_every_row_after_a_short_last_step():
+    records = ({"prompt": "?" * (31 - 2**n), "completion": "!" * 2**n} for n in range(5))  # a row each
+    Path("five.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    settings = ["objective=sft", "data.train=five.jsonl", "training.steps=null"]
+    for epochs, steps in [(1, 2), (2, 4), (2, 4), (3, 6)]:
+        rows = train(*settings, f"training.epochs={epochs}")
+        assert (len(rows), sum(row["target_tokens"] for row in rows)) == (steps, epochs * (31 + 5))
+
+
+def write_chats(answer="Flax.", **keys):
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": answer, **keys}]
+    Path("chats.jsonl").write_text(json.dumps({"messages": turns * 2}))
+    return ["objective=sft", "data.train=chats.jsonl", "data.sequence_length=128", "training.batch_size=1"]
+
+
+def test_a_template_that_writes_the_day_keeps_the_runs_first_day(monkeypatch):
+    settings = [*write_chats(), f"model.chat_template={json.dumps(TEMPLATE)}", "optimizer.schedule=constant"]
+    train(*settings)
+    unbroken = train(*settings, "training.steps=3", output="unbroken")
+    monkeypatch.setattr(
+        inputs, "date", SimpleNamespace(today=lambda: date(2099, 1, 1), fromisoformat=date.fromisoformat)
+    )
+    assert train(*settings, "training.steps=3")[-1]["loss"] == unbroken[-1]["loss"]
+    assert train(*settings, output="later")[0]["loss"] != unbroken[0]["loss"]
+
+
+def test_an_older_releases_run_goes_on_where_its_records_are_now_read_differently(monkeypatch, caplog):
+    with monkeypatch.context() as older:  # which had no date in its checkpoints, and passed over the reasoning
+        older.setattr(Continuation, "save", lambda _, rows: {"rows": rows})
+        settings = write_chats()
+        train(*settings)
+    write_chats("Wool.")
+    with pytest.raises(BroadloomError, match="the training rows aren't the same"):
+        train(*settings, "training.steps=3")
+    write_chats(reasoning_content="Hm")
+    assert len(train(*settings, "training.steps=3")) == 3
+    assert "began under an older release" in caplog.text
+    write_chats(reasoning_content="Other")
+    with pytest.raises(BroadloomError, match="the training rows aren't the same"):
+        train(*settings, "training.steps=4")
+
+
+def test_a_run_keeps_a_tokenizer_that_lacked_the_declared_tokens(caplog):
+    write_folder(Path("words"))
+    train("model.tokenizer=words")
+    write_folder(Path("words"), extra_special_tokens=["<new>"])
+    assert len(train("model.tokenizer=words", "training.steps=3")) == 3
+    assert "goes on without" in caplog.text
+
+
+def test_lora_names_a_token_that_the_model_never_learnt(caplog):
+    train(output="base")
+    settings = [*write_chats(), "model={pretrained: base/model, lora: {rank: 2}}"]
+    train(*settings, output="sound")
+    assert "train_embeddings" not in caplog.text
+    train(*settings, f"model.chat_template={json.dumps(TEMPLATE)}", output="other-end")
+    assert "Turns end with <|im_end|>" in caplog.text
+    weights = load_file("base/model/model.safetensors")
+    weights["model.embed_tokens.weight"][258] = 0
+    save_file(weights, "base/model/model.safetensors")
+    train(*settings)
+    assert "Chats need <|im_end|>, which this model has never learnt" in caplog.text
+
+
+def test_a_flag_that_ties_the_head_cannot_discard_one_of_its_own():
+    train()
+    config = Path("run/model/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    with pytest.raises(BroadloomError, match=r"a head of its own.*tie_word_embeddings"):
+        evaluate("run/model", "corpus.jsonl")
 
 
 def test_each_validation_set_scores_as_eval_does():

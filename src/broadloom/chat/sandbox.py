@@ -6,17 +6,19 @@ stops both in a process of its own. Each thread that renders gets a worker, so t
 """
 
 import atexit
+import io
 import os
 import pickle
 import resource
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import date, datetime
 from functools import lru_cache
+from numbers import Real
 from typing import Any
 
 from broadloom.chat.messages import Conversation, Refusal, Rendering
@@ -69,12 +71,25 @@ def stop_workers(keep: int = 0) -> None:
         _stop(_idle.pop())
 
 
+class _PlainPickler(pickle.Pickler):
+    """A worker can't import the classes of the caller's program, so their objects go as plain values."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type | date | Conversation | TemplateSettings):
+            return NotImplemented
+        if isinstance(value, str):
+            return str, (str.__str__(value),)
+        if isinstance(value, Mapping | Sequence):
+            return (dict, ([*value.items()],)) if isinstance(value, Mapping) else (list, ([*value],))
+        return (float, (float(value),)) if isinstance(value, Real) else (str, (str(value),))
+
+
 def _ask(settings: TemplateSettings, method: str, *arguments: object) -> Any:
-    request = pickle.dumps((settings, method, arguments))
+    _PlainPickler(request := io.BytesIO()).dump((settings, method, arguments))
     worker = _take_worker()
     assert worker.stdin and worker.stdout
     try:
-        worker.stdin.write(request)
+        worker.stdin.write(request.getbuffer())
         worker.stdin.flush()
         answer = pickle.load(worker.stdout)
     except (EOFError, BrokenPipeError, pickle.UnpicklingError):

@@ -1,15 +1,17 @@
 """Whether a run may go on from a checkpoint, as its own or as a branch, and what it then tells the user."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from broadloom.checkpoint.changes import Changes
 from broadloom.checkpoint.manifest import DamageError, RunSettings, read_manifest
 from broadloom.checkpoint.reading import Checkpoint, is_checkpoint
 from broadloom.config.hub import checkpoint_folders, described_in, holds_model
-from broadloom.config.schema import Config
+from broadloom.config.schema import Config, ModelConfig
 from broadloom.errors import BroadloomError, ConfigError
 from broadloom.spec.objectives import OBJECTIVES
+from broadloom.text import Tokenizer, load_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +34,23 @@ def with_saved_description(config: Config) -> Config:
     return config.model_copy(update={"model": config.model.model_copy(update=dict.fromkeys(gone, str(saved)))})
 
 
-def check_resuming(config: Config, start: Checkpoint, changes: Changes) -> None:
+def tokenizer_of(config: Config) -> Tokenizer:
+    """The config's, unless the run began before tokens that only tokenizer_config.json declares were read."""
+    tokenizer = load_tokenizer(config.model)
+    if not tokenizer.is_extended or (saved := described_in(config.output)) is None:
+        return tokenizer
+    as_written = load_tokenizer(config.model, declared=False)
+    began_with = load_tokenizer(ModelConfig(tokenizer=str(saved)), declared=False).vocab_size
+    if not as_written.vocab_size == began_with < tokenizer.vocab_size:
+        return tokenizer
+    logger.warning("This run began without the tokens that only tokenizer_config.json declares, and goes on without.")
+    return as_written
+
+
+def check_resuming(config: Config, start: Checkpoint, changes: Changes, read_anew: bool) -> None:
+    goes_on = read_anew and "data.train" in changes.contents and _same_sources(config, start.manifest.setup)
+    if goes_on:
+        changes = replace(changes, contents={key: why for key, why in changes.contents.items() if key != "data.train"})
     if refused := changes.against_resuming():
         raise BroadloomError(
             f"{config.output} holds a run with other settings, so it can't go on:{_listed(refused)}\n"
@@ -41,6 +59,24 @@ def check_resuming(config: Config, start: Checkpoint, changes: Changes) -> None:
     branch = config.checkpoint.branch_from
     if branch and BRANCH in changes.settings and not _is_moved_origin(branch, start.manifest.setup):
         raise ConfigError(BRANCH, f"{config.output} has checkpoints of its own already. Remove this key. {NEW_RUN}")
+    if goes_on:
+        logger.warning(
+            "This run began under an older release, which read some of its records differently, so its training rows "
+            f"have changed. It goes on from step {start.manifest.step} with the new rows, and may repeat or miss some "
+            "in this epoch. `broadloom inspect` shows them."
+        )
+
+
+def _same_sources(config: Config, old: RunSettings) -> bool:
+    """In all the keys that the older release knew."""
+    now = config.model_dump(mode="json")
+    before, after = old.config["data"]["train"], now["data"]["train"]
+    pairs = [(old.config["model"], now["model"], ["chat_template", "tokenizer", "special_tokens"])]
+    pairs += [(old.config["data"], now["data"], ["validation_share", "too_long"])]
+    pairs += [(one, other, list(one)) for one, other in zip(before, after, strict=False)]
+    return len(before) == len(after) and all(
+        one.get(key) == other.get(key) for one, other, keys in pairs for key in keys
+    )
 
 
 def _is_moved_origin(branch: Path, old: RunSettings) -> bool:

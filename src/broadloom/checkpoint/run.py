@@ -22,7 +22,7 @@ from broadloom.checkpoint.changes import compare
 from broadloom.checkpoint.exporting import is_exported, move_added_files, write_export
 from broadloom.checkpoint.folder import claim, keep_old_metrics, retire_export, retired_exports, write_config
 from broadloom.checkpoint.manifest import RunSettings
-from broadloom.checkpoint.reading import Checkpoint, require_checkpoint, search_run
+from broadloom.checkpoint.reading import Checkpoint, Search, require_checkpoint, search_run
 from broadloom.checkpoint.retention import Retention, validation_sets
 from broadloom.checkpoint.saving import Destination, Saver
 from broadloom.checkpoint.weights import weights_fingerprint
@@ -69,6 +69,7 @@ class Run:
         self._parameters = parameters_of(declare_units(architecture, config.model.lora, config.model.freeze))
         self._retention = Retention(self.folder, config.checkpoint)
         self._resources = ExitStack()
+        self._search: Search | None = None
         self._start: Checkpoint | None = None
         self._saver: Saver | None = None
 
@@ -86,16 +87,33 @@ class Run:
                 self._saver.salvage()
         self._saver = None
 
+    def find_start(self) -> Checkpoint | None:
+        """The checkpoint that the run will go on from: its own latest whole one, or else its branch point."""
+        if self._search is None:
+            branch = self._config.checkpoint.branch_from
+            own, _ = self._search = search_run(self.folder, self._host, moments=True)
+            if own is None and (self.folder / EXPORT).exists():
+                problem = f"{self.folder} has a finished model but no checkpoint to go on from."
+                raise ConfigError("output", f"{problem} {resuming.NEW_RUN}")
+            self._start = own or (require_checkpoint(branch, self._host, moments=True) if branch else None)
+        return self._start
+
     def begin(
-        self, data: str, steps: int, precision: Precision, validation: str = "", parts: Mapping[str, str] = {}
+        self,
+        data: str,
+        steps: int,
+        precision: Precision,
+        validation: str = "",
+        parts: Mapping[str, str] = {},
+        read_anew: bool = False,
     ) -> None:
-        """Find where the run stands, from the fingerprints of its rows and parts. Checks come before any write."""
-        config, branch = self._config, self._config.checkpoint.branch_from
-        own, damaged = search_run(self.folder, self._host, moments=True)
-        if own is None and (self.folder / EXPORT).exists():
-            problem = f"{self.folder} has a finished model but no checkpoint to go on from."
-            raise ConfigError("output", f"{problem} {resuming.NEW_RUN}")
-        start = self._start = own or (require_checkpoint(branch, self._host, moments=True) if branch else None)
+        """Find where the run stands, from the fingerprints of its rows and parts. Checks come before any write.
+
+        `read_anew` says that an older release began the run, and may have made other rows of the same data.
+        """
+        config, start = self._config, self.find_start()
+        assert self._search is not None
+        (own, damaged), self._search = self._search, None
         fingerprints = wait_for_first_rank(self._host, lambda: self._fingerprints(branching=own is None))
         self._setup = RunSettings(
             config=config.model_dump(mode="json"),
@@ -108,7 +126,7 @@ class Run:
         self._best = _Best(validation_sets(self._setup))
         if start:
             self.step, self.extra, self.origin = start.manifest.step, start.manifest.extra, start.folder
-            self._go_on_from(start, branching=own is None)
+            self._go_on_from(start, own is None, read_anew)
         self._attempt = on_first_rank(self._host, lambda: self._prepare_folder(damaged, afresh=own is None))
 
     def require_initial_weights(self) -> None:
@@ -223,13 +241,13 @@ class Run:
             found["distill.teacher"] = weights_fingerprint(config.distill.teacher)
         return found
 
-    def _go_on_from(self, start: Checkpoint, branching: bool) -> None:
+    def _go_on_from(self, start: Checkpoint, branching: bool, read_anew: bool) -> None:
         config, steps = self._config, self._setup.steps
         changes = compare(start, self._setup, self._architecture, self._parameters)
         if branching:
             resuming.check_branching(config, start, changes, steps)
         else:
-            resuming.check_resuming(config, start, changes)
+            resuming.check_resuming(config, start, changes, read_anew)
             if self.extra.get("best", {}).get("sets") == self._best.sets:
                 self._best = _Best(**self.extra["best"])
         self.finished = self.step >= steps or self.out_of_patience

@@ -57,16 +57,24 @@ class Shuffled(InOrder):
     """Each source gives all of its rows before it gives any again, in a new order every time round."""
 
     def __init__(
-        self, layouts: Sequence[Layout], sequence_length: int, weights: Sequence[float], seed: int, length: int
+        self,
+        layouts: Sequence[Layout],
+        sequence_length: int,
+        weights: Sequence[float],
+        seed: int,
+        length: int,
+        first: int = 0,
     ) -> None:
+        """`first` is the number of the first row. Earlier numbers belong to steps that are over, and aren't read."""
         super().__init__(layouts, sequence_length)
         self._interleaving = Interleaving(weights)
+        self._first = first
         self._seed = seed
         self.length = length
         self.fingerprint = digest([self.fingerprint, [str(share) for share in self._interleaving.shares], seed])
 
     def locate(self, number: int) -> tuple[int, int]:
-        source, count = self._interleaving.locate(number)
+        source, count = self._interleaving.locate(number - self._first)
         length = self._layouts[source].length
         epoch, index = divmod(count, length)
         return source, permute(index, length, (self._seed, source, epoch))

@@ -1,6 +1,5 @@
 """From a config to the rows of a run."""
 
-import datetime
 import logging
 import math
 from collections.abc import Mapping
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from broadloom.config.schema import Config, Objective, Source
 from broadloom.data.cache import Cache
+from broadloom.data.continuation import Continuation
 from broadloom.data.infilling import Infilled, Infilling
 from broadloom.data.layouts import PackingRule
 from broadloom.data.order import InOrder, Shuffled
@@ -17,6 +17,7 @@ from broadloom.data.readers.memory import MemoryRows, RowData
 from broadloom.data.rows import RowSet
 from broadloom.data.sources import PreparedSource, prepare_blend, prepare_source
 from broadloom.data.tokens.corpus import CorpusLoader, Progress
+from broadloom.data.tokens.store import CachedShard
 from broadloom.errors import BroadloomError, ConfigError
 from broadloom.spec.huggingface import embedding_rows
 from broadloom.text import Tokenizer
@@ -33,6 +34,7 @@ class PreparedData:
     validation: dict[str, RowSet]
     train_sources: list[PreparedSource]
     validation_sources: list[PreparedSource]
+    continuation: Continuation
     cache: Cache  # which counts as in use while this lives
 
     def steps(self, batch_size: int) -> int:
@@ -41,6 +43,22 @@ class PreparedData:
     @property
     def rows_per_epoch(self) -> int:
         return self.train_once.length
+
+    @property
+    def has_chats(self) -> bool:
+        return any("chat" in shard.forms for shard in self._tokenised())
+
+    def may_be_read_anew(self, since: float) -> bool:
+        """Whether today's reading, rather than a change to the files since that time, can explain other rows.
+
+        This is for a run that an older release began. That one read text alike, and most plain records.
+        """
+        return any(
+            shard.formats != ["text"] and not (shard.is_plain and shard.modified > since) for shard in self._tokenised()
+        )
+
+    def _tokenised(self) -> list[CachedShard]:
+        return [shard for source in self.train_sources for shard in source.shards if isinstance(shard, CachedShard)]
 
     @property
     def largest_token(self) -> int:
@@ -55,6 +73,7 @@ def prepare_data(
     *,
     train_data: RowData | None = None,
     validation_data: RowData | Mapping[str, RowData] | None = None,
+    continuation: Continuation | None = None,
 ) -> PreparedData:
     """Tokenises whatever the cache lacks. Any number of processes may call this at once, and the work is done once.
 
@@ -67,7 +86,8 @@ def prepare_data(
     vocab_size = embedding_rows(config.model, tokenizer.vocab_size)
     cache = Cache(data.cache)
     cache.mark_in_use()
-    date = data.date or datetime.date.today()
+    continuation = continuation or Continuation()
+    date = data.date or continuation.date
     loader = CorpusLoader(tokenizer, config.objective, cache, vocab_size, progress, in_memory, date)
     rule = PackingRule(data.sequence_length, paired=config.objective == "dpo", truncate=data.too_long == "truncate")
     names = _validation_names(config)
@@ -90,8 +110,8 @@ def prepare_data(
             raise ConfigError("data.validation_share", "holds out nothing that can be scored. Raise it, or remove it.")
 
     once = InOrder([source.layout for source in train_sources], data.sequence_length)
-    train = _mixed(config, blends, infillings, _run_length(config, once.length))
-    prepared = PreparedData(train, once, validation, train_sources, validation_sources, cache)
+    train = _mixed(config, blends, infillings, continuation.empty_places)
+    prepared = PreparedData(train, once, validation, train_sources, validation_sources, continuation, cache)
     if tokenizer.vocab_size <= prepared.largest_token < loader.vocab_size:
         logger.warning(
             f"The data has token {prepared.largest_token}, which the tokenizer lacks. Its end token, id "
@@ -118,14 +138,15 @@ def evaluation_rows(
 
 
 def _mixed(
-    config: Config, blends: list[list[PreparedSource]], infillings: list[Infilling | None], length: int
+    config: Config, blends: list[list[PreparedSource]], infillings: list[Infilling | None], empty_places: int
 ) -> RowSet:
     sources = config.data.train
     sizes = [sum(part.layout.length for part in blend) for blend in blends]
     totals = [source.weight or 1 for source in sources] if any(source.weight for source in sources) else sizes
     parts = [(index, part) for index, blend in enumerate(blends) for part in blend]
     layouts, weights = [part.layout for _, part in parts], [totals[index] * part.weight for index, part in parts]
-    rows = Shuffled(layouts, config.data.sequence_length, weights, config.seed, length)
+    length = _run_length(config, sum(sizes), empty_places)
+    rows = Shuffled(layouts, config.data.sequence_length, weights, config.seed, length, empty_places)
     for index, part in parts:
         if infillings[index] and (part.unit != "documents" or any(shard.masked for shard in part.shards)):
             raise ConfigError(
@@ -183,8 +204,8 @@ def _validation_names(config: Config) -> list[str]:
     return names
 
 
-def _run_length(config: Config, rows_per_epoch: int) -> int:
+def _run_length(config: Config, rows_per_epoch: int, empty_places: int) -> int:
     training = config.training
     if training.steps:
         return training.steps * training.batch_size
-    return math.ceil(Fraction(str(training.epochs or 1)) * rows_per_epoch)
+    return empty_places + math.ceil(Fraction(str(training.epochs or 1)) * rows_per_epoch)

@@ -160,6 +160,11 @@ class PretrainedWeights:
         head = {self._head} & stored.shapes.keys() if self._tied else set()
         if head - used and self._head_is_embedding():
             used |= head
+        elif head - used and self._stored_tied():
+            raise BroadloomError(
+                f"{stored.folder} has a head of its own, {self._head}, though its config.json sets "
+                "tie_word_embeddings. Set that to false there, or under model.architecture."
+            )
         unused = [name for name in stored.others(used) if not _DERIVED.search(name)]
         cut = _cut_layers(unused, stored.others(()))
         carried = {

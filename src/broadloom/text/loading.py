@@ -11,11 +11,12 @@ from broadloom.text.files import TokenizerFiles, byte_files, read_files, read_te
 from broadloom.text.tokenizer import Tokenizer
 
 
-def load_tokenizer(model: ModelConfig) -> Tokenizer:
+def load_tokenizer(model: ModelConfig, declared: bool = True) -> Tokenizer:
+    """`declared` adds the tokens that a model declares outside its tokenizer.json."""
     files = _find_files(model.tokenizer or model.pretrained or "bytes")
     if not all(model.special_tokens):
         raise ConfigError("model.special_tokens", "a token can't be empty.")
-    files = replace(files, added=(*files.added, *map(special_token, model.special_tokens)))
+    files = replace(files, added=(*(files.added if declared else ()), *map(special_token, model.special_tokens)))
     if model.chat_template is not None:
         files = replace(files, template=_find_template(model.chat_template))
     return Tokenizer(files)

@@ -7,6 +7,7 @@ import logging
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
@@ -17,7 +18,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from broadloom.chat.messages import Conversation, Rendering, Span
+from broadloom.chat.messages import Conversation, Rendering, Span, UnusableChat
 from broadloom.chat.sandbox import ChatTemplate, TemplateSettings
 from broadloom.config.hub import SENTENCEPIECE
 from broadloom.errors import BroadloomError
@@ -32,7 +33,9 @@ BYTE_TOKEN = re.compile("|".join(map(re.escape, BYTE_TOKENS)))
 class Tokenizer:
     def __init__(self, files: TokenizerFiles) -> None:
         self._backend: Any = files.parse()
-        self._files = files = _with_added_tokens(files, self._backend)
+        self._files = _with_added_tokens(files, self._backend)
+        self.is_extended = self._files is not files  # by tokens that its tokenizer.json lacks
+        files = self._files
         self._backend.no_truncation()
         self._backend.no_padding()
         if getattr(self._backend.model, "dropout", None):
@@ -89,6 +92,15 @@ class Tokenizer:
                 self._roles["eos_token"],
             )
         return chat
+
+    def chat_tokens(self) -> list[int]:
+        """The added tokens that the chat template writes around turns."""
+        turns = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
+        added = self._backend.get_added_tokens_decoder()
+        ids = [self.stops(chat=True)[0]]
+        with suppress(UnusableChat):  # a template may take only one round
+            ids += self.encode_chat(Conversation(turns))
+        return [id for id in dict.fromkeys(ids) if id in added]
 
     def stops(self, chat: bool) -> tuple[int, ...]:
         """The tokens that end generation. In a chat, the one that ends a turn comes first."""

@@ -2,21 +2,22 @@
 
 import json
 import zlib
+from datetime import date
 from typing import Any
 
-from broadloom.checkpoint.agreement import unhurried
-from broadloom.checkpoint.resuming import with_saved_description
+from broadloom.checkpoint.agreement import on_first_rank, unhurried
+from broadloom.checkpoint.reading import Checkpoint
+from broadloom.checkpoint.resuming import tokenizer_of, with_saved_description
 from broadloom.checkpoint.weights import weights_fingerprint
 from broadloom.comm.connect import Connection
 from broadloom.config.checks import keys_that_need_validation
 from broadloom.config.hub import checkpoint_folders
 from broadloom.config.schema import Config
-from broadloom.data import PreparedData, prepare_data, show_progress
+from broadloom.data import Continuation, PreparedData, prepare_data, show_progress
 from broadloom.errors import ConfigError
 from broadloom.model.modules.weights import fingerprint
 from broadloom.model.opening import open_architecture, open_teacher
 from broadloom.spec.huggingface import config_json
-from broadloom.text import load_tokenizer
 from broadloom.training.launch.preflight import require_same, require_same_start
 from broadloom.training.objectives import OBJECTIVES
 from broadloom.training.parts import NO_PARTS, Parts
@@ -31,7 +32,7 @@ class Inputs:
         self._host, self._parts = connection.host, parts
         require_same_start(self._host, config)
         self._config = with_saved_description(config)
-        self.tokenizer = load_tokenizer(self._config.model)
+        self.tokenizer = tokenizer_of(self._config)
         architecture = open_architecture(self._config.model, self.tokenizer.vocab_size, parts.model)
         self.job = plan_job(config, architecture, connection, open_teacher(config, architecture))
         OBJECTIVES[config.objective].check(self.job, self.tokenizer)
@@ -42,8 +43,9 @@ class Inputs:
             sized = {"pretrained": None, "architecture": {"vocab_size": architecture.vocab_size}}
             self._config = self._config.model_copy(update={"model": self._config.model.model_copy(update=sized)})
 
-    def prepare(self) -> PreparedData:
+    def prepare(self, start: Checkpoint | None = None) -> PreparedData:
         """The part that may take hours: tokenising the data, and downloading the weights."""
+        continuation = self._continuation(start)
         with unhurried(self._host):
             with show_progress() as progress:
                 data = prepare_data(
@@ -52,6 +54,7 @@ class Inputs:
                     progress,
                     train_data=self._parts.train_data,
                     validation_data=self._parts.validation_data,
+                    continuation=continuation,
                 )
             contents = self._contents(data) if self._host.size > 1 else {}
         require_same(self._host, contents)
@@ -61,6 +64,13 @@ class Inputs:
         for key in keys_that_need_validation(self._config) if not data.validation else ():
             raise ConfigError(key, "needs a validation loss. Give data.validation or data.validation_share.")
         return data
+
+    def _continuation(self, start: Checkpoint | None) -> Continuation:
+        today = date.fromisoformat(on_first_rank(self._host, lambda: date.today().isoformat()))
+        batch_size = self._config.training.batch_size
+        if start is None or start.manifest.setup.config["training"]["batch_size"] != batch_size:  # as a branch may
+            return Continuation(today)
+        return Continuation.after(start.manifest.step, batch_size, start.manifest.extra, today)
 
     def _contents(self, data: PreparedData) -> dict[str, Any]:
         config, described = self._config, json.dumps(config_json(self.job.architecture), sort_keys=True)

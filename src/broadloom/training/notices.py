@@ -6,10 +6,11 @@ import torch
 
 from broadloom import ops
 from broadloom.attention import attention_backend
-from broadloom.config.schema import Config
 from broadloom.model.layers.attention import pattern_of
 from broadloom.model.precision import DTYPES
+from broadloom.model.weights import WeightSource
 from broadloom.plan.job import Job
+from broadloom.plan.layout.buffers import Box
 from broadloom.spec.layers import Attention
 from broadloom.spec.units import parameters_of
 from broadloom.text import Tokenizer
@@ -17,6 +18,7 @@ from broadloom.training.setup import device_name
 
 logger = logging.getLogger(__name__)
 
+_FAINT, _ALIKE = 0.02, 0.999  # a share of the typical norm, and a cosine with the next token's row
 _BACKENDS = {"cudnn": "cuDNN", "triton": "Triton", "torch": "plain torch"}
 
 
@@ -86,18 +88,30 @@ def _warn(job: Job, steps: int) -> None:
         logger.warning(f"The run ends after {steps} steps, before its warm-up of {config.optimizer.warmup_steps} does.")
 
 
-def warn_of_skipped_rows(config: Config, step: int, rows_before: int, rows_now: int) -> None:
-    """A step's rows depend on its number alone, so a short last step stays short when the run is lengthened."""
-    skipped = min(step * config.training.batch_size, rows_now) - rows_before
-    if skipped > 0 and not config.checkpoint.branch_from:  # a branch may have other rows and another batch size
-        logger.warning(f"Step {step} was short, as the run ended there. The {skipped} rows that it lacked are skipped.")
-
-
-def warn_of_frozen_tokens(config: Config, tokenizer: Tokenizer) -> None:
-    if not config.model.lora or config.model.lora.train_embeddings:
+def warn_of_frozen_tokens(job: Job, tokenizer: Tokenizer, weights: WeightSource, has_chats: bool) -> None:
+    """Of a token that the run needs, that the model has never learnt, and that LoRA can't teach it."""
+    model = job.config.model
+    if not model.lora or model.lora.train_embeddings:
         return
     remedy = "LoRA leaves the embedding frozen, so it can't be learnt. Set model.lora.train_embeddings."
-    if config.model.special_tokens:
-        logger.warning(f"{config.model.special_tokens[0]} may be a new token. {remedy}")
-    elif config.model.chat_template and (end := tokenizer.stops(chat=True)[0]) not in tokenizer.stop_tokens:
+    if model.special_tokens:
+        logger.warning(f"{model.special_tokens[0]} may be a new token. {remedy}")
+    elif has_chats and (end := tokenizer.stops(chat=True)[0]) not in tokenizer.stop_tokens:
         logger.warning(f"Turns end with {tokenizer.decode([end])}, which this model doesn't stop at. {remedy}")
+    elif has_chats and (untrained := _untrained(job, weights, tokenizer.chat_tokens())):
+        logger.warning(f"Chats need {tokenizer.decode(untrained[:1])}, which this model has never learnt. {remedy}")
+
+
+def _untrained(job: Job, weights: WeightSource, tokens: list[int]) -> list[int]:
+    """Pretraining leaves the rows of tokens that it never meets near zero, or pushes them all the same way."""
+    found: set[int] = set()
+    for table in (one for one in parameters_of(job.units) if one.name in job.architecture.tables):
+        size, columns = table.shape[0], range(table.shape[1])
+        typical = weights.read(table, Box(range(min(size, 1024)), columns)).float().norm(dim=1).median()
+        for token in tokens:
+            first = max(token - 1, 0)
+            rows = weights.read(table, Box(range(first, min(token + 2, size)), columns)).float()
+            alike = torch.cosine_similarity(rows, rows[token - first : token - first + 1]) > _ALIKE
+            if rows[token - first].norm() < _FAINT * typical or alike.sum() > 1:
+                found.add(token)
+    return [token for token in tokens if token in found]

@@ -10,17 +10,19 @@ import torch
 from torch import Tensor
 
 from broadloom.checkpoint import Run, open_weights
+from broadloom.checkpoint.reading import Checkpoint
 from broadloom.comm.connect import Connection
 from broadloom.config.schema import Config
-from broadloom.data import PreparedData
+from broadloom.data import Continuation, PreparedData
 from broadloom.model.initial import InitialWeights
 from broadloom.model.modules.weights import ModuleWeights
 from broadloom.model.weights import WeightSource
 from broadloom.plan.job import Job
 from broadloom.spec.units import parameters_of
+from broadloom.text import Tokenizer
 from broadloom.training.inputs import Inputs
 from broadloom.training.launch.preflight import require_shared
-from broadloom.training.notices import announce, warn_of_frozen_tokens, warn_of_skipped_rows
+from broadloom.training.notices import announce, warn_of_frozen_tokens
 from broadloom.training.objectives import OBJECTIVES, Start, Task
 from broadloom.training.parts import Event, Parts
 from broadloom.training.setup import naming_what_fits
@@ -36,11 +38,13 @@ class Work:
     validation: dict[str, Task]
     steps: int
     callbacks: Sequence[Callable[[Event], object]]
+    continuation: Continuation
 
     def extra(self) -> dict[str, Any]:
         """What a checkpoint holds beside the pieces."""
         job, updates, rows = self.trainer.job, int(self.trainer.optimizer.updates), self.training.rows.length
-        return {"updates": updates, "rows": rows, "choices": job.choice._asdict(), "chosen_for": _chosen_for(job)}
+        choices = {"choices": job.choice._asdict(), "chosen_for": _chosen_for(job)}
+        return {"updates": updates, **self.continuation.save(rows), **choices}
 
 
 @contextmanager
@@ -48,19 +52,20 @@ def open_run(config: Config, connection: Connection, parts: Parts) -> Iterator[t
     """The locked run folder, and its work, unless it has taken all its steps."""
     inputs = Inputs(config, connection, parts)
     job = inputs.job
-    warn_of_frozen_tokens(config, inputs.tokenizer)
     with Run(config, job.architecture, inputs.tokenizer, connection.host) as run:
         if config.checkpoint.enabled:
             require_shared(connection.host, config.output)
-        data = inputs.prepare()
+        start = run.find_start()
+        data = inputs.prepare(start)
         steps = data.steps(config.training.batch_size)
         validation = " ".join(rows.fingerprint for rows in data.validation.values())
-        run.begin(data.train.fingerprint, steps, job.precision, validation, inputs.fingerprints)
-        warn_of_skipped_rows(config, run.step, run.extra.get("rows", data.train.length), data.train.length)
+        run.begin(
+            data.train.fingerprint, steps, job.precision, validation, inputs.fingerprints, _is_read_anew(start, data)
+        )
         if run.extra.get("chosen_for") == _chosen_for(job):
             job = replace(job, **run.extra["choices"])
         with naming_what_fits(job, connection.device):
-            work = None if run.finished else _start(job, connection, run, data, steps, parts)
+            work = None if run.finished else _start(job, connection, run, data, inputs.tokenizer, steps, parts)
             try:
                 yield run, work
             finally:
@@ -68,7 +73,9 @@ def open_run(config: Config, connection: Connection, parts: Parts) -> Iterator[t
                     work.trainer.optimizer.wait()  # before its memory is given to something else
 
 
-def _start(job: Job, connection: Connection, run: Run, data: PreparedData, steps: int, parts: Parts) -> Work:
+def _start(
+    job: Job, connection: Connection, run: Run, data: PreparedData, tokenizer: Tokenizer, steps: int, parts: Parts
+) -> Work:
     config = job.config
     announce(job, connection.device, steps, data.rows_per_epoch)
     trainer = Trainer(job, connection)
@@ -79,6 +86,8 @@ def _start(job: Job, connection: Connection, run: Run, data: PreparedData, steps
             run.require_initial_weights()
         source, carried = _initial_weights(job, connection)
         trainer.load(source)
+        if run.step == 0:
+            warn_of_frozen_tokens(job, tokenizer, source, data.has_chats)
         return carried
 
     carried = load_initial_weights() if run.step == 0 else dict
@@ -91,7 +100,14 @@ def _start(job: Job, connection: Connection, run: Run, data: PreparedData, steps
         trainer.optimizer.updates.fill_(run.extra.get("updates", 0))
     if connection.device.type == "cuda":
         torch.cuda.empty_cache()
-    return Work(trainer, training, validation, steps, parts.callbacks)
+    return Work(trainer, training, validation, steps, parts.callbacks, data.continuation)
+
+
+def _is_read_anew(start: Checkpoint | None, data: PreparedData) -> bool:
+    """Checkpoints have held a `date` since records came to be read as they are today."""
+    if start is None or "date" in start.manifest.extra:
+        return False
+    return data.may_be_read_anew(since=start.folder.stat().st_mtime)
 
 
 def _initial_weights(job: Job, connection: Connection) -> tuple[WeightSource, Callable[[], dict[str, Tensor]]]:

@@ -46,6 +46,8 @@ def _plain(value: Any, place: str, is_table: bool, depth: int = 0) -> Any:
         raise BroadloomError(f"{place}: the record {TOO_DEEP}")
     if hasattr(value, "tolist"):
         value = value.tolist()
+    if isinstance(value, str):
+        return str.__str__(value)  # the value of an enum's member
     if isinstance(value, Mapping):
         items = [(key, item) for key, item in value.items() if not (is_table and depth and item is None)]
         return {str(key): _plain(item, place, is_table, depth + 1) for key, item in items}

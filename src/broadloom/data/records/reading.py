@@ -28,6 +28,7 @@ ACCEPTED: dict[Objective, tuple[RowFormat, ...]] = {
 }
 LARGEST_EXAMPLE = 2**22  # characters, about a million tokens. An example is tokenised whole, at 200 bytes a token.
 TRIAL_RECORDS = 20
+PLAIN_FIELDS = {*MARKING_FIELDS, "system", "input", "labels"}
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class SampleReader:
         self.formats: set[RowFormat] = set()
         self.forms: set[str] = set()  # "plain" and "chat"
         self._records = 0
+        self._is_plain = not reading.templated and reading.date is None
         self._unseen = source.fields.keys() - TURN_FIELDS  # mapped fields that no record has had yet
         # Of the examples' least possible lengths. The list is empty until one is skipped.
         self._longest_kept = 0
@@ -61,6 +63,7 @@ class SampleReader:
         return {
             "formats": sorted(self.formats),
             "forms": sorted(self.forms),
+            "is_plain": self._is_plain and not self.findings.dropped,
             "records": self._records,
             "unseen": sorted(self._unseen),
             "longest_kept": self._longest_kept,
@@ -111,6 +114,7 @@ class SampleReader:
                     unused.offer = offer_for_turn_key(self._source, key, value)
 
     def _note_unused(self, fields: Fields, format: RowFormat, place: str) -> None:
+        self._is_plain = self._is_plain and (bool(fields.mapping) or fields.used.keys() <= PLAIN_FIELDS)
         for path, kind in unused_fields(fields):
             if (unused := self.findings.count_unused(path, kind, place)) and kind != Kind.BOOKKEEPING:
                 unused.offer = offer_for_field(fields.record, self._source, format, path, kind)
@@ -135,6 +139,9 @@ class SampleReader:
         self.forms.add("plain" if isinstance(exchange, Completion) else "chat")
         if isinstance(exchange, Completion):
             return exchange
+        self._is_plain = self._is_plain and all(
+            len(one) == 2 and type(one["content"]) is str for one in exchange.messages
+        )
         for role in {turn["role"] for turn in exchange.messages} - USUAL_ROLES:
             self.findings.note(f"the role {role[:40]!r} is unknown, so its turns are rendered but not trained", place)
         if not (self._source.reasoning or self._reading.date):

@@ -37,6 +37,7 @@ class FileGroup:
     def __init__(self, source: Source, files: list[Path], advance: Callable[[int], None]) -> None:
         self._source, self._files, self._advance = source, files, advance
         self._states: list[tuple[str, int, int, int]] = []
+        self.modified = max(file.stat().st_mtime for file in files)
         self._finished = 0  # bytes
         self._file: IO[bytes] | None = None
 
@@ -66,6 +67,7 @@ class RowGroup:
     """Rows in memory, which make one shard."""
 
     rows: MemoryRows
+    modified = math.inf
 
     def key(self, cache: Cache) -> object:
         return self.rows.digest()
@@ -130,7 +132,7 @@ class CorpusLoader:
             folder, manifest = self._entry(source, group, reading)
             if len(forms := forms.union(manifest["forms"])) > 1:
                 return self._cached(source, groups, longest, templated=True)
-            shards.append(CachedShard.open(folder, manifest))
+            shards.append(CachedShard.open(folder, manifest, group.modified))
             unseen.intersection_update(manifest["unseen"])
             reading = replace(reading, limit=reading.limit - manifest["records"])
             if not reading.limit:

@@ -21,9 +21,12 @@ class CachedShard(Shard):
     offsets: DiskArray
     flags: DiskArray  # for each token, whether it is a target
     formats: list[str]
+    forms: list[str]  # "plain" and "chat"
+    is_plain: bool  # every record was kept, and had only the commonest fields and keys
+    modified: float  # when its files last were
 
     @classmethod
-    def open(cls, folder: Path, manifest: Manifest) -> Self:
+    def open(cls, folder: Path, manifest: Manifest, modified: float) -> Self:
         count = manifest["tokens"]
         return cls(
             tokens=DiskArray(folder / TOKENS, manifest["token_type"], count),
@@ -35,6 +38,9 @@ class CachedShard(Shard):
             largest_token=manifest["largest_token"],
             fingerprint=manifest["fingerprint"],
             formats=manifest["formats"],
+            forms=manifest["forms"],
+            is_plain=manifest["is_plain"],
+            modified=modified,
             findings=Findings.load(manifest["findings"]),
         )
 
