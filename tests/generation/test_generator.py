@@ -83,7 +83,7 @@ def test_a_bad_prompt_is_refused_before_any_runs(generator, prompt, message):
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_damaged_weights_give_a_message_and_no_text(temperature):
     model = tiny_model()
-    model.head.vocabulary.weight.data[7, 0] = torch.nan
+    model.units[-1].vocabulary.weight.data[7, 0] = torch.nan
     with pytest.raises(BroadloomError, match="aren't finite"):
         Generator(model, BYTES).generate(["a"], temperature=temperature)
 

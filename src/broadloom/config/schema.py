@@ -5,7 +5,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from broadloom.config.values import CountOrAll, FieldPaths, FilePath, Location, Section, named_sources, source_list
+from broadloom.config.values import (
+    CountOrAll,
+    FieldPaths,
+    FilePath,
+    Location,
+    SamplePrompt,
+    Section,
+    named_sources,
+    source_list,
+)
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 Objective = Literal["pretrain", "sft", "dpo", "distill"]
@@ -252,6 +261,17 @@ class DistillConfig(Section):
     """Share of the loss that is cross-entropy on the data's own tokens. The rest is the divergence."""
 
 
+class SamplesConfig(Section):
+    prompts: Annotated[tuple[SamplePrompt, ...], Field(min_length=1)]
+    """Texts to go on from, or lists of messages to answer."""
+    chat: bool = False
+    """Send each text as the user's message, through the chat template."""
+    max_new_tokens: PositiveInt = 64
+    """Stop an answer after this many tokens."""
+    temperature: NonNegativeFloat = 0.0
+    """0 is greedy. Above that, every validation uses the same random numbers."""
+
+
 class LoggingConfig(Section):
     tensorboard: bool = False
     """Write TensorBoard events into the run folder."""
@@ -284,5 +304,7 @@ class Config(Section):
     """Settings of `objective: dpo`."""
     distill: DistillConfig | None = None
     """Settings of `objective: distill`."""
+    samples: SamplesConfig | None = None
+    """Prompts that the model answers at each validation, into `samples.jsonl` and the report."""
     logging: LoggingConfig = LoggingConfig()
     """What is recorded beside `metrics.jsonl`."""

@@ -62,6 +62,16 @@ def _one_or_several(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
         raise ValueError(f"should be a field's name or a list of names, not {value!r}") from None
 
 
+def _text_or_messages(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        prompt = validate(value)
+    except ValidationError:
+        prompt = [{}]
+    if not isinstance(prompt, str) and not all({"role", "content"} <= message.keys() for message in prompt):
+        raise ValueError(f"should be a text in quotes, or a list of messages with `role` and `content`, not {value!r}")
+    return prompt
+
+
 def source_list(value: Any) -> list[Any]:
     """A source may be just its path, and a list of one may be just that one."""
     sources = value if isinstance(value, list | tuple) else [] if value is None else [value]
@@ -79,4 +89,5 @@ def named_sources(value: Any) -> list[Any]:
 Location = Annotated[str, BeforeValidator(_expand_home)]
 FilePath = Annotated[Path, BeforeValidator(_expand_home)]
 CountOrAll = Annotated[NonNegativeInt | Literal["all"] | None, WrapValidator(_count_or_all)]
+SamplePrompt = Annotated[str | list[dict[str, str]], WrapValidator(_text_or_messages)]
 FieldPaths = Annotated[str | tuple[str, ...], WrapValidator(_one_or_several)]

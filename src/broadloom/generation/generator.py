@@ -1,4 +1,4 @@
-"""From prompts to text: checks them, runs them through a scheduler, and decodes what comes back."""
+"""From prompts to text: runs them through a scheduler and decodes what comes back."""
 
 import logging
 import math
@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from broadloom.errors import BroadloomError
 from broadloom.generation.native_decoder import NativeDecoder
+from broadloom.generation.prompts import Prompt, check_ids, encode_prompts
 from broadloom.generation.sampling import Finish, Sample, Sampling
 from broadloom.generation.scheduler import Scheduler
 from broadloom.generation.transcript import Reader
@@ -19,8 +19,6 @@ from broadloom.model.standalone import Transformer
 from broadloom.text import Conversation, Tokenizer
 
 log = logging.getLogger(__name__)
-
-Prompt = str | Conversation | Sequence[int] | NDArray[np.integer[Any]]
 
 
 @dataclass(frozen=True)
@@ -74,10 +72,10 @@ class Generator:
             prompts = [prompts]
         if each < 1:
             raise BroadloomError(f"samples must be at least 1, not {each}.")
-        self._check_ids("stop_tokens", np.asarray(sampling.stop_tokens))
+        check_ids("stop_tokens", np.asarray(sampling.stop_tokens), self.model.architecture.vocab_size)
+        encoded = encode_prompts(prompts, self.tokenizer, self.model.architecture)
         samples: list[Sample] = []
-        for index, prompt in enumerate(prompts):
-            tokens = self._tokens("The prompt" if len(prompts) == 1 else f"Prompt {index + 1}", prompt)
+        for index, (prompt, tokens) in enumerate(zip(prompts, encoded, strict=True)):
             own = () if sampling.ignore_end else self.tokenizer.stops(chat=isinstance(prompt, Conversation))
             budget = min(sampling.max_new_tokens, self.max_positions - len(tokens) + 1)
             stops, places = frozenset([*own, *sampling.stop_tokens]), range(index * each, (index + 1) * each)
@@ -122,35 +120,3 @@ class Generator:
         times = sample.prefill_seconds, sample.last_time - sample.first_time
         tokens, logprobs = sample.tokens[:count], sample.logprobs[:count]
         return Generation(reader.transcript.text, tokens, finish, len(sample.prompt), cache_bytes, *times, logprobs)
-
-    def _tokens(self, name: str, prompt: Prompt) -> NDArray[np.int64]:
-        tokens = np.asarray(self._encode(name, prompt))
-        if len(tokens) == 0:
-            raise BroadloomError(
-                f"{name} is empty, and this tokenizer has no start token. Give some text to go on from."
-            )
-        if len(tokens) > self.max_positions:
-            raise BroadloomError(
-                f"{name} has {len(tokens):,} tokens, but the model allows {self.max_positions:,} "
-                "(its max_position_embeddings). Shorten it."
-            )
-        self._check_ids(name, tokens)
-        return tokens.astype(np.int64)
-
-    def _encode(self, name: str, prompt: Prompt) -> Sequence[int] | NDArray[np.integer[Any]]:
-        if not isinstance(prompt, Conversation):
-            return self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-        if not prompt.messages:
-            raise BroadloomError(f"{name} has no messages.")
-        try:
-            return self.tokenizer.encode_chat(prompt)
-        except BroadloomError as error:
-            raise BroadloomError(f"{name}: {error}") from None
-
-    def _check_ids(self, name: str, ids: NDArray[Any]) -> None:
-        size = self.model.architecture.vocab_size
-        if ids.size and (ids.ndim != 1 or ids.dtype.kind not in "iu"):
-            raise BroadloomError(f"{name} must be a flat list of token ids, if it isn't text or a Conversation.")
-        if ids.size and (ids.min() < 0 or ids.max() >= size):
-            stray = ids.min() if ids.min() < 0 else ids.max()
-            raise BroadloomError(f"{name} has token {stray}, but the model's vocabulary has only {size:,}.")

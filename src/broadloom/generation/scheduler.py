@@ -45,6 +45,7 @@ class Scheduler:
         self._free = list(reversed(range(rows)))
         self._unread: Draws | None = None
         self._just_prefilled = False
+        self._vacancies = 0  # rows that stood empty while samples waited, summed over rounds of steps
 
     @property
     def busy(self) -> bool:
@@ -61,9 +62,16 @@ class Scheduler:
     @torch.no_grad()
     def advance(self) -> list[Sample]:
         """Run a prefill or some steps. Returns the samples that have gained tokens or are done."""
-        changed = [] if self._just_prefilled and self.running else self._admit()
+        changed = self._admit() if self._prefill_pays() else []
         self._just_prefilled = bool(changed)
         return changed or self._step()
+
+    def _prefill_pays(self) -> bool:
+        """Even a small one takes as long as a round of steps. So a backlog waits until empty rows have cost as much."""
+        if not self.running:
+            return True
+        backlog = len(self.waiting) > len(self._free)
+        return not self._just_prefilled and (not backlog or self._vacancies >= len(self.running))
 
     def _admit(self) -> list[Sample]:
         admitted: list[Sample] = []
@@ -86,6 +94,7 @@ class Scheduler:
         return self._prefill(admitted) if admitted else []
 
     def _prefill(self, samples: list[Sample]) -> list[Sample]:
+        self._vacancies = 0
         started, rows = time.monotonic(), {sample: self.running[sample].row for sample in samples}
         groups = [list(group) for _, group in groupby(samples, _prefill_of)]
         prompts = [_to_prefill(group, [rows[sample] for sample in group]) for group in groups]
@@ -109,6 +118,7 @@ class Scheduler:
         if not self.running:
             return self._catch_up()
 
+        self._vacancies += min(len(self._free), len(self.waiting))
         graph_key = self.decoder.prepare()
         left = max(_final_length(sample) - seat.length for sample, seat in self.running.items())
         steps = 1 if graph_key is None else min(STEPS_AT_ONCE, left)

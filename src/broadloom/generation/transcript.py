@@ -32,10 +32,12 @@ class Transcript:
         self._context, self._pending = self._pending, []
         return self._release(new, final=False)
 
-    def extend(self, tokens: list[int]) -> str:
-        """`add` for each token up to a stop string, but in one decoding where none comes."""
-        new = self._text_of(self._pending + tokens) if len(tokens) > 1 else UNFINISHED
-        if new.endswith(UNFINISHED) or any(stop in self._held + new for stop in self._stops):
+    def extend(self, tokens: list[int], last: bool = False) -> str:
+        """`add` for each token up to a stop string, but in one decoding where none comes. `last`: no more will."""
+        if len(tokens) == 1:
+            return self.add(tokens[0])
+        new = self._text_of(self._pending + tokens)
+        if (new.endswith(UNFINISHED) and not last) or any(stop in self._held + new for stop in self._stops):
             return "".join(self.add(token) for token in tokens if not self.stopped)
         self._context, self._pending, self.count = self._pending + tokens, [], self.count + len(tokens)
         return self._release(new, final=False)
@@ -79,7 +81,7 @@ class Reader:
         sample, transcript = self.sample, self.transcript
         tokens = sample.tokens[self.count :][:most]
         last = sample.finish is not None and self.count + len(tokens) == len(sample.tokens)
-        text = transcript.extend(tokens[:-1] if last and sample.finish == "stop_token" else tokens)
+        text = transcript.extend(tokens[:-1] if last and sample.finish == "stop_token" else tokens, last)
         self.count = transcript.count if transcript.stopped else self.count + len(tokens)
         if last or transcript.stopped:
             text += transcript.close()

@@ -1,6 +1,7 @@
 """A whole model on one device, for inference. It is built from the same units that train."""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -28,9 +29,25 @@ class Transformer:
             fill(weights.buffers, layout.buffers, layout.buffers.span(0), source)
             return weights
 
-        self.architecture, self.device, self.dtype = architecture, device, dtype
         units = declare_units(architecture, freeze=ALL)
-        weights = [load(unit) for unit in units]
+        self._assemble(architecture, units, {unit.index: load(unit) for unit in units}, device, dtype)
+
+    @classmethod
+    def over(cls, *parts: Any) -> Self:
+        """A model on weights that are someone else's. It takes the arguments of `_assemble`."""
+        model = cls.__new__(cls)
+        model._assemble(*parts)
+        return model
+
+    def _assemble(
+        self,
+        architecture: Architecture,
+        units: Sequence[Unit],
+        weights: Mapping[int, UnitWeights],
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        self.architecture, self.device, self.dtype = architecture, device, dtype
         self.units = [build(unit.layer, Scope(unit, weights[unit.owner], Splits())) for unit in units]
 
     @property
@@ -51,11 +68,11 @@ class Transformer:
 
     def logits(self, features: Tensor) -> Tensor:
         vocabulary = self.units[-1].vocabulary
-        return vocabulary.logits(features)[:, : vocabulary.size].float()
+        return vocabulary.logits(features)[:, : vocabulary.size]
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        """Logits [rows, length, vocabulary] of tokens [rows, length], each row one document."""
+        """Logits [rows, length, vocabulary], in fp32, of tokens [rows, length], each row one document."""
         rows, length = tokens.shape
         positions = torch.arange(length, device=self.device).repeat(rows)
         features = self.features(tokens.flatten().to(self.device), positions, Documents((length,) * rows, None))
-        return self.logits(features).unflatten(0, (rows, length))
+        return self.logits(features).float().unflatten(0, (rows, length))

@@ -2,15 +2,18 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
 from broadloom.errors import BroadloomError
 
 METRICS_FILE = "metrics.jsonl"
+SAMPLES_FILE = "samples.jsonl"
 STARTS_FILE = "starts.jsonl"
 STARTS_VERSION = 1
+
+Line = TypeVar("Line")
 
 
 @dataclass(frozen=True)
@@ -29,16 +32,37 @@ class Start:
     version: int = STARTS_VERSION
 
 
+@dataclass(frozen=True)
+class Answer:
+    prompt: str | list[dict[str, str]]  # a text, or messages
+    text: str
+    finish: str
+
+
+@dataclass(frozen=True)
+class Answers:
+    """What the model wrote at one validation."""
+
+    step: int
+    samples: list[Answer]
+
+
 def read_starts(folder: Path) -> list[Start]:
-    path = folder / STARTS_FILE
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    adapter = TypeAdapter(Start)
-    starts = []
-    for line in lines:
-        try:
-            starts.append(adapter.validate_json(line))
-        except ValidationError:
-            continue  # a line that a crash damaged costs one marker in a plot, and must not stop a resume
+    starts = _read_lines(path := folder / STARTS_FILE, Start)
     if any(start.version > STARTS_VERSION for start in starts):
         raise BroadloomError(f"{path} was written by a newer Broadloom. Upgrade to read it.")
     return starts
+
+
+def read_samples(folder: Path) -> list[Answers]:
+    return _read_lines(folder / SAMPLES_FILE, Answers)
+
+
+def _read_lines(path: Path, kind: type[Line]) -> list[Line]:
+    adapter, lines = TypeAdapter(kind), []
+    for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else []:
+        try:
+            lines.append(adapter.validate_json(line))
+        except ValidationError:
+            continue  # a line that a crash damaged costs one entry in the report, and must not stop a resume
+    return lines

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -16,8 +17,10 @@ from jinja2 import Environment, StrictUndefined
 from broadloom.config.document import read_yaml, write_yaml
 from broadloom.errors import BroadloomError
 from broadloom.report.curves import Column, read_metrics, thin
-from broadloom.report.history import METRICS_FILE, Start, read_starts
+from broadloom.report.history import METRICS_FILE, Answer, Start, read_samples, read_starts
 from broadloom.report.pictures import Pictures, draw_pictures
+
+MAX_VALIDATIONS = 20  # whose samples are shown
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class _Run:
     starts: list[Start]
     settings: Any  # the resolved config, as plain values
     pictures: Pictures
+    samples: dict[str, list[tuple[int, Answer]]]  # by prompt, each with its step
 
     def values(self, key: str) -> Column:
         column = self.metrics.get(key, np.empty(0))
@@ -62,7 +66,20 @@ def _read_run(folder: Path, name: str) -> _Run:
         raise BroadloomError(f"{folder} has no {METRICS_FILE}. Give the `output` folder of a run that has started.")
     starts = read_starts(folder)
     settings = read_yaml(config).value if config.is_file() else None
-    return _Run(name, read_metrics(metrics), starts, settings, draw_pictures(folder, settings, starts))
+    return _Run(
+        name, read_metrics(metrics), starts, settings, draw_pictures(folder, settings, starts), _samples(folder)
+    )
+
+
+def _samples(folder: Path) -> dict[str, list[tuple[int, Answer]]]:
+    """The latest first. A long run shows evenly spaced validations, its first and last among them."""
+    validations, samples = read_samples(folder)[::-1], defaultdict(list)
+    for index in np.linspace(0, len(validations) - 1, min(len(validations), MAX_VALIDATIONS)).round().astype(int):
+        for answer in validations[index].samples:
+            prompt = answer.prompt
+            title = prompt if isinstance(prompt, str) else "\n".join(f"{m['role']}: {m['content']}" for m in prompt)
+            samples[title].append((validations[index].step, answer))
+    return samples
 
 
 def _render(runs: list[_Run]) -> str:

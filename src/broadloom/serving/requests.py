@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from broadloom.errors import suggestion
-from broadloom.generation.generator import Prompt
+from broadloom.generation.prompts import Prompt
 from broadloom.generation.sampling import MAX_ALTERNATIVES, Sampling
 from broadloom.text import Conversation
 

@@ -46,7 +46,7 @@ def _take_steps(config: Config, connection: Connection, run: Run, work: Work, st
             last, lr = step == work.steps, learning_rate(config.optimizer, step, work.steps)
             with metrics.timing(step):
                 values, counts = work.trainer.step(work.training, step, lr, run.before_update)
-            validation = _validate(config, work) if last or step % evaluate_every == 0 else {}
+            validation = _validate(config, work, step) if last or step % evaluate_every == 0 else {}
             measured = metrics.record(step, values | validation, counts.tokens, counts.flops)
             for callback in work.callbacks:
                 callback(Event(step, measured(), stopper.ask))
@@ -60,8 +60,10 @@ def _take_steps(config: Config, connection: Connection, run: Run, work: Work, st
     return None
 
 
-def _validate(config: Config, work: Work) -> dict[str, float]:
+def _validate(config: Config, work: Work, step: int) -> dict[str, float]:
     """Each metric's mean over the sets, and each set's own where there are several."""
+    if work.sampler:
+        work.sampler.answer(work.trainer.engine, step)
     values: dict[str, float] = {}
     for name, task in work.validation.items():
         for metric, mean in work.trainer.evaluate(task, config.training.evaluate_rows).means.items():

@@ -19,12 +19,12 @@ from broadloom.model.modules.weights import ModuleWeights
 from broadloom.model.weights import WeightSource
 from broadloom.plan.job import Job
 from broadloom.spec.units import parameters_of
-from broadloom.text import Tokenizer
 from broadloom.training.inputs import Inputs
 from broadloom.training.launch.preflight import require_shared
 from broadloom.training.notices import announce, warn_of_frozen_tokens
 from broadloom.training.objectives import OBJECTIVES, Start, Task
 from broadloom.training.parts import Event, Parts
+from broadloom.training.samples import Sampler
 from broadloom.training.setup import naming_what_fits
 from broadloom.training.trainer import Trainer
 
@@ -39,6 +39,7 @@ class Work:
     steps: int
     callbacks: Sequence[Callable[[Event], object]]
     continuation: Continuation
+    sampler: Sampler | None
 
     def extra(self) -> dict[str, Any]:
         """What a checkpoint holds beside the pieces."""
@@ -65,7 +66,7 @@ def open_run(config: Config, connection: Connection, parts: Parts) -> Iterator[t
         if run.extra.get("chosen_for") == _chosen_for(job):
             job = replace(job, **run.extra["choices"])
         with naming_what_fits(job, connection.device):
-            work = None if run.finished else _start(job, connection, run, data, inputs.tokenizer, steps, parts)
+            work = None if run.finished else _start(job, connection, run, data, inputs, steps, parts)
             try:
                 yield run, work
             finally:
@@ -74,7 +75,7 @@ def open_run(config: Config, connection: Connection, parts: Parts) -> Iterator[t
 
 
 def _start(
-    job: Job, connection: Connection, run: Run, data: PreparedData, tokenizer: Tokenizer, steps: int, parts: Parts
+    job: Job, connection: Connection, run: Run, data: PreparedData, inputs: Inputs, steps: int, parts: Parts
 ) -> Work:
     config = job.config
     announce(job, connection.device, steps, data.rows_per_epoch)
@@ -87,7 +88,7 @@ def _start(
         source, carried = _initial_weights(job, connection)
         trainer.load(source)
         if run.step == 0:
-            warn_of_frozen_tokens(job, tokenizer, source, data.has_chats)
+            warn_of_frozen_tokens(job, inputs.tokenizer, source, data.has_chats)
         return carried
 
     carried = load_initial_weights() if run.step == 0 else dict
@@ -100,7 +101,7 @@ def _start(
         trainer.optimizer.updates.fill_(run.extra.get("updates", 0))
     if connection.device.type == "cuda":
         torch.cuda.empty_cache()
-    return Work(trainer, training, validation, steps, parts.callbacks, data.continuation)
+    return Work(trainer, training, validation, steps, parts.callbacks, data.continuation, inputs.sampler)
 
 
 def _is_read_anew(start: Checkpoint | None, data: PreparedData) -> bool:

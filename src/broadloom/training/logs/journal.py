@@ -24,17 +24,17 @@ logger = logging.getLogger(__name__)
 
 
 class Journal:
-    """Appends to `metrics.jsonl`, once it has dropped the steps after `done`, which are about to be repeated."""
+    """Appends to a log of steps, once it has dropped the steps after `done`, which are about to be repeated."""
 
-    def __init__(self, folder: Path, done: int) -> None:
+    def __init__(self, folder: Path, done: int, name: str = METRICS_FILE) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self._path = folder / METRICS_FILE
+        self._path = folder / name
         self._file = self._path.open("a+b", buffering=0)
         self._unwritten = b""
         length, self.last_row = _end_of_step(self._file.fileno(), done)
         self._file.truncate(length)
 
-    def append(self, row: Mapping[str, float | None]) -> None:
+    def append(self, row: Mapping[str, Any]) -> None:
         """A line that can't be written waits in memory, since a full disk may have room again by the next save."""
         behind = bool(self._unwritten)
         self._unwritten += json.dumps(row, allow_nan=False).encode() + b"\n"
