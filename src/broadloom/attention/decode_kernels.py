@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from broadloom.attention.decode import Table, Tokens
+from broadloom.ops.kernels.few_rows import early_launch, let_next_start, wait_for_previous
 from broadloom.ops.kernels.launch import cdiv, multiprocessors, next_power_of_2
 
 MAX_SPLITS = 64
@@ -70,6 +71,9 @@ class Step:
         parts = out if splits == 1 else q.new_empty(batch, heads, splits, dim, dtype=torch.float32)
         sums = None if splits == 1 else q.new_empty(batch, heads, splits, dtype=torch.float32)
         mask = None if slots.mask is None else slots.mask.view(torch.uint8)
+        early = early_launch(batch, q)
+        # More programs than fit at once are short ones. With half the tile, twice as many fit.
+        crowded = batch * kv_heads > TUNING.programs_per_processor * multiprocessors(q.device)
         with torch.cuda.device_of(q):
             _attend[(batch * kv_heads, splits)](
                 q, k, v, *q.stride()[:2], *k.stride()[:2], *v.stride()[:2], parts, sums, *pool, self.rows,
@@ -77,11 +81,11 @@ class Step:
                 slots.last_reader if slots.pattern else None, mask, 0 if mask is None else mask.stride(0),
                 table.pages.shape[1], slots.slot.shape[1], slots.window or 2**30, scale * math.log2(math.e),
                 KV_HEADS=kv_heads, GROUP=heads // kv_heads, ROWS=max(16, next_power_of_2(heads // kv_heads)),
-                TILE=_tile(pool), BLOCK=slots.block, DIM=dim, PADDED=_padded(pool),
-                num_warps=TUNING.warps, num_stages=TUNING.stages,
+                TILE=max(16, _tile(pool) >> crowded), BLOCK=slots.block, DIM=dim, PADDED=_padded(pool),
+                **early, num_warps=TUNING.warps, num_stages=TUNING.stages,
             )  # fmt: skip
             if splits > 1:
-                _combine[(batch * heads,)](parts, sums, out, splits, SPLITS=MAX_SPLITS, DIM=dim, PADDED=_padded(pool))
+                _combine[(batch * heads,)](parts, sums, out, splits, MAX_SPLITS, dim, _padded(pool), **early)
         return out
 
 
@@ -128,12 +132,13 @@ def _attend(
     q, k, v, q_row, q_head, k_row, k_head, v_row, v_head, parts, sums, keys, values, rows, positions, pages, owners,
     slot_table, first_table, used_table, last_readers, mask, mask_head, slot_count, blocks, window, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
-    BLOCK: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
+    BLOCK: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """One stretch of one head's slots: its normalised output, and the base-2 log of its sum of weights.
 
     The first stretch also stores the new token. It takes that one from registers, so no program waits for the write.
     """
+    wait_for_previous(EARLY)
     index, head = (tl.program_id(0) // KV_HEADS).to(tl.int64), tl.program_id(0) % KV_HEADS
     split, splits = tl.program_id(1), tl.num_programs(1)
     position = tl.load(positions + index).to(tl.int32)
@@ -183,6 +188,7 @@ def _attend(
         output = tl.dot(weights.to(tile.dtype), tile, output * decay[:, None], input_precision="ieee")
         highest, total = higher, total * decay + tl.sum(weights, 1)
 
+    let_next_start(EARLY)
     tl.store(keys + place, key, stores & (dims < DIM))
     tl.store(values + place, value, stores & (dims < DIM))
     if owners is not None:  # it changes only with a block's first token, when neither owner shows anything
@@ -195,7 +201,11 @@ def _attend(
 
 
 @triton.jit(do_not_specialize=["splits"])
-def _combine(parts, sums, out, splits, SPLITS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr):
+def _combine(
+    parts, sums, out, splits, SPLITS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, EARLY: tl.constexpr
+):
+    let_next_start(EARLY)
+    wait_for_previous(EARLY)
     query = tl.program_id(0).to(tl.int64)
     split, dims = tl.arange(0, SPLITS), tl.arange(0, PADDED)
     logs = tl.load(sums + query * splits + split, split < splits, float("-inf"))

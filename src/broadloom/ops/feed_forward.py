@@ -8,6 +8,7 @@ from torch import Tensor
 from broadloom.ops.activation import Curve, swiglu_backward, swiglu_forward
 from broadloom.ops.dispatch import has_kernel
 from broadloom.ops.float8_products import Float8FeedForward
+from broadloom.ops.products import product
 from broadloom.ops.recomputation import cheap
 from broadloom.ops.weight import Weight
 
@@ -24,7 +25,7 @@ class _FeedForward(torch.autograd.Function):
         gated = cheap(gated, lambda: swiglu_forward(gate_up, curve))
         ctx.up, ctx.down, ctx.curve = up, down, curve
         ctx.save_for_backward(None if up.grad is None else x, gate_up, None if down.grad is None else gated)
-        return gated @ down.data.T
+        return product(gated, down.data, None)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:

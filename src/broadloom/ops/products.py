@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from broadloom.ops.dispatch import has_kernel
 from broadloom.ops.float8_products import Float8Linear
 from broadloom.ops.weight import Weight
 
@@ -20,7 +21,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Weight, bias: Weight | None) -> Tensor:
         ctx.weight, ctx.bias = weight, bias
         ctx.save_for_backward(None if weight.grad is None else x)
-        return F.linear(x, weight.data, None if bias is None else bias.data)
+        return product(x, weight.data, None if bias is None else bias.data)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -30,3 +31,8 @@ class _Linear(torch.autograd.Function):
         if ctx.bias is not None:
             ctx.bias.add_column_sums(gradient)
         return x_gradient, None, None
+
+
+@has_kernel
+def product(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(x, matrix, bias)

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from broadloom.ops.activation import Curve, swiglu_backward, swiglu_forward
+from broadloom.ops.kernels import few_rows
 from broadloom.ops.kernels.activation import gated, gated_gradients
 from broadloom.ops.kernels.launch import multiprocessors
 from broadloom.ops.kernels.tiling import COLUMNS, HALF, ROWS, STEP, halves, pays, tile_place, tiled
@@ -12,6 +13,8 @@ from broadloom.ops.kernels.tiling import COLUMNS, HALF, ROWS, STEP, halves, pays
 
 def product_then_swiglu(x: Tensor, up: Tensor, curve: Curve) -> tuple[Tensor, Tensor]:
     (tokens, depth), width = x.shape, len(up) // 2
+    if few_rows.suits(x, up):
+        return few_rows.product_then_swiglu(x, up, curve)
     if not _pays(x, width):
         gate_up = x @ up.T
         return gate_up, swiglu_forward(gate_up, curve)

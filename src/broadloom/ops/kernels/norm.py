@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from broadloom.ops.kernels.few_rows import early_launch, let_next_start, wait_for_previous
 from broadloom.ops.kernels.launch import cdiv, multiprocessors, next_power_of_2, warps_for
 
 # On an H100 the backward pass reaches 2.6 TB/s with these, and 2.2 without stages.
@@ -21,7 +22,7 @@ def add_norm_forward(
     normed = stream.new_empty(stream.shape)
     _add_norm[(cdiv(tokens, rows),)](
         stream.contiguous(), _contiguous(update), weight, bias, summed, normed, tokens, eps,
-        width, rows, columns, num_warps=warps_for(rows * columns),
+        width, rows, columns, **early_launch(tokens, stream), num_warps=warps_for(rows * columns),
     )  # fmt: skip
     return summed, normed
 
@@ -84,8 +85,10 @@ def summed_rows(stream, update, summed, place, inside):
 @triton.jit(do_not_specialize=["tokens"])
 def _add_norm(
     stream, update, weight, bias, summed, normed, tokens, eps,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
+    let_next_start(EARLY)
+    wait_for_previous(EARLY)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     place, inside = row * WIDTH + column, (row < tokens) & (column < WIDTH)

@@ -5,12 +5,15 @@ import triton.language as tl
 from torch import Tensor
 
 from broadloom.ops import rotated_product
+from broadloom.ops.kernels import few_rows
 from broadloom.ops.kernels.launch import multiprocessors
 from broadloom.ops.kernels.tiling import COLUMNS, HALF, ROWS, STEP, halves, pays, tile_place, tiled
 from broadloom.ops.rotary import Rotation
 
 
 def product_then_rotate(x: Tensor, matrix: Tensor, rotation: Rotation, turned: int) -> Tensor:
+    if few_rows.suits(x, matrix):
+        return few_rows.product_then_rotate(x, matrix, rotation, turned)
     (tokens, depth), width, dim = x.shape, len(matrix), 2 * rotation.cos.shape[1]
     whole = dim in (64, 128) and width % COLUMNS.value == 0 and turned * dim % COLUMNS.value == 0
     if not (whole and pays(x, width)):
