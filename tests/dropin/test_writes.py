@@ -77,6 +77,7 @@ def everything_on_two_ranks():
     compare(backward=train_on_written_weights)
 
 
+@pytest.mark.slow
 def test_writes_give_the_plain_models_losses_gradients_and_weights():
     run_ranks(everything_on_two_ranks, 2)
 
