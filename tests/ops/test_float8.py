@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from broadloom.ops import add_norm, float8, gated_feed_forward, linear
 from broadloom.ops.float8 import GRADIENTS, VALUES, Float8Weight, ScaleGuess
 from broadloom.ops.float8_norm import narrowing_of
+from tests.ops.test_activation import CURVES
 
 
 def check_narrowed(narrowed, exact, form):
@@ -59,14 +60,15 @@ def test_zeros_stay_zeros_and_infinity_is_not_hidden(bench):
         assert not (narrowed.rows.float() * narrowed.scale).isfinite().all()
 
 
-def test_swiglu_casts_its_own_results(bench):
+@pytest.mark.parametrize("curve", CURVES)
+def test_swiglu_casts_its_own_results(bench, curve):
     tokens = 2051 if bench.device == "cuda" else 70
     gate_up, gradient = 3 * bench.random(tokens, 2 * 272), 1e-6 * bench.random(tokens, 272)
     exact = bench.exact(gate_up)
-    expected = F.silu(exact[:, :272]) * exact[:, 272:]
+    expected = CURVES[curve](exact[:, :272]) * exact[:, 272:]
     expected.backward(gradient.double())
-    gated = float8.narrow_swiglu(gate_up, ScaleGuess())
-    gate_up_gradient, gated_again = float8.narrow_swiglu_backward(gate_up, gradient, gated.scale, ScaleGuess())
+    gated = float8.narrow_swiglu(gate_up, ScaleGuess(), curve)
+    gate_up_gradient, gated_again = float8.narrow_swiglu_backward(gate_up, gradient, gated.scale, ScaleGuess(), curve)
     check_narrowed(gated, expected.detach(), VALUES)
     check_narrowed(gated_again, expected.detach(), VALUES)
     check_narrowed(gate_up_gradient, exact.grad, GRADIENTS)

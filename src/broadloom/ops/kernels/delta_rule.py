@@ -286,7 +286,7 @@ def _value_gradients(
     inverse, score = tl.load(inverses + _square(item)), tl.load(scores + _square(item))
     strength, entering = _factor(factors, item, STRENGTH), _factor(factors, item, ENTERING)
     leaving = _factor(factors, item, LEAVING)
-    d_overlap = tl.zeros((CHUNK, CHUNK), tl.float32)
+    d_score, d_overlap = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
     d_strength, d_entering = tl.zeros((CHUNK,), tl.float32), tl.zeros((CHUNK,), tl.float32)  # the decays' are by logs
     d_leaving, d_passing = tl.zeros((CHUNK,), tl.float32), tl.zeros((KEY,), tl.float32)
     for first in range(0, VALUE, COLUMNS):
@@ -304,13 +304,11 @@ def _value_gradients(
         d_strength += tl.sum(d_written * error, 1)
         d_entering += tl.sum(entering * tl.dot(q, state) * gradient - strength * d_written * recalled, 1)
         d_passing += tl.sum(state.to(tl.float32) * d_state.to(tl.float32), 1)
+        d_score = tl.dot(gradient, u.to(k.dtype).T, d_score)
         d_overlap = tl.dot((-d_written).to(k.dtype), u.to(k.dtype).T, d_overlap)
         _store_rows(U, u, chunk, head, column, tokens, HEADS, VALUE)
         _store_rows(d_V, strength * d_written, chunk, head, column, tokens, HEADS, VALUE)
 
-    tl.debug_barrier()  # u is read back, since a second sum in the loop would spill registers
-    d_output = _load_rows(gradients, chunk, head, tl.arange(0, VALUE), tokens, HEADS, VALUE)
-    d_score = tl.dot(d_output, _load_rows(U, chunk, head, tl.arange(0, VALUE), tokens, HEADS, VALUE).T)
     own, below = factors + item * FACTORS, index[:, None] > index[None, :]
     position = tl.load(positions + token, token < tokens, 0).to(tl.int32)
     between = _between(tl.load(own + TOTAL + index), tl.load(own + TOTAL_REST + index), position)

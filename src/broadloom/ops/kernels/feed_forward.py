@@ -27,11 +27,11 @@ def product_then_swiglu(x: Tensor, up: Tensor, curve: Curve) -> tuple[Tensor, Te
 
 
 def product_then_swiglu_backward(gradient: Tensor, down: Tensor, gate_up: Tensor, curve: Curve) -> None:
-    if not _pays(gradient, down.shape[1]):
+    if curve == "gelu" or not _pays(gradient, down.shape[1]):  # GELU's longer epilogue spills registers
         return swiglu_backward(gate_up, gradient @ down, curve)
     _product_then_swiglu_backward[(multiprocessors(down.device),)](
         tiled(gradient.contiguous(), ROWS, STEP), tiled(down, STEP, COLUMNS), gate_up,
-        len(gradient), down.shape[1], len(down), curve, num_warps=8, num_stages=4,
+        len(gradient), down.shape[1], len(down), num_warps=8, num_stages=4,
     )  # fmt: skip
     return None
 
@@ -61,18 +61,16 @@ def _product_then_swiglu(x, up, gate_up, result, tokens, WIDTH: tl.constexpr, DE
 
 
 @triton.jit
-def _replace_with_gradients(gates, inside, incoming, WIDTH: tl.constexpr, CURVE: tl.constexpr):
+def _replace_with_gradients(gates, inside, incoming, WIDTH: tl.constexpr):
     gate = tl.load(gates, eviction_policy="evict_first").to(tl.float32)
     linear = tl.load(gates + WIDTH, eviction_policy="evict_first").to(tl.float32)
-    gate_gradient, linear_gradient = gated_gradients(gate, linear, incoming.to(tl.float32), CURVE)
+    gate_gradient, linear_gradient = gated_gradients(gate, linear, incoming.to(tl.float32))
     tl.store(gates, gate_gradient, inside)
     tl.store(gates + WIDTH, linear_gradient, inside)
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _product_then_swiglu_backward(
-    gradient, weights, gate_up, tokens, WIDTH: tl.constexpr, DEPTH: tl.constexpr, CURVE: tl.constexpr
-):
+def _product_then_swiglu_backward(gradient, weights, gate_up, tokens, WIDTH: tl.constexpr, DEPTH: tl.constexpr):
     down, across = tl.cdiv(tokens, ROWS), tl.cdiv(WIDTH, COLUMNS)
     finished = tl.program_id(0) - tl.num_programs(0)
     for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
@@ -87,5 +85,5 @@ def _product_then_swiglu_backward(
         last = tokens - 1 - row * ROWS  # rows past it read it again, as masked loads would spill registers
         gates, inside = corner + (tl.minimum(token, last) * 2 * WIDTH + tl.arange(0, HALF)[None, :]), token <= last
         first, second = halves(total.to(gradient.dtype))
-        _replace_with_gradients(gates, inside, first, WIDTH, CURVE)
-        _replace_with_gradients(gates + HALF, inside, second, WIDTH, CURVE)
+        _replace_with_gradients(gates, inside, first, WIDTH)
+        _replace_with_gradients(gates + HALF, inside, second, WIDTH)
