@@ -40,7 +40,7 @@ MODELS = {
     "70b": (8192, 28_672, 64, 8, 128, 128_256),
     "wide": (16_384, 53_248, 128, 8, 256, 262_144),
 }
-ATTENTION = ("attention", "sparse attention", "block tables", "decoding")
+ATTENTION = ("attention", "sparse attention", "capped attention", "block tables", "decoding")
 
 
 def compile_for(name, models, cases):

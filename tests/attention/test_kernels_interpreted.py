@@ -82,6 +82,20 @@ def test_work_lists_have_room_for_every_tile(case):
         } <= listed
 
 
+def test_capped_scores():
+    case = Case(STRIPES, 70, heads=2, kv_heads=1)
+    *inputs, grad_out = case.inputs()
+
+    def defined(q, k, v):
+        scores = 1.5 * torch.tanh(torch.einsum("bthd,bud->bhtu", q, k[:, :, 0]) * 0.3 / 1.5)
+        return (scores.masked_fill(~case.mask(), -torch.inf).softmax(-1) @ v.transpose(1, 2)).transpose(1, 2)
+
+    for backend in (launch, blockwise):
+        out, lse = backend.forward(*inputs, *(options := (None, Mask(STRIPES, None, 0, 1), 0.3, 1.5)))
+        grads = backend.backward(grad_out, *inputs, out, lse, *options).split([2, 1, 1], dim=2)
+        torch.testing.assert_close((out, *grads), with_gradients(defined, *inputs, grad_out))
+
+
 def test_work_lists_are_shared_until_the_bounds_change():
     k, bounds = torch.empty(1, 100, 1, 16), torch.tensor([0, 30, 100], dtype=torch.int32)
     tiles = work.documents_of(k, bounds).key_tiles(64)

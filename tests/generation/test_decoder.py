@@ -5,7 +5,7 @@ from broadloom.generation import native_decoder as decoding
 from broadloom.generation.decoder import Prefill
 from broadloom.generation.native_decoder import NativeDecoder
 from tests.generation.models import tiny_model
-from tests.training.harness import QWEN3_5
+from tests.training.harness import GEMMA2, QWEN3_5
 
 MODELS = {
     "dense": {},
@@ -13,6 +13,7 @@ MODELS = {
     "window": {"model_type": "mistral", "sliding_window": 20},
     "some windows": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
     "head norms": {"model_type": "qwen3", "head_dim": 32, "sparse": {"block": 16, "local_blocks": 1, "stride": 2}},
+    "soft caps": GEMMA2,
     "hybrid": QWEN3_5,
 }
 

@@ -28,6 +28,8 @@ LLAMA = {
     "vocab_size": VOCABULARY,
     "tie_word_embeddings": False,
 }
+GEMMA2 = {"model_type": "gemma2", "head_dim": 16, "query_pre_attn_scalar": 12, "sliding_window": 5}
+GEMMA2 |= {"attn_logit_softcapping": 0.8, "final_logit_softcapping": 1.5}
 GEMMA3 = {
     "model_type": "gemma3_text",
     "head_dim": 16,

@@ -14,6 +14,7 @@ from broadloom.model.standalone import Transformer
 from broadloom.spec.huggingface import resolve_architecture
 from tests.training.harness import (
     ALTERNATING,
+    GEMMA2,
     GEMMA3,
     OLMO3,
     PHI3,
@@ -41,6 +42,7 @@ MODELS = {
     "qwen2": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 6, "max_window_layers": 2},
     "qwen3": {"model_type": "qwen3", "head_dim": 16},
     "starcoder2": {"model_type": "starcoder2", "sliding_window": 7, "tie_word_embeddings": True},
+    "gemma2": GEMMA2,
     "gemma3": GEMMA3,
     "granite": {"model_type": "granite", "embedding_multiplier": 3.0, "attention_multiplier": 0.2}
     | {"residual_multiplier": 0.22, "logits_scaling": 6.0},

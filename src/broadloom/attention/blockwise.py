@@ -37,22 +37,24 @@ class Piece:
         """From [kv heads, batch, tokens, dim] to [batch, keys, dim]."""
         return tensor[self.kv_head].index_select(1, self.keys)
 
-    def scores(self, queries: Tensor, keys: Tensor) -> Tensor:
+    def scores(self, queries: Tensor, keys: Tensor, cap: float) -> Tensor:
         scores = queries @ keys.mT
+        if cap:
+            scores.div_(cap).tanh_().mul_(cap)
         edge = scores.unflatten(1, (len(self.hidden), -1))[..., len(self.keys) - self.hidden.shape[2] :]
         edge.masked_fill_(self.hidden, -torch.inf)
         return scores
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, mask: Mask, scale: float
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, mask: Mask, scale: float, cap: float = 0.0
 ) -> tuple[Tensor, Tensor]:
     """The output, and the log-sum-exp of the scores as [batch, heads, tokens]."""
     out = q.new_zeros(q.shape)
     lse = q.new_full((q.shape[0], q.shape[2], q.shape[1]), -torch.inf, dtype=wide_dtype(q))
     all_keys, all_values = _by_head(k), _by_head(v)
     for piece in _pieces(q, k, cu_seqlens, mask):
-        scores = piece.scores(piece.rows(q) * scale, piece.gather(all_keys))
+        scores = piece.scores(piece.rows(q) * scale, piece.gather(all_keys), cap)
         # A row that reads nothing has a peak of -inf and a total of 0. Any other row's total is at least 1.
         peak = scores.amax(dim=-1, keepdim=True).clamp_(min=torch.finfo(scores.dtype).min)
         weights = scores.sub_(peak).exp_()
@@ -72,6 +74,7 @@ def backward(
     cu_seqlens: Tensor | None,
     mask: Mask,
     scale: float,
+    cap: float = 0.0,
 ) -> Tensor:
     """The gradients of q, k and v, joined along the heads."""
     all_keys, all_values = _by_head(k), _by_head(v)
@@ -79,9 +82,13 @@ def backward(
     finite_lse = lse.mT[..., None].nan_to_num(nan=torch.nan, neginf=0)
     for piece in _pieces(q, k, cu_seqlens, mask):
         queries, keys, grad_rows = piece.rows(q) * scale, piece.gather(all_keys), piece.rows(grad_out)
-        weights = piece.scores(queries, keys).sub_(piece.rows(finite_lse)).exp_()
+        scores = piece.scores(queries, keys, cap)
+        slope = (1 - (scores / cap).square()).clamp_(min=0) if cap else None
+        weights = scores.sub_(piece.rows(finite_lse)).exp_()
         delta = (grad_rows * piece.rows(out)).sum(dim=-1, keepdim=True)
         grad_scores = (grad_rows @ piece.gather(all_values).mT).sub_(delta).mul_(weights)
+        if slope is not None:
+            grad_scores *= slope
         piece.store_rows(grad_q, grad_scores @ keys * scale)
         grad_k[piece.kv_head].index_add_(1, piece.keys, grad_scores.mT @ queries)
         grad_v[piece.kv_head].index_add_(1, piece.keys, weights.mT @ grad_rows)

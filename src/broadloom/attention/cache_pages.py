@@ -109,7 +109,9 @@ class PagedCache:
         """Keep those of a prefill's keys and values, [tokens, kv heads, dim], that a later query will read."""
         self.implementation.store(self.table, self.pools[layer], k, v, tokens)
 
-    def attend_after(self, layer: int, row: int, start: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    def attend_after(
+        self, layer: int, row: int, start: int, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None = None
+    ) -> Tensor:
         """Attention for the tokens of one row from `start` on. Call it before they are stored."""
         slots, stop = self.slots, start + len(q)
         # The row is laid out in order for the training kernels. What stands in a dropped block's place isn't read.
@@ -119,7 +121,7 @@ class PagedCache:
             if not slots.all_kept:
                 sequence[0, :start].nan_to_num_()  # but it is multiplied by zero
             sequence[0, start:] = new
-        return prefill_attention(q[None], keys, values, slots.pattern, window=slots.window, scale=scale)[0][0]
+        return prefill_attention(q[None], keys, values, slots.pattern, window=slots.window, scale=scale, cap=cap)[0][0]
 
     def splits(self) -> int:
         """Among how many programs a step should divide each head of each row. A CUDA graph is good for one value."""
@@ -127,7 +129,7 @@ class PagedCache:
         return self.implementation.splits(self.pools[0], max(heads, default=0), sum(heads))
 
     def step(self, rows: Tensor, positions: Tensor, splits: int) -> Callable[..., Tensor]:
-        """One new token for each of these rows: a function of a layer's pool, q, k, v and scale."""
+        """One new token for each of these rows: a function of a layer's pool, q, k, v, scale and cap."""
         return self.implementation.Step(self.table, rows, positions, splits)
 
     def _assign(self, row: int, slots: NDArray[np.int64], pages: NDArray[np.int32]) -> None:

@@ -74,5 +74,12 @@ def checked_scale(scale: float | None, q: Tensor) -> float:
     return float(scale)
 
 
+def checked_cap(cap: float | None) -> float:
+    """0 stands for none."""
+    if cap is not None and not 0 < cap < float("inf"):
+        raise BroadloomError(f"attention: cap must be positive and finite, not {cap}.")
+    return float(cap or 0)
+
+
 def _shape_error(q: Tensor, k: Tensor, v: Tensor, remedy: str) -> BroadloomError:
     return BroadloomError(f"attention: q is {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}. {remedy}")

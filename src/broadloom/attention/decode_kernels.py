@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from broadloom.attention.decode import Table, Tokens
+from broadloom.attention.kernels.tiles import capped
 from broadloom.ops.kernels.few_rows import early_launch, let_next_start, wait_for_previous
 from broadloom.ops.kernels.launch import cdiv, multiprocessors, next_power_of_2
 
@@ -58,7 +59,7 @@ class Step:
     positions: Tensor
     splits: int
 
-    def __call__(self, pool: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    def __call__(self, pool: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None = None) -> Tensor:
         table, slots, splits, (batch, heads, dim), kv_heads = (
             self.table,
             self.table.slots,
@@ -80,6 +81,7 @@ class Step:
                 self.positions, table.pages, table.owners, slots.slot, slots.first, slots.used,
                 slots.last_reader if slots.pattern else None, mask, 0 if mask is None else mask.stride(0),
                 table.pages.shape[1], slots.slot.shape[1], slots.window or 2**30, scale * math.log2(math.e),
+                cap and cap * math.log2(math.e),
                 KV_HEADS=kv_heads, GROUP=heads // kv_heads, ROWS=max(16, next_power_of_2(heads // kv_heads)),
                 TILE=max(16, _tile(pool) >> crowded), BLOCK=slots.block, DIM=dim, PADDED=_padded(pool),
                 **early, num_warps=TUNING.warps, num_stages=TUNING.stages,
@@ -130,7 +132,7 @@ def _store(
 )
 def _attend(
     q, k, v, q_row, q_head, k_row, k_head, v_row, v_head, parts, sums, keys, values, rows, positions, pages, owners,
-    slot_table, first_table, used_table, last_readers, mask, mask_head, slot_count, blocks, window, scale,
+    slot_table, first_table, used_table, last_readers, mask, mask_head, slot_count, blocks, window, scale, cap,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
     BLOCK: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -161,7 +163,8 @@ def _attend(
     if mask is not None:
         mask += head.to(tl.int64) * mask_head + block * blocks
         reads_own &= tl.load(mask + block) != 0
-    highest = tl.where(reads_own, tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1) * scale, LOWEST)
+    own_score = tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1) * scale
+    highest = tl.where(reads_own, own_score if cap is None else capped(own_score, cap)[0], LOWEST)
     total = tl.zeros([ROWS], tl.float32) + reads_own.to(tl.float32)
     output = tl.zeros([ROWS, PADDED], tl.float32) + tl.where(reads_own, value.to(tl.float32), 0.0)
 
@@ -181,6 +184,8 @@ def _attend(
         places = (page.to(tl.int64) * BLOCK + tokens % BLOCK)[:, None] * DIM + dims
         loaded = visible[:, None] & (dims < DIM)
         scores = tl.dot(queries, tl.trans(tl.load(keys + places, loaded, 0.0)), input_precision="ieee") * scale
+        if cap is not None:
+            scores = capped(scores, cap)[0]
         scores = tl.where(visible[None, :], scores, float("-inf"))
         higher = tl.maximum(highest, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - higher[:, None]), tl.exp2(highest - higher)

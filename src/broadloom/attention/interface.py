@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from broadloom.attention.checks import check_bounds, check_tensors, checked_mask, checked_scale
+from broadloom.attention.checks import check_bounds, check_tensors, checked_cap, checked_mask, checked_scale
 from broadloom.attention.mask import Mask, document_lengths
 from broadloom.attention.operators import attend
 from broadloom.attention.patterns import Pattern
@@ -30,6 +30,7 @@ def attention(
     scale: float | None = None,
     kv_head_offset: int = 0,
     total_kv_heads: int | None = None,
+    cap: float | None = None,
 ) -> Tensor:
     """Causal attention. The result has the shape of q.
 
@@ -44,20 +45,22 @@ def attention(
         scale: Multiplies the scores. By default `dim ** -0.5`.
         kv_head_offset: Where ranks split the heads, the global index of this rank's first KV head.
         total_kv_heads: Where ranks split the heads, the number of KV heads over all of them.
+        cap: Softly caps the scaled scores, to `cap * tanh(scores / cap)`.
     """
     q, k, v = _autocast(q), _autocast(k), _autocast(v)
     check_tensors(q, k, v, packed=cu_seqlens is not None)
     mask, scale = checked_mask(pattern, window, k, kv_head_offset, total_kv_heads), checked_scale(scale, q)
-    backend = attention_backend(q, pattern, cu_seqlens=cu_seqlens, window=window)
+    backend = attention_backend(q, pattern, cu_seqlens=cu_seqlens, window=window, cap=cap)
+    cap = checked_cap(cap)
     if cu_seqlens is not None:
         check_bounds(cu_seqlens, q)
-        return _packed(q[None], k[None], v[None], cu_seqlens, mask, scale, backend).squeeze(0)
+        return _packed(q[None], k[None], v[None], cu_seqlens, mask, scale, cap, backend).squeeze(0)
     if backend == "cudnn":
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             return _dense(_aligned(q), _aligned(k), _aligned(v), scale)
     if backend == "triton":
-        return attend(q, k, v, None, mask, scale, kernels=True)[0]
-    return _in_torch(q, k, v, mask, scale)
+        return attend(q, k, v, None, mask, scale, cap, kernels=True)[0]
+    return _in_torch(q, k, v, mask, scale, cap)
 
 
 def prefill_attention(
@@ -70,6 +73,7 @@ def prefill_attention(
     scale: float | None = None,
     kv_head_offset: int = 0,
     total_kv_heads: int | None = None,
+    cap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attention for the last tokens of a sequence, with no gradient: k and v start at position 0 and end where q does.
 
@@ -81,17 +85,22 @@ def prefill_attention(
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
         raise BroadloomError("prefill_attention has no gradient. Call it under torch.no_grad(), or use attention.")
     mask = checked_mask(pattern, window, k, kv_head_offset, total_kv_heads)
-    return attend(q, k, v, None, mask, checked_scale(scale, q), kernels=_kernels_fit(q))
+    return attend(q, k, v, None, mask, checked_scale(scale, q), checked_cap(cap), kernels=_kernels_fit(q))
 
 
 def attention_backend(
-    q: Tensor, pattern: Pattern | None = None, *, cu_seqlens: Tensor | None = None, window: int | None = None
+    q: Tensor,
+    pattern: Pattern | None = None,
+    *,
+    cu_seqlens: Tensor | None = None,
+    window: int | None = None,
+    cap: float | None = None,
 ) -> Backend:
     """The backend that `attention` takes with these arguments. Only q's shape, type and device matter."""
     if not _kernels_fit(q):
         return "torch"
     dense = pattern is None and cu_seqlens is None and (window is None or window >= q.shape[-3])
-    return "cudnn" if dense and _cudnn_fits(q) and not _kernels_beat_cudnn(q) else "triton"
+    return "cudnn" if dense and not cap and _cudnn_fits(q) and not _kernels_beat_cudnn(q) else "triton"
 
 
 def _cudnn_fits(q: Tensor) -> bool:
@@ -122,18 +131,20 @@ def _warn_of_slow_path(reason: str) -> None:
     logging.getLogger(__name__).warning(f"Attention runs in plain torch, which is slow, because {reason}.")
 
 
-def _packed(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, mask: Mask, scale: float, backend: Backend) -> Tensor:
+def _packed(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, mask: Mask, scale: float, cap: float, backend: Backend
+) -> Tensor:
     # A compiled graph can't depend on the lengths, so there the operator walks the documents.
     if backend == "triton" or torch.compiler.is_compiling() or q.numel() == 0:
-        return attend(q, k, v, cu_seqlens, mask, scale, kernels=backend == "triton")[0]
+        return attend(q, k, v, cu_seqlens, mask, scale, cap, kernels=backend == "triton")[0]
     lengths = [length for length in document_lengths(cu_seqlens, q.shape[1]) if length]
     documents = zip(q.split(lengths, dim=1), k.split(lengths, dim=1), v.split(lengths, dim=1), strict=True)
-    return torch.cat([_in_torch(queries, keys, values, mask, scale) for queries, keys, values in documents], dim=1)
+    return torch.cat([_in_torch(queries, keys, values, mask, scale, cap) for queries, keys, values in documents], dim=1)
 
 
-def _in_torch(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> Tensor:
-    if not mask.is_dense(q.shape[1]) or q.numel() == 0:
-        return attend(q, k, v, None, mask, scale, kernels=False)[0]
+def _in_torch(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, cap: float) -> Tensor:
+    if cap or not mask.is_dense(q.shape[1]) or q.numel() == 0:
+        return attend(q, k, v, None, mask, scale, cap, kernels=False)[0]
     if q.is_cuda:
         # With grouped heads in fp32, torch would fall back to a tokens-by-tokens array.
         group = q.shape[2] // k.shape[2]

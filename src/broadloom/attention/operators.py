@@ -13,7 +13,7 @@ from torch import Tensor
 from broadloom.attention import blockwise
 from broadloom.attention.mask import Mask
 
-_OPTIONS = "Tensor? cu_seqlens, Tensor? blocks, SymInt[] mask, float scale, bool kernels"
+_OPTIONS = "Tensor? cu_seqlens, Tensor? blocks, SymInt[] mask, float scale, float cap, bool kernels"
 _library = torch.library.Library("broadloom", "FRAGMENT")
 # The cached work lists outlive a call, which the compiler's pool of CUDA graph memory doesn't allow.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
@@ -25,23 +25,23 @@ _library.define(
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, mask: Mask, scale: float, *, kernels: bool
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, mask: Mask, scale: float, cap: float, *, kernels: bool
 ) -> tuple[Tensor, Tensor]:
     """The output for [batch, tokens, heads, dim] inputs, and the log-sum-exp as [batch, heads, tokens].
 
     With `cu_seqlens` the batch is 1. Without it, q may be shorter than k: it then holds the last tokens.
     """
     numbers, blocks = mask.encode()
-    return torch.ops.broadloom.attention(q, k, v, cu_seqlens, blocks, numbers, scale, kernels)
+    return torch.ops.broadloom.attention(q, k, v, cu_seqlens, blocks, numbers, scale, cap, kernels)
 
 
 def _run(direction: str, *arguments: Any) -> Any:
-    *tensors, blocks, numbers, scale, kernels = arguments
+    *tensors, blocks, numbers, scale, cap, kernels = arguments
     mask = Mask.decode(numbers, blocks)
     if kernels:
-        return getattr(import_module("broadloom.attention.kernels.launch"), direction)(*tensors, mask, scale)
+        return getattr(import_module("broadloom.attention.kernels.launch"), direction)(*tensors, mask, scale, cap)
     with torch.autocast(tensors[0].device.type, enabled=False):
-        return getattr(blockwise, direction)(*tensors, mask, scale)
+        return getattr(blockwise, direction)(*tensors, mask, scale, cap)
 
 
 def _forward_shapes(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -61,11 +61,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
     if grad_out is None:
-        return (None,) * 8
+        return (None,) * 9
     q, k, *others = ctx.saved_tensors
     grads = torch.ops.broadloom.attention_backward(grad_out, q, k, *others, *ctx.options)
     # Views of one buffer, laid out as the gradient of a fused QKV product.
-    return *grads.split([q.shape[2], k.shape[2], k.shape[2]], dim=2), None, None, None, None, None
+    return *grads.split([q.shape[2], k.shape[2], k.shape[2]], dim=2), *(None,) * 6
 
 
 _library.impl("attention", partial(_run, "forward"), "CompositeExplicitAutograd")

@@ -188,11 +188,11 @@ def _muon(make: Inputs, s: Sizes) -> list[Tensor]:
     return [square, gram(square, False, 2.0, -4.0), gram(make.random(2, s.inner, 2 * s.width), True)]
 
 
-def attend(make: Inputs, s: Sizes, pattern: Pattern | None = None) -> list[Tensor]:
+def attend(make: Inputs, s: Sizes, pattern: Pattern | None = None, cap: float | None = None) -> list[Tensor]:
     tokens = s.tokens // 4
     q, k, v = (make.activation(tokens, heads, s.dim) for heads in (s.heads, s.kv_heads, s.kv_heads))
     documents = torch.tensor([0, tokens // 5, tokens], dtype=torch.int32, device=make.device)
-    return make.with_gradients(attention(q, k, v, pattern, cu_seqlens=documents))
+    return make.with_gradients(attention(q, k, v, pattern, cu_seqlens=documents, cap=cap))
 
 
 def _decoding(make: Inputs, s: Sizes) -> list[Tensor]:
@@ -224,6 +224,7 @@ CASES: dict[str, Case] = {
     "Muon": _muon,
     "attention": attend,
     "sparse attention": partial(attend, pattern=LocalStride(local_blocks=4, stride=2)),
+    "capped attention": partial(attend, cap=2.0),
     "DeltaNet": _delta_net,
     "decoding": _decoding,
     "sampling": _sampling,

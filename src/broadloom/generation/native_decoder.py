@@ -102,7 +102,7 @@ class NativeDecoder:
 
         def attend(heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             cache, layer = self._homes[heads.layer]
-            return steps[cache](cache.pools[layer], q, k, v, heads.scale or q.shape[2] ** -0.5)
+            return steps[cache](cache.pools[layer], q, k, v, heads.scale or q.shape[2] ** -0.5, heads.cap)
 
         recur = partial(self._states.step, rows)
         features = self._model.features(tokens, positions, attend, recur=recur, lengths=lambda: self._reach[rows])
@@ -124,9 +124,11 @@ class NativeDecoder:
         def attend(heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             (cache, layer), scale = self._homes[heads.layer], heads.scale or q.shape[2] ** -0.5
             if first.start:
-                output = cache.attend_after(layer, first.prompt.rows[0], first.start, q, k, v, scale)
+                output = cache.attend_after(layer, first.prompt.rows[0], first.start, q, k, v, scale, heads.cap)
             else:
-                output = attention(q, k, v, heads.pattern, cu_seqlens=bounds, window=heads.window, scale=scale)
+                output = attention(
+                    q, k, v, heads.pattern, cu_seqlens=bounds, window=heads.window, scale=scale, cap=heads.cap
+                )
             cache.store(layer, k, v, where)
             return output
 

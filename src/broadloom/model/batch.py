@@ -36,6 +36,7 @@ class Heads:
     kv_heads: int  # of the whole model
     head_dim: int
     scale: float | None = None  # of the scores; None is `head_dim ** -0.5`
+    cap: float | None = None
 
 
 Attend = Callable[[Heads, Tensor, Tensor, Tensor], Tensor]
@@ -60,6 +61,7 @@ class Documents:
             cu_seqlens=self.bounds,
             window=heads.window,
             scale=heads.scale,
+            cap=heads.cap,
             kv_head_offset=heads.first_kv_head,
             total_kv_heads=heads.kv_heads,
         )

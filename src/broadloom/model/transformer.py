@@ -1,6 +1,7 @@
 """The transformer, as a list of units: an embedding, blocks and a head. Activations are [tokens, width]."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -55,7 +56,7 @@ class Head:
 
     def __init__(self, spec: specs.Head, scope: Scope) -> None:
         self.norm, self.scale, self.splits = Norm(spec.norm, scope), spec.scale, scope.splits
-        self.vocabulary = scope.vocabulary(spec.table.name)
+        self.vocabulary = replace(scope.vocabulary(spec.table.name), cap=spec.cap)
 
     def __call__(self, hidden: Hidden, batch: Batch) -> Hidden:
         _, features = self.norm.of(hidden)

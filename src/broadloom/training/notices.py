@@ -59,7 +59,7 @@ def _path(job: Job, device: torch.device) -> str:
     def backends(bounds: torch.Tensor | None) -> str:
         names = {
             attention_backend(
-                one.expand(*shape, a.heads, a.head_dim), pattern_of(a), cu_seqlens=bounds, window=a.window
+                one.expand(*shape, a.heads, a.head_dim), pattern_of(a), cu_seqlens=bounds, window=a.window, cap=a.cap
             )
             for a in job.architecture.find(Attention)
         }

@@ -14,6 +14,7 @@ from broadloom.attention.kernels.tiles import (
     Job,
     Statistics,
     View,
+    capped,
     document_rows,
     load_rows,
     load_step,
@@ -66,10 +67,15 @@ def attention_key_gradients(
         grad_out = load_step(GradOut, work, query, head, S)
         pointer = statistics_row(statistics, head) + tl.multiple_of(work.aligned_start + query, 16)
         log_total = tl.load(pointer + columns)
-        scores = hide_queries(tl.dot(k, q.T), columns, query, by_row, common, S)
+        scores = tl.dot(k, q.T)
+        if S.cap > 0:
+            scores, slope = capped(scores, S.cap / job.scale)
+        scores = hide_queries(scores, columns, query, by_row, common, S)
         weights = tl.exp2(scores * (job.scale * LOG2_E) - log_total[None, :])
         delta = tl.load(pointer + statistics.columns + columns)  # loaded any earlier, it makes registers spill
         grad_scores = weights * (tl.dot(v, grad_out.T) - delta[None, :])
+        if S.cap > 0:
+            grad_scores *= slope
         grad_v = tl.dot(weights.to(q.dtype), grad_out, grad_v)
         grad_k = tl.dot(grad_scores.to(q.dtype), q, grad_k)
     if S.remote:

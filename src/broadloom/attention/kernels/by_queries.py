@@ -13,6 +13,7 @@ from broadloom.attention.kernels.tiles import (
     Statistics,
     View,
     Work,
+    capped,
     load_rows,
     load_step,
     open_job,
@@ -78,7 +79,10 @@ def attention_forward(Q: View, K: View, V: View, Out: View, lse: tl.tensor, job:
         key = first_key(job, walk, step, S)
         k = load_step(K, work, key, walk.kv_head, S)
         v = load_step(V, work, key, walk.kv_head, S)
-        scores = hide_keys(tl.dot(q, k.T), positions, tl.arange(0, S.step), job, work, walk, step, S)
+        scores = tl.dot(q, k.T)
+        if S.cap > 0:
+            scores = capped(scores, S.cap / job.scale)[0]
+        scores = hide_keys(scores, positions, tl.arange(0, S.step), job, work, walk, step, S)
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights = tl.exp2(scores * scale - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
@@ -117,8 +121,13 @@ def attention_query_gradient(
         key = first_key(job, walk, step, S)
         k = load_step(K, work, key, walk.kv_head, S)
         v = load_step(V, work, key, walk.kv_head, S)
-        scores = hide_keys(tl.dot(q, k.T), positions, tl.arange(0, S.step), job, work, walk, step, S)
+        scores = tl.dot(q, k.T)
+        if S.cap > 0:
+            scores, slope = capped(scores, S.cap / job.scale)
+        scores = hide_keys(scores, positions, tl.arange(0, S.step), job, work, walk, step, S)
         weights = tl.exp2(scores * (job.scale * LOG2_E) - log_total[:, None])
         grad_scores = weights * (tl.dot(grad_out, v.T) - delta[:, None])
+        if S.cap > 0:
+            grad_scores *= slope
         grad_q = tl.dot(grad_scores.to(k.dtype), k, grad_q)
     store_rows(GradQ, rows, grad_q * job.scale, S)

@@ -88,6 +88,7 @@ class Request(NamedTuple):
     device: torch.device
     remote: bool
     brief: bool  # each tile takes so few steps that the launch is bound by memory
+    cap: float = 0.0  # only the portable kernels have one
 
 
 @cache
@@ -96,7 +97,7 @@ def plan_launch(request: Request) -> Launch:
     stack = 1 if kernel == "keys" else request.group & -request.group  # the largest power of two in the group
     special = SPECIALIZED.get((kernel, width)) if hopper and request.aligned and not request.brief else None
     # Its two workers take the same steps, which the blocks of a table would not.
-    if special and special.step <= request.block and request.kind != "table" and _knows_gluon():
+    if special and special.step <= request.block and request.kind != "table" and not request.cap and _knows_gluon():
         from broadloom.attention.kernels.hopper.launch import HopperLaunch
 
         return HopperLaunch(kernel, *_fit(request, special, width, min(stack, 2)))
@@ -124,6 +125,7 @@ def _fit(request: Request, tiling: Tiling, width: int, stack: int) -> tuple[Shap
         remote=request.remote,
         descriptors=request.aligned and is_hopper(request.device),
         stages=tiling.stages,
+        cap=request.cap,
     )
     return shape, tiling
 

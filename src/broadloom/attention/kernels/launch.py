@@ -20,13 +20,13 @@ ENOUGH_KEYS = 2**15  # over all heads: two tiles for each multiprocessor of an H
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, mask: Mask, scale: float
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, mask: Mask, scale: float, cap: float = 0.0
 ) -> tuple[Tensor, Tensor]:
     """The output, and the log-sum-exp of the scores as [batch, heads, tokens]."""
     out = q.new_empty(q.shape)
     lse = q.new_empty((q.shape[0], q.shape[2], q.shape[1]), dtype=torch.float32)
     with torch.cuda.device_of(q):
-        Call(q, k, v, cu_seqlens, mask, scale).forward(out, lse)
+        Call(q, k, v, cu_seqlens, mask, scale, cap).forward(out, lse)
     return out, lse
 
 
@@ -40,6 +40,7 @@ def backward(
     cu_seqlens: Tensor | None,
     mask: Mask,
     scale: float,
+    cap: float = 0.0,
 ) -> Tensor:
     """The gradients of q, k and v, joined along the heads."""
     heads = [q.shape[2], k.shape[2], v.shape[2]]
@@ -47,14 +48,14 @@ def backward(
     grad_q, grad_k, grad_v = grads.split(heads, dim=2)
     grad_out, lse = _with_whole_rows(grad_out), lse.contiguous()
     with torch.cuda.device_of(q):
-        call = Call(q, k, v, cu_seqlens, mask, scale)
+        call = Call(q, k, v, cu_seqlens, mask, scale, cap)
         statistics = call.query_gradient(_with_whole_rows(out), lse, grad_out, grad_q)
         if (copies := _copies_to_fill_device(q, k, mask)) == 1:
             call.key_gradients(grad_out, statistics, grad_k, grad_v)
         else:
             k, v = k.repeat_interleave(copies, dim=2), v.repeat_interleave(copies, dim=2)
             parts = k.new_empty((2, *k.shape), dtype=torch.float32)
-            Call(q, k, v, cu_seqlens, mask, scale).key_gradients(grad_out, statistics, *parts)
+            Call(q, k, v, cu_seqlens, mask, scale, cap).key_gradients(grad_out, statistics, *parts)
             grads[:, :, heads[0] :] = parts.unflatten(3, (-1, copies)).sum(dim=4).movedim(0, 2).flatten(2, 3)
         if isinstance(mask.pattern, LocalStride):
             call.remote_gradients(mask.pattern, grad_out, statistics, grad_k, grad_v)
@@ -72,9 +73,11 @@ def _copies_to_fill_device(q: Tensor, k: Tensor, mask: Mask) -> int:
 class Call:
     """One call's inputs, with a method for each of its kernels."""
 
-    def __init__(self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, mask: Mask, scale: float) -> None:
+    def __init__(
+        self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, mask: Mask, scale: float, cap: float = 0.0
+    ) -> None:
         self.q, self.k, self.v = _with_whole_rows(q), _with_whole_rows(k), _with_whole_rows(v)
-        self.mask, self.scale = mask, scale
+        self.mask, self.scale, self.cap = mask, scale, cap
         self.window = min(mask.window or FAR.value, FAR.value)
         self.tokens, self.kv_heads = q.shape[1], k.shape[2]
         self.documents = documents_of(k, cu_seqlens)
@@ -134,7 +137,8 @@ class Call:
         group, pattern = self.q.shape[2] // self.kv_heads, self.mask.pattern
         kind: Kind = "dense" if pattern is None else "stripes" if isinstance(pattern, LocalStride) else "table"
         block = 128 if pattern is None else pattern.block
-        return plan_launch(Request(kernel, kind, block, self.q.shape[3], group, aligned, self.q.device, remote, brief))
+        dim, device = self.q.shape[3], self.q.device
+        return plan_launch(Request(kernel, kind, block, dim, group, aligned, device, remote, brief, self.cap))
 
     def _job(self, launch: Launch, work: Tensor, segment: int = 0) -> Job:
         heads = self.q.shape[2] // launch.shape.stack if launch.owns_queries else self.kv_heads

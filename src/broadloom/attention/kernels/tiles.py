@@ -27,6 +27,7 @@ class Shape:
     remote: bool  # a tile's keys are sinks and stripes, and it walks one segment of their readers
     descriptors: bool  # the loop reads through the tensor memory accelerator
     stages: int  # steps that are loaded ahead
+    cap: float = 0.0  # of the scaled scores, or 0
 
 
 class View(NamedTuple):
@@ -154,6 +155,13 @@ def load_step(
     else:
         values = load_rows(source, document_rows(work, position + tl.arange(0, S.step), head), S)
     return values
+
+
+@triton.jit
+def capped(scores: tl.tensor, cap: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """`cap * tanh(scores / cap)`, and its slope."""
+    tanh = 1 - 2 / (1 + tl.exp2(tl.minimum(scores * (2 * LOG2_E / cap), 64.0)))
+    return cap * tanh, 1 - tanh * tanh
 
 
 @triton.jit

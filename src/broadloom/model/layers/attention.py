@@ -22,7 +22,9 @@ class Attention(Layer):
             self.norms = ops.HeadNorms(gain_of(query, scope), gain_of(key, scope), query.eps, across)
         self.counts = self.splits.projected_heads(spec.heads, spec.kv_heads)
         layer, first = scope.unit.index - 1, self.splits.first_kv_head(spec.heads, spec.kv_heads)
-        self.heads = Heads(layer, pattern_of(spec), spec.window, first, spec.kv_heads, spec.head_dim, spec.scale)
+        self.heads = Heads(
+            layer, pattern_of(spec), spec.window, first, spec.kv_heads, spec.head_dim, spec.scale, spec.cap
+        )
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v, gate = self._project(x, batch)

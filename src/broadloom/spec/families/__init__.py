@@ -1,7 +1,7 @@
 """The native families. Each is one short file that turns a config.json into blocks, and one entry here."""
 
 from broadloom.spec.families.base import Family
-from broadloom.spec.families.gemma import Gemma3
+from broadloom.spec.families.gemma import Gemma2, Gemma3
 from broadloom.spec.families.granite import Granite
 from broadloom.spec.families.llama import Llama, Mistral
 from broadloom.spec.families.ministral import Ministral, Ministral3
@@ -13,6 +13,7 @@ from broadloom.spec.families.smollm import SmolLM3
 from broadloom.spec.families.starcoder2 import Starcoder2
 
 FAMILIES: dict[str, type[Family]] = {
+    "gemma2": Gemma2,
     "gemma3_text": Gemma3,
     "granite": Granite,
     "llama": Llama,

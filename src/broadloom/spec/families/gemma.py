@@ -7,13 +7,15 @@ from pydantic import Field, PositiveFloat
 
 from broadloom.spec.families.alternating import Alternating, TwoRopes
 from broadloom.spec.families.base import TANH_GELU, Size
-from broadloom.spec.layers import Attention, Block, Branch, Embedding, FeedForward, Norm
+from broadloom.spec.layers import Attention, Block, Branch, Embedding, FeedForward, Head, Norm
 
 
 class _Gemma(Alternating):
     activations = TANH_GELU
     activation_key = "hidden_activation"
 
+    vocab_size: Size = 262208  # published configs leave out what is the default
+    num_attention_heads: Size = 8
     num_key_value_heads: Size | None = 4
     head_dim: Size | None = 256
     tie_word_embeddings: bool = True
@@ -22,6 +24,7 @@ class _Gemma(Alternating):
     hidden_activation: str = "gelu_pytorch_tanh"
     attention_bias: bool = False
     query_pre_attn_scalar: Size | PositiveFloat = 256
+    final_logit_softcapping: PositiveFloat | None = None
 
     def block(self, layer: int) -> Block:
         norm = self.norm
@@ -42,6 +45,24 @@ class _Gemma(Alternating):
 
     def embedding(self) -> Embedding:
         return replace(super().embedding(), scale=self.hidden_size**0.5)
+
+    def head(self) -> Head:
+        return replace(super().head(), cap=self.final_logit_softcapping)
+
+
+class Gemma2(_Gemma):
+    class_name = "Gemma2ForCausalLM"
+
+    vocab_size: Size = 256000
+    max_position_embeddings: Size = 8192
+    attn_logit_softcapping: PositiveFloat | None = 50.0
+    final_logit_softcapping: PositiveFloat | None = 30.0
+
+    def slides(self, layer: int) -> bool:
+        return layer % 2 == 0
+
+    def attention(self, layer: int) -> Attention:
+        return replace(super().attention(layer), cap=self.attn_logit_softcapping)
 
 
 class Gemma3(_Gemma, TwoRopes):

@@ -33,6 +33,7 @@ class Attention(Layer):
     stacked_name: str | None = None  # of the one weight that makes queries, keys and values
     query_growth: float = 0.0  # queries grow by this times the log of how many original lengths have passed
     scale: float | None = None  # of the scores; None is `head_dim ** -0.5`
+    cap: float | None = None  # the scaled scores become `cap * tanh(scores / cap)`
     window: int | None = None  # a query reads this many tokens, its own included
     sparse: SparseAttentionConfig | None = None
 
@@ -105,7 +106,7 @@ class Attention(Layer):
         length = usage.sequence_length
         keys = round(self.mixing_flops(np.array([length])) / length) / (4 * self.head_dim) + self.heads * _WASTED_KEYS
         pairs = usage.tokens * keys / usage.tensor
-        dense = self.sparse is None and (self.window is None or self.window >= length)
+        dense = self.sparse is None and not self.cap and (self.window is None or self.window >= length)
         copies, more_launches = (2, 4) if usage.context > 1 else (0, 0)  # context ranks reorder what they trade
 
         def one_pass(matmuls: int, softmaxes: int, sweeps: int, launches: int) -> Load:

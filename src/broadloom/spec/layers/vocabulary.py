@@ -32,6 +32,7 @@ class Head(Layer):
     table: Parameter
     norm: Norm
     scale: float = 1.0  # of the logits
+    cap: float | None = None  # they become `cap * tanh(logits / cap)`
 
     def parameters(self) -> Iterator[Parameter]:
         yield replace(self.table, multiplied=1)
@@ -43,17 +44,18 @@ class Head(Layer):
             passing=usage.size(usage.hidden_size / usage.tensor),
             exchanges=usage.across_tensor_ranks(1 + usage.training),
         )
-        return norm + scoring_cost(usage.parameters[self.table.name], usage)
+        return norm + scoring_cost(usage.parameters[self.table.name], usage, capped=bool(self.cap))
 
 
-def scoring_cost(table: Parameter, usage: Usage) -> Cost:
+def scoring_cost(table: Parameter, usage: Usage, capped: bool = False) -> Cost:
     """The objective's work with the head's matrix. It makes its gradients at once, so all of it counts as forward."""
     (vocabulary, hidden), tokens, scoring = table.share(usage.tensor), usage.tokens, usage.scoring
     rows = min(tokens, 1 << (max(1, _CHUNK_LOGITS // vocabulary).bit_length() - 1))
     chunks, logits = -(-tokens // rows), tokens * vocabulary
     # The features and their gradient, copies of those that are picked out, and a chunk of each set of logits.
     passing = (
-        usage.size((2 + scoring.picks_targets) * hidden) + (1 + scoring.beside) * rows * vocabulary * usage.element
+        usage.size((2 + scoring.picks_targets) * hidden)
+        + (1 + scoring.beside + capped * usage.training) * rows * vocabulary * usage.element
     )
     if not usage.training:
         return Cost(passing=passing)
@@ -65,7 +67,7 @@ def scoring_cost(table: Parameter, usage: Usage) -> Cost:
     def sweeps(count: int) -> Load:
         return Load(streamed_bytes=count * logits * usage.element, launches=count * chunks)
 
-    load = matmul(hidden) + matmul(hidden) + sweeps(3 if usage.tensor > 1 else 2)
+    load = matmul(hidden) + matmul(hidden) + sweeps((3 if usage.tensor > 1 else 2) + 15 * capped)
     if not table.frozen:
         load += matmul(hidden, weight_bytes=8)
     if scoring.width:
