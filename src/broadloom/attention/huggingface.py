@@ -21,7 +21,8 @@ def load_in_transformers(model: str | Path, **options: Any) -> Any:
     on padded or packed batches, and `save_pretrained` writes an S2 export again. Its cache keeps every key.
     """
     from broadloom.config.hub import model_folder
-    from broadloom.spec.huggingface import read_config, split_sparse
+    from broadloom.spec.huggingface import architecture_from, read_config, split_sparse
+    from broadloom.spec.layers import Attention
 
     try:
         import transformers
@@ -45,11 +46,14 @@ def load_in_transformers(model: str | Path, **options: Any) -> Any:
             """Saved as its family's, the model would later load with dense attention."""
             return super().to_dict() | {key: stored[key] for key in ("model_type", "architectures", "sparse_attention")}
 
+    architecture = architecture_from(stored, folder / "config.json")
+    ours = {"text_config": _NAME} if architecture.outer else _NAME
     loaded = model_class.from_pretrained(
-        folder, config=SparseConfig.from_dict(family), attn_implementation=_NAME, **options
+        folder, config=SparseConfig.from_dict(family), attn_implementation=ours, **options
     )
-    for index, layer in enumerate(loaded.model.layers):
-        layer.self_attn.broadloom_pattern = None if index in sparse.dense_layers else LocalStride.from_config(sparse)
+    for name, block in zip(architecture.block_names, architecture.blocks, strict=True):
+        for layer in block.find(Attention):
+            loaded.get_submodule(name).self_attn.broadloom_pattern = layer.sparse and LocalStride.from_config(sparse)
     return loaded
 
 
@@ -73,6 +77,7 @@ def _attend(
     scaling: float,
     dropout: float = 0.0,
     sliding_window: int | None = None,
+    softcap: float | None = None,
     position_ids: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
@@ -81,7 +86,7 @@ def _attend(
         raise BroadloomError("An S2 model takes no attention dropout, and only a [batch, tokens] attention_mask.")
     end = attention_mask.shape[1]
     q, k, v = query.transpose(1, 2), _from_start(key, end), _from_start(value, end)
-    options = {"pattern": module.broadloom_pattern, "window": sliding_window, "scale": scaling}
+    options = {"pattern": module.broadloom_pattern, "window": sliding_window, "scale": scaling, "cap": softcap}
     if not attention_mask.all():
         return torch.stack([_padded_row(*row, options) for row in zip(q, k, v, attention_mask, strict=True)]), None
     bounds = _packed_bounds(position_ids, q) if q.shape[1] == k.shape[1] else None

@@ -20,8 +20,9 @@ logger = logging.getLogger(__name__)
 def write_adapter(checkpoint: Checkpoint, lora: LoraConfig, architecture: Architecture, folder: Path) -> None:
     parameters, model = checkpoint.manifest.parameters, checkpoint.manifest.setup.config.get("model", {})
     sources = {name: name for name in parameters if is_adapter(name)}  # peft's name for each, and ours
-    # In a model of transformers, a vision tower may have layers of the same short names, so these are given in full.
-    targets = sorted({name.split(".")[-3] if architecture.is_native else name.rsplit(".", 2)[0] for name in sources})
+    # A vision tower may have layers of the same short names, so where there may be one, they are given in full.
+    short = architecture.is_native and not architecture.outer
+    targets = sorted({name.split(".")[-3] if short else name.rsplit(".", 2)[0] for name in sources})
     embedding, head = architecture.tables[0].removesuffix(".weight"), architecture.head_name
     # Rows that were added to the vocabulary aren't in the base model, even if they stayed frozen.
     tables = [embedding, head] if lora.train_embeddings or model.get("special_tokens") else []
@@ -44,7 +45,7 @@ def write_adapter(checkpoint: Checkpoint, lora: LoraConfig, architecture: Archit
         "lora_dropout": lora.dropout,
         "bias": "none",
         "target_modules": targets,
-        "layers_to_transform": lora.layers if architecture.is_native else None,
+        "layers_to_transform": lora.layers if short else None,
         "fan_in_fan_out": any(linear.transposed for linear in architecture.find(Linear)),
         "modules_to_save": [table.rpartition(".")[2] for table in tables] or None,
     }

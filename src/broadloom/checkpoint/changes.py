@@ -84,7 +84,7 @@ def _mathematics(checkpoint: Checkpoint, architecture: Architecture) -> tuple[di
     saved = read_config(checkpoint.folder)
     if architecture.is_native:
         models = architecture_from(saved, checkpoint.folder / "config.json"), architecture
-        configs = [config_json(replace(model, source={})) for model in models]
+        configs = [config_json(replace(model, source={}, outer=None)) for model in models]
     else:
         configs = [architecture.modules.spelt_out(config) for config in (saved, architecture.settings)]
     idle = {*_IDLE_ARCHITECTURE, *BOOKKEEPING_KEYS}

@@ -134,7 +134,8 @@ def _contents(
         origins = {name: converted.origin(name) for name in weights.shapes}
         types = {name: architecture.modules.stored_type(own) for name, own in origins.items() if own in buffers}
     carried, stored = checkpoint.carried(), checkpoint.manifest.parameters
-    planned = [Planned(name, shape, types.get(name, dtype)) for name, shape in weights.shapes.items()]
+    own_names = {architecture.name_in_files(name): name for name in weights.shapes}
+    planned = [Planned(name, weights.shapes[own], types.get(own, dtype)) for name, own in own_names.items()]
     planned += [Planned(name, each.shape, DTYPES[each.carried]) for name, each in stored.items() if each.carried]
 
     def rows(tensor: Planned) -> Iterator[Tensor]:
@@ -144,7 +145,8 @@ def _contents(
         whole = Box.around(tensor.shape)
         height = max(1, _ELEMENTS_AT_ONCE // len(whole.columns))
         for start in whole.rows[::height]:
-            yield weights.read(tensor.name, Box(whole.rows[start : start + height], whole.columns)).to(tensor.dtype)
+            box = Box(whole.rows[start : start + height], whole.columns)
+            yield weights.read(own_names[tensor.name], box).to(tensor.dtype)
 
     return planned, rows
 

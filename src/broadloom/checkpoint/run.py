@@ -282,7 +282,7 @@ class Run:
         config = config_json(self._architecture) | self._tokenizer.config_ids(chat)
         # Servers refuse a context beyond max_position_embeddings, so it must allow for the rows that were trained.
         if (length := self._config.data.sequence_length) > self._architecture.max_positions:
-            config["max_position_embeddings"] = length
+            config.get("text_config", config)["max_position_embeddings"] = length
         (folder / "config.json").write_text(json_text(config))
         self._tokenizer.save(folder, chat)
 

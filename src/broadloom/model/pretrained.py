@@ -97,7 +97,7 @@ class PretrainedWeights:
     def __init__(self, stored: StoredWeights, architecture: Architecture, fallback: WeightSource | None = None) -> None:
         self._stored = stored
         self._fallback = fallback
-        self._tied = architecture.tied
+        self._tied, self._name_in_files = architecture.tied, architecture.name_in_files
         self._means: dict[str, Tensor] = {}
         self._embedding, self._head = architecture.tables[0], f"{architecture.head_name}.weight"
         parameters = parameters_of(declare_units(architecture))
@@ -149,7 +149,9 @@ class PretrainedWeights:
         # A tied weight is stored under either of its names, and a model saved without its head has no prefix.
         pair = [self._embedding, self._head]
         names = [name, *pair] if name in pair and self._stored_tied() else [name]
-        return [spelling for each in names for spelling in (each, each.removeprefix("model."))]
+        return [
+            spelling for each in names for spelling in (each, self._name_in_files(each), each.removeprefix("model."))
+        ]
 
     def _stored_tied(self) -> bool:
         config = read_json(self._stored.folder / "config.json")
@@ -157,8 +159,8 @@ class PretrainedWeights:
 
     def _sort_unused(self) -> dict[str, Callable[[], Tensor]]:
         stored, used = self._stored, set(self._names.values())
-        head = {self._head} & stored.shapes.keys() if self._tied else set()
-        if head - used and self._head_is_embedding():
+        head = {self._head, self._name_in_files(self._head)} & stored.shapes.keys() if self._tied else set()
+        if head - used and self._is_embedding(min(head)):
             used |= head
         elif head - used and self._stored_tied():
             raise BroadloomError(
@@ -178,12 +180,12 @@ class PretrainedWeights:
             )
         return carried
 
-    def _head_is_embedding(self) -> bool:
+    def _is_embedding(self, head: str) -> bool:
         embedding, shapes = self._names[self._embedding], self._stored.shapes
-        if shapes[embedding] != shapes[self._head]:
+        if shapes[embedding] != shapes[head]:
             return False
         sample = Box(range(min(shapes[embedding][0], 256)), range(shapes[embedding][1]))
-        return torch.equal(self._stored.read(embedding, sample).float(), self._stored.read(self._head, sample).float())
+        return torch.equal(self._stored.read(embedding, sample).float(), self._stored.read(head, sample).float())
 
     def _mean_row(self, name: str) -> Tensor:
         # Always over the full width, so that every layout rounds alike.

@@ -25,9 +25,11 @@ class Architecture:
     context_length: int  # the most that it is meant for, which YaRN stretches beyond `max_positions`
     sparse: SparseAttentionConfig | None = None
     head_name: str = "lm_head"  # of the head's linear layer, even if it is tied
+    file_prefixes: tuple[tuple[str, str], ...] = ()  # how names start, where a Hugging Face folder has another start
     # Keys of its config.json: those that make the layers above, all spelt out, and the file as it came.
     settings: Mapping[str, Any] = field(default_factory=dict, compare=False)
     source: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    outer: Mapping[str, Any] | None = field(default=None, compare=False)  # if those are its `text_config`, the rest
     modules: Any = field(default=None, compare=False)  # if it isn't native, what `model.modules` runs it with
 
     @property
@@ -62,6 +64,10 @@ class Architecture:
     @property
     def tied(self) -> bool:
         return self.tables[0] == self.tables[1]
+
+    def name_in_files(self, name: str) -> str:
+        own, stored = next((pair for pair in self.file_prefixes if name.startswith(pair[0])), ("", ""))
+        return stored + name.removeprefix(own)
 
     def find(self, kind: type[Kind]) -> Iterator[Kind]:
         """The layers of one kind. Of blocks that are alike, only the first is looked at."""

@@ -17,6 +17,7 @@ from broadloom.spec.architecture import Architecture
 from broadloom.spec.families import FAMILIES, Family
 from broadloom.spec.families.base import typed
 from broadloom.spec.families.keys import BOOKKEEPING_KEYS, NEUTRAL_VALUES
+from broadloom.spec.families.multimodal import MULTIMODAL, inside, split_text, text_overrides
 from broadloom.spec.layers import Attention
 from broadloom.spec.rope import ROPE_KEYS
 
@@ -43,6 +44,10 @@ def resolve_architecture(model: ModelConfig, vocabulary: int | None) -> Architec
     path, base = base_config(model, vocabulary)
     with located(path, {}):
         base, sparse = split_sparse(base)
+        base, outer = split_text(base)
+    if outer:
+        with located(path, model.architecture):
+            model = model.model_copy(update={"architecture": text_overrides(model.architecture, outer)})
     sparse = model.sparse_attention or (None if "sparse_attention" in model.architecture else sparse)
     with located(path, model.architecture):
         config = _overridden(base, model.architecture)
@@ -50,15 +55,17 @@ def resolve_architecture(model: ModelConfig, vocabulary: int | None) -> Architec
     refuse_dropout(model.architecture)
     _check_sparse(architecture)
     if (rows := grown_vocabulary(architecture.vocab_size, model, vocabulary)) > architecture.vocab_size:
-        return _architecture(
-            config | {"vocab_size": rows, "pad_token_id": architecture.settings["pad_token_id"]}, sparse
-        )
-    return architecture
+        grown = {"vocab_size": rows, "pad_token_id": architecture.settings["pad_token_id"]}
+        architecture = _architecture(config | grown, sparse)
+    return inside(architecture, outer) if outer else architecture
 
 
 def architecture_from(config: Mapping[str, Any], origin: str | Path = "config.json") -> Architecture:
     with located(origin, {}):
-        return _architecture(*split_sparse(config))
+        dense, sparse = split_sparse(config)
+        text, outer = split_text(dense)
+        architecture = _architecture(text, sparse)
+    return inside(architecture, outer) if outer else architecture
 
 
 def base_config(model: ModelConfig, vocabulary: int | None) -> tuple[Path | None, dict[str, Any]]:
@@ -89,6 +96,9 @@ def config_json(architecture: Architecture) -> dict[str, Any]:
     config = {key: value for key, value in architecture.source.items() if key not in stale} | dict(
         architecture.settings
     )
+    if architecture.outer:
+        config.pop("architectures")
+        config = {key: value for key, value in architecture.outer.items() if key not in stale} | {"text_config": config}
     if architecture.sparse is None:
         return config
     pattern = {"format_version": SPARSE_VERSION, "model_type": architecture.model_type}
@@ -108,7 +118,7 @@ def split_sparse(config: Mapping[str, Any]) -> tuple[dict[str, Any], SparseAtten
     if not isinstance(pattern, dict) or pattern.get("format_version") != SPARSE_VERSION:
         raise ConfigError("sparse_attention", f"isn't in format version {SPARSE_VERSION}. Try a newer Broadloom.")
     dense["model_type"] = pattern.get("model_type")
-    dense["architectures"] = [_family(dense).class_name]
+    dense["architectures"] = [(MULTIMODAL.get(str(dense["model_type"])) or _family(dense)).class_name]
     settings = {key: value for key, value in pattern.items() if key not in ("format_version", "model_type")}
     return dense, typed(SparseAttentionConfig, settings, "sparse_attention.")
 

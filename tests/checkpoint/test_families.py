@@ -1,0 +1,73 @@
+"""A folder that transformers saved goes through a native run, and comes back as transformers would save it."""
+
+from copy import deepcopy
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import broadloom
+from broadloom.attention import load_in_transformers
+from tests.checkpoint.test_export import TOKENS, assert_close, logits, own_logits, tune
+from tests.families import tiny_config
+from tests.training.harness import GEMMA2, GEMMA3, LLAMA, OLMO3, PHI3, QWEN3_5
+from tests.training.test_against_transformers import MODELS
+
+pytestmark = pytest.mark.slow
+
+CONFIGS = {name: LLAMA | MODELS[name] for name in ("granite", "ministral", "ministral3", "olmo2", "smollm3")}
+CONFIGS |= {family["model_type"]: LLAMA | family for family in (GEMMA2, OLMO3, PHI3)}
+BESIDE_A_TOWER = {"gemma3": GEMMA3, "mistral3": MODELS["ministral3"], "qwen3_5": QWEN3_5}
+
+
+def saved(name, folder):
+    settings = CONFIGS.get(name) or tiny_config(name) | {"text_config": LLAMA | BESIDE_A_TOWER[name]}
+    config = transformers.AutoConfig.for_model(**deepcopy(settings))
+    torch.manual_seed(0)
+    kind = transformers.AutoModelForImageTextToText if name in BESIDE_A_TOWER else transformers.AutoModelForCausalLM
+    model = kind.from_config(config, attn_implementation="eager")
+    for parameter in model.parameters():
+        parameter.data.add_(0.1 * torch.randn_like(parameter))
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+def tune_natively(folder, *overrides):
+    return tune(folder / "run", folder / "base", "model.implementation=native", *overrides) / "model"
+
+
+@pytest.mark.parametrize("name", [*CONFIGS, *BESIDE_A_TOWER])
+def test_the_export_has_the_same_files_and_greedy_tokens(tmp_path, name):
+    original = saved(name, tmp_path / "base")
+    export = tune_natively(tmp_path, "optimizer.lr=0", "training.steps=1")
+    before, after = (load_file(folder / "model.safetensors") for folder in (tmp_path / "base", export))
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
+    model, report = type(original).from_pretrained(export, output_loading_info=True, attn_implementation="eager")
+    assert not any(report.values())
+    assert_close(logits(model), logits(original))
+
+    prompt = TOKENS[:, :12]
+    theirs = original.generate(prompt, max_new_tokens=8, do_sample=False, eos_token_id=None)[0, 12:]
+    ours = broadloom.load_generator(export, "cpu").generate(
+        prompt.tolist(), max_new_tokens=8, temperature=0, ignore_end=True
+    )
+    assert ours[0].token_ids == theirs.tolist()
+
+
+def test_an_adapter_leaves_the_vision_tower_alone(tmp_path):
+    original = saved("gemma3", tmp_path / "base")
+    export = tune_natively(tmp_path, "model.lora={rank: 2}")
+    adapted = peft.PeftModel.from_pretrained(original, export / "adapter")
+    assert not any("vision" in name and "lora" in name for name, _ in adapted.named_parameters())
+    assert_close(logits(adapted), own_logits(export))
+
+
+@pytest.mark.parametrize("name", ["gemma2", "qwen3_5"])
+def test_s2_takes_the_full_attention_layers_in_transformers_too(tmp_path, name):
+    original = saved(name, tmp_path / "base")
+    pattern = "model.sparse_attention={block: 16, local_blocks: 1, stride: 4}"
+    export = tune_natively(tmp_path, pattern, "optimizer.lr=0", "training.steps=1")
+    assert_close(logits(load_in_transformers(export)), own_logits(export))
+    assert not torch.allclose(logits(original), own_logits(export), atol=1e-3)
