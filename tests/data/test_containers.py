@@ -5,6 +5,7 @@ import io
 import json
 import lzma
 import re
+from datetime import date
 
 import pyarrow
 import pyarrow.parquet
@@ -129,6 +130,11 @@ def test_a_source_says_whether_its_table_is_quoted(tmp_path):
     texts = {way: texts_of(prepare({"path": tmp_path / "a.tsv", "quoted": way}).train_once) for way in (False, True)}
     assert texts[False] == ['"It was late', "second row", 'the board is 12"', "last"]
     assert texts[True] == ["It was late\n2\tsecond row\n3\tthe board is 12", "last"]
+
+
+def test_a_column_of_dates_is_named_as_unused(tmp_path):
+    (tmp_path / "a.parquet").write_bytes(columns(pyarrow.parquet.ParquetWriter, [{"text": "a", "seen": date.today()}]))
+    assert list(prepare(tmp_path / "a.parquet").train_sources[0].findings.unused) == ["seen"]
 
 
 def test_a_missing_file_suggests_its_neighbour(tmp_path):

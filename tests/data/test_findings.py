@@ -92,6 +92,7 @@ def test_unused_text_and_flags_are_named_once_with_a_mapping_that_uses_them(
     ("record", "mapping"),
     [
         ({**ALPACA, "is_spam": False}, None),
+        ({**ALPACA, "is_correct": 0}, {"label": "is_correct"}),
         ({"messages": [*turns("a"), answer("b") | {"skip_loss": True}]}, None),
         ({"messages": [*turns("a"), answer("b") | {"weight": 0.5}]}, None),
         ({"messages": turns("a", "b", "c"), "chosen": answer("d e")}, {"prompt": "messages", "completion": "chosen"}),
@@ -132,6 +133,15 @@ def test_a_mapped_field_may_be_absent_from_some_records_but_not_from_all():
             {"chosen_turns": turns("a", "b"), "rejected_turns": turns("a", "c")},
             "dpo",
             {"chosen": "chosen_turns", "rejected": "rejected_turns"},
+        ),
+        (
+            {
+                "input": {"messages": turns("a")},
+                "preferred_output": [answer("b")],
+                "non_preferred_output": [answer("c")],
+            },
+            "dpo",
+            {"chosen": "preferred_output", "rejected": "non_preferred_output", "prompt": "input.messages"},
         ),
         ({"french": "Il pleut", "english": "It rains"}, "sft", None),
         ({"question": "Which?", "choices": ["the first", "the last"], "answer": "A"}, "sft", None),

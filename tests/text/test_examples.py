@@ -89,7 +89,14 @@ def test_tool_calls_are_targets_and_their_results_are_not(tmp_path, template, ex
     assert trained(tokenizer, example) == expected
 
 
-@pytest.mark.parametrize("call", [{"name": "add", "arguments": '{"a": 2}'}, {"function": CALL["function"], "id": None}])
+@pytest.mark.parametrize(
+    "call",
+    [
+        {"name": "add", "arguments": '{"a": 2}'},
+        {"name": "add", "parameters": {"a": 2}},
+        {"function": CALL["function"], "id": None},
+    ],
+)
 def test_other_spellings_of_a_message_give_the_same_tokens(call):
     tokenizer = load("bytes")
     parts = [{"type": "text", "text": "Two and "}, {"type": "text", "text": "two?"}]

@@ -169,8 +169,9 @@ def _add_calls(turn: Turn, calls: Any) -> None:
         if "function" in rest:
             function = dict(rest.pop("function"))
         else:
-            function = {key: rest.pop(key) for key in ("name", "arguments") if key in rest}
-        function["arguments"] = function.get("arguments") or {}
+            function = {key: rest.pop(key) for key in ("name", "arguments", "parameters", "args") if key in rest}
+        if not function.get("arguments"):
+            function["arguments"] = function.pop("parameters", None) or function.pop("args", None) or {}
         parsed_arguments(function)
         turn.calls.append({"type": "function", **rest, "function": function})
 

@@ -28,6 +28,7 @@ MAX_SOURCE = 2**18  # characters in a template
 MAX_CHARACTERS = 2**26  # in a rendering
 MAX_SECONDS = 2.0  # of processor time for one rendering
 MAX_BYTES = 2**30  # of a worker's memory
+BATCH = 1024  # conversations that a worker holds at once
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ class ChatTemplate:
 
     def render(self, conversations: Sequence[Conversation]) -> list[Rendering | Refusal]:
         """Each one's text, with the assistant's turns. One is refused rather than guessed at."""
-        return _ask(self._settings, "render_each", conversations)
+        batches = (conversations[start : start + BATCH] for start in range(0, len(conversations), BATCH))
+        return [result for batch in batches for result in _ask(self._settings, "render_each", batch)]
 
 
 def stopped(reason: str) -> BroadloomError:
@@ -132,7 +134,8 @@ def serve() -> None:
     from broadloom.chat.rendering import Renderer
 
     renderer = lru_cache(maxsize=4)(Renderer)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    for fatal in (signal.SIGPIPE, signal.SIGPROF):
+        signal.signal(fatal, signal.SIG_DFL)
     for notice in (signal.SIGTERM, signal.SIGUSR1):  # a scheduler tells every process of a job, and the trainer saves
         signal.signal(notice, signal.SIG_IGN)
     with suppress(ValueError):  # a lower limit holds already

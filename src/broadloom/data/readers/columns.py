@@ -1,5 +1,6 @@
 """Parquet and Arrow files."""
 
+import datetime
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -18,15 +19,15 @@ def read_columns(file: IO[bytes], path: Path, parquet: bool) -> Iterator[Record]
     number = 0
     try:
         for batch in _parquet_batches(file) if parquet else _arrow_batches(file):
-            # Dates are never trained on, and some can't be converted without pandas.
-            batch = batch.select(
-                [i for i, field in enumerate(batch.schema) if not pyarrow.types.is_temporal(field.type)]
-            )
+            # Dates are never trained on, and some can't be converted without pandas, so only their names are kept.
+            dates = {field.name: datetime.date for field in batch.schema if pyarrow.types.is_temporal(field.type)}
+            batch = batch.select([index for index, name in enumerate(batch.schema.names) if name not in dates])
             batch.validate(full=True)
             for start in range(0, batch.num_rows, ROWS_AT_ONCE):
                 for row in batch.slice(start, ROWS_AT_ONCE).to_pylist():
                     number += 1
-                    yield Record({name: _without_nulls(cell) for name, cell in row.items()}, f"{path}, row {number}")
+                    cells = {name: _without_nulls(cell) for name, cell in row.items()}
+                    yield Record(cells | dates, f"{path}, row {number}")
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise BroadloomError(
             f"{path} is cut off, damaged or not {'Parquet' if parquet else 'Arrow'} ({str(error).strip()}). "

@@ -29,12 +29,13 @@ BOOKKEEPING = {
     *("category", "type", "topic", "domain", "tag", "tags", "lang", "language", "model"),
 }
 RECORD_KEEPING = {"meta", "metadata", "info", "stats"}  # whatever lies inside
-FLAGS = {"mask", "masks", "masked", "weight", "loss", "train", "label", "labels"}
+FLAGS = {"mask", "masks", "masked", "weight", "weights", "loss", "train", "label", "labels"}
 APPROVALS = {
     *("good", "ok", "correct", "valid", "accepted", "passed", "desirable", "label"),
     *("keep", "use", "include", "train", "trained", "loss", "target", "answer", "response"),
 }
 NEGATIONS = {"no", "not", "non", "skip", "ignore", "exclude", "drop"}
+SWITCHES = {"is", "has", *APPROVALS, *NEGATIONS}
 LONGEST_LABEL = 100  # characters
 DATE = re.compile(r"\d+[-/.]\d+[-/.]\d+[ T][\d:.+ -]+[A-Z]*")
 UNSPACED_SCRIPT = re.compile(r"[^\W\x00-\u024f]{2}")
@@ -52,7 +53,8 @@ def meaning_of(path: str) -> str | None:
     if words[-1] in BOOKKEEPING:
         return None
     named = (field for field, known in WORDS.items() if not set(known.split()).isdisjoint(words))
-    return next(named, LETTERS.get("".join(words)))
+    meaning = next(named, LETTERS.get("".join(words)))
+    return "rejected" if meaning == "chosen" and not NEGATIONS.isdisjoint(words) else meaning
 
 
 def is_approval(path: str) -> bool:
@@ -96,7 +98,8 @@ def _kind_of_one(path: str, value: Any) -> Kind:
     # One word or a number is text where the name says so: `answer`, but not `answer_score`.
     if meaning_of(path) and meaning_of(words[-1]) and isinstance(value, str | int):
         return Kind.TEXT
-    return Kind.BOOKKEEPING if FLAGS.isdisjoint(words) else Kind.FLAG
+    is_switch = str(value)[:4].lower() in ("0", "1", "yes", "no") and not SWITCHES.isdisjoint(words)
+    return Kind.FLAG if is_switch or not FLAGS.isdisjoint(words) else Kind.BOOKKEEPING
 
 
 def unused_fields(fields: Fields) -> Iterator[tuple[str, Kind]]:

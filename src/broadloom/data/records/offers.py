@@ -143,13 +143,15 @@ def _guesses(fields: Fields, format: RowFormat) -> Iterator[dict[str, str]]:
 
     questions, answers = named("instruction") or named("input"), named("output", "chosen")
     sentences = [path for path, text in texts.items() if kind_of(path, text) == Kind.TEXT and is_sentence(str(text))]
-    asked = {"instruction": questions} if questions and not any(map(fields.has, ("prompt", "question"))) else {}
+    chats = [path for path in turn_keys if not meaning_of(path)]
+    asked = {"instruction": questions} if questions else {"prompt": chats} if chats else {}
+    asked = {} if any(map(fields.has, ("prompt", "question", "messages", "conversations"))) else asked
     candidates: dict[RowFormat, dict[str, list[str]]] = {
         "text": {"text": named("text", among=texts) or (sentences if len(sentences) == 1 else [])},
         "chat": {"messages": [path for path in turn_keys if meaning_of(path) != "rejected"]},
         "alpaca": {"instruction": [*filter(texts.get, questions)], "output": named("output", "chosen", among=texts)},
         "completion": {
-            "prompt": [*questions, *(one for one in turn_keys if not meaning_of(one))],
+            "prompt": [*questions, *chats],
             "completion": answers,
         },
         "preference": asked | {"chosen": named("chosen", "output"), "rejected": named("rejected")},
