@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from broadloom.comm.group import ALONE, Group
+from broadloom.plan.layout.buffers import FlatLayout
 from broadloom.plan.layout.grid import Grid
 
 
@@ -23,12 +24,21 @@ class World:
     replicas: Group = ALONE
     context: Group = ALONE
     tensor: Group = ALONE
+    experts: Group = ALONE  # they trade tokens
+    expert_shards: Group = ALONE  # under expert parallelism, those of `shards` that hold the same experts
     # By their number, the tensor ranks that hold the same share of a parameter, such as a KV head.
     sharers: Mapping[int, Group] = field(default_factory=dict)
 
     @property
     def data_rank(self) -> int:
         return self.grid.coordinates(self.everyone.rank)[1]
+
+    def shards_of(self, layout: FlatLayout) -> Group:
+        return self.shards if layout.shards == self.shards.size else self.expert_shards
+
+    def span_of(self, layout: FlatLayout) -> range:
+        """This rank's shard of a flat buffer."""
+        return layout.span(self.shards_of(layout).rank)
 
     def copies(self, count: int) -> Group:
         """The tensor ranks that hold a parameter of which there are `count` copies."""
@@ -69,5 +79,7 @@ def form_world(
         replicas=own(grid.replica_groups()),
         context=own(grid.context_groups()),
         tensor=own(grid.tensor_groups()),
+        experts=own(grid.expert_groups()),
+        expert_shards=own(grid.expert_shard_groups()) if grid.expert > 1 else ALONE,
         sharers={count: own(grid.tensor_groups(count)) for count in sorted(set(copies)) if count < grid.tensor},
     )

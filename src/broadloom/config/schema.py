@@ -218,6 +218,8 @@ class ParallelConfig(Section):
     """Ranks that split the layers."""
     context: PositiveInt = 1
     """Ranks that split each row's tokens, and the heads inside attention."""
+    expert: PositiveInt = 1
+    """Ranks that split each layer's experts. They are carved from the ranks that shard the weights."""
     stages_per_rank: PositiveInt = 1
     """Pipeline stages on each rank, placed in a loop. More stages shrink the bubble."""
     breadth: PositiveInt | None = None

@@ -26,6 +26,7 @@ from broadloom.plan.job import Job, Model
 from broadloom.plan.layout.buffers import FlatLayout
 from broadloom.plan.schedule.actions import Placement, Schedule
 from broadloom.plan.schedule.build import build_schedule
+from broadloom.spec.units import Unit
 
 
 class Engine:
@@ -43,8 +44,8 @@ class Engine:
         self.architecture, self.units, self.placement, self.world = *model, placement, world
         self._parallel, holding = parallel, placement.holdings[world.pipeline.rank]
         self.state = State(self.units, holding, world, DTYPES[precision], DTYPES[parallel.reduce_precision])
-        splits, held = Splits(world.tensor, world.context), [self.units[index] for index in holding.units]
-        scopes = [Scope(unit, self.state.units[unit.owner].weights, splits, slice_tokens) for unit in held]
+        held = [self.units[index] for index in holding.units]
+        scopes = [self._scope(unit, slice_tokens) for unit in held]
         if self.architecture.is_native:
             modules = [build(scope.unit.layer, scope) for scope in scopes]
         else:
@@ -108,7 +109,12 @@ class Engine:
 
     def cut(self, layout: FlatLayout, shards: Mapping[str, Tensor], primary: bool) -> list[Piece]:
         """View this rank's shards of a flat buffer as boxes of whole parameters."""
-        return self._cut(Stretch(layout, layout.span(self.world.shards.rank), shards, primary))
+        return self._cut(Stretch(layout, self.world.span_of(layout), shards, primary))
+
+    def _scope(self, unit: Unit, slice_tokens: int | None) -> Scope:
+        weights, *experts = (each.weights for each in self.state.of(unit.owner).values())
+        splits = Splits(self.world.tensor, self.world.context, self.world.experts)
+        return Scope(unit, weights, splits, slice_tokens, experts[0] if experts else None)
 
     def _cut(self, stretch: Stretch) -> list[Piece]:
         return [
@@ -134,4 +140,4 @@ class Engine:
         return stretches
 
     def _stretch(self, unit: UnitState, layout: FlatLayout, shard: Tensor) -> Stretch:
-        return Stretch(layout, layout.span(self.world.shards.rank), {"weight": shard}, unit.primary)
+        return Stretch(layout, self.world.span_of(layout), {"weight": shard}, unit.primary)

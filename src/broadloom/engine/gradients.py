@@ -16,7 +16,7 @@ class Gradients:
         self._counted: list[Tensor] = []  # over all ranks, these hold each element once
         world = state.world
         for unit in state.units.values():
-            span, start = unit.layout.trained.span(world.shards.rank), 0
+            span, start = world.span_of(unit.layout.trained), 0
             for entry in unit.layout.trained.entries:
                 first = max(entry.offset, span.start) - span.start
                 last = min(entry.offset + entry.size, span.stop) - span.start

@@ -32,53 +32,60 @@ class Sharding:
         self._tenants.clear()
 
     def gather(self, owner: int) -> None:
-        unit, slot = self._state.units[owner], self._state.holding.weight_slots[owner]
+        slot = self._state.holding.weight_slots[owner]
         with self._stream.after(self._stream.record()):
-            self._state.pending.wait_for_weights(owner, computing=False)
-            if owner in self._float8:
-                self._float8.gather(owner)
-            else:
-                self._gather(unit, with_frozen=self._tenants.get(slot) != owner)
+            for key, unit in self._state.of(owner).items():
+                self._state.pending.wait_for_weights(key, computing=False)
+                if key in self._float8:
+                    self._float8.gather(key)
+                elif unit.layout.trained.shards > 1:
+                    self._gather(unit, with_frozen=self._tenants.get(slot) != owner)
             self._gathered[owner] = self._stream.record()
         self._tenants[slot] = owner
 
     def wait_for_weights(self, owner: int) -> None:
-        self._state.pending.wait_for_weights(owner)
+        for key in self._state.of(owner):
+            self._state.pending.wait_for_weights(key)
         self._stream.wait(self._gathered.pop(owner, None))
 
     def claim(self, owner: int) -> None:
         self._state.pending.wait_for_gradient(owner)
         self._stream.wait(self._drained.pop(self._state.holding.gradient_slots[owner], None))
-        self._state.units[owner].weights.claim_gradients()
+        for unit in self._state.of(owner).values():
+            if unit.layout.trained.shards > 1 or owner not in self._reduced:  # a single shard holds the step's sum
+                unit.weights.claim_gradients()
 
     def reduce(self, owner: int) -> None:
-        unit = self._state.units[owner]
-        unit.weights.complete_gradients()
+        units = [unit for unit in self._state.of(owner).values() if len(unit.gradient)]
+        for unit in units:
+            unit.weights.complete_gradients()
         self._reduces_left[owner] -= 1
         if not self._reduces_left[owner]:
             self._state.pending.after_last_gradient(owner)
         if not self._communicates:
             return
         with self._stream.after(self._stream.record()):
-            if self._world.shards.size > 1:
-                self._reduce_scatter(unit, first=owner not in self._reduced)
-                self._drained[self._state.holding.gradient_slots[owner]] = self._stream.record()
-            if self._world.replicas.size > 1 and not self._reduces_left[owner]:
+            for unit in units:
+                if unit.layout.trained.shards > 1:
+                    self._reduce_scatter(unit, first=owner not in self._reduced)
+                    self._drained[self._state.holding.gradient_slots[owner]] = self._stream.record()
+            for unit in units if self._world.replicas.size > 1 and not self._reduces_left[owner] else ():
                 self._sum_replicas(unit)
         self._reduced.add(owner)
 
     def _gather(self, unit: UnitState, with_frozen: bool) -> None:
-        border = unit.layout.trained.size
+        border, shards = unit.layout.trained.size, self._world.shards_of(unit.layout.trained)
         if border:
-            self._world.shards.all_gather(unit.weight_slot[:border], unit.shadow)
+            shards.all_gather(unit.weight_slot[:border], unit.shadow)
         if unit.layout.frozen.size and with_frozen:
-            self._world.shards.all_gather(unit.weight_slot[border:], unit.frozen)
+            shards.all_gather(unit.weight_slot[border:], unit.frozen)
 
     def _reduce_scatter(self, unit: UnitState, first: bool) -> None:
+        shards = self._world.shards_of(unit.layout.trained)
         if first and unit.gradient_slot.dtype == unit.gradient.dtype:
-            self._world.shards.reduce_scatter(unit.gradient, unit.gradient_slot)
+            shards.reduce_scatter(unit.gradient, unit.gradient_slot)
             return
-        staged = self._world.shards.reduce_scatter(self._state.staging[: len(unit.gradient)], unit.gradient_slot)
+        staged = shards.reduce_scatter(self._state.staging[: len(unit.gradient)], unit.gradient_slot)
         if first:
             unit.gradient.copy_(staged)
         else:

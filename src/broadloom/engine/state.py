@@ -12,7 +12,7 @@ from broadloom.engine.expansion import Expansion
 from broadloom.engine.pending import PendingUpdate
 from broadloom.model.weights import UnitWeights
 from broadloom.ops.weight import Backlog
-from broadloom.plan.layout.buffers import Box, FlatLayout, UnitLayout, lay_out
+from broadloom.plan.layout.buffers import Box, FlatLayout, UnitLayout, lay_out_on
 from broadloom.plan.schedule.actions import Holding
 from broadloom.spec.parameters import Parameter
 from broadloom.spec.units import Unit
@@ -63,26 +63,48 @@ class State:
         self.world, self.holding, self.backlog = world, holding, Backlog()
         self.pending = PendingUpdate(SideStream(world.device))
         self.tied = units[-1].owner == 0
-        shards, tensor = world.shards.size, world.tensor
-        layouts = {owner: lay_out(units[owner], shards, tensor.size, tensor.rank) for owner in holding.weight_slots}
-        weight_slots = self.slots(holding.weight_slots, {o: layout.size for o, layout in layouts.items()}, dtype)
-        gradient_slots = self.slots(
-            holding.gradient_slots,
-            {owner: layout.trained.size for owner, layout in layouts.items()},
-            reduce_dtype if shards > 1 else torch.float32,
-        )
+        ranks = world.tensor.rank, world.experts.rank
+        laid_out = {owner: lay_out_on(world.grid, units[owner], *ranks) for owner in sorted(holding.weight_slots)}
+        sets = [
+            self._allocate(dict(zip(laid_out, layouts, strict=True)), dtype, reduce_dtype)
+            for layouts in zip(*laid_out.values(), strict=True)
+        ]
+        # By owner. Experts that lie apart follow their block, under the key `~owner`.
         self.units = {
-            owner: self._unit(owner, layout, weight_slots[owner], gradient_slots.get(owner, self._zeros(0)))
-            for owner, layout in sorted(layouts.items())
+            key: own[owner]
+            for owner in laid_out
+            for key, own in zip((owner, ~owner), sets, strict=False)
+            if key == owner or own[owner].layout.size
         }
-        staged = shards > 1 or (world.replicas.size > 1 and reduce_dtype != torch.float32)
-        largest = max(layout.trained.shard_size for layout in layouts.values())
+        staged = world.shards.size > 1 or (world.replicas.size > 1 and reduce_dtype != torch.float32)
+        largest = max(unit.layout.trained.shard_size for unit in self.units.values())
         # Receives a reduce that can't go straight into the fp32 shard. Only the side stream touches it.
         self.staging = self._zeros(largest if staged else 0, reduce_dtype)
 
+    def of(self, owner: int) -> dict[int, UnitState]:
+        """An owner's state, and that of its experts if they lie apart."""
+        return {key: self.units[key] for key in (owner, ~owner) if key in self.units}
+
+    def _allocate(
+        self, layouts: Mapping[int, UnitLayout], dtype: torch.dtype, reduce_dtype: torch.dtype
+    ) -> dict[int, UnitState]:
+        """With one shard, a slot is the state itself, so no two owners can share it."""
+        sharded = next(iter(layouts.values())).trained.shards > 1
+        for_weights, for_gradients = (
+            slot_of if sharded else {owner: owner for owner in slot_of}
+            for slot_of in (self.holding.weight_slots, self.holding.gradient_slots)
+        )
+        weight_slots = self.slots(for_weights, {owner: layout.size for owner, layout in layouts.items()}, dtype)
+        trained = {owner: layout.trained.size for owner, layout in layouts.items()}
+        gradient_slots = self.slots(for_gradients, trained, reduce_dtype if sharded else torch.float32)
+        return {
+            owner: self._unit(owner, layout, weight_slots[owner], gradient_slots.get(owner, self._zeros(0)))
+            for owner, layout in layouts.items()
+        }
+
     def _unit(self, owner: int, layout: UnitLayout, weight_slot: Tensor, gradient_slot: Tensor) -> UnitState:
         trained, frozen = layout.trained.shard_size, layout.frozen.shard_size
-        if self.world.shards.size == 1:
+        if layout.trained.shards == 1:
             own, gradient = weight_slot, gradient_slot
         else:
             own, gradient = self._zeros(trained + frozen, weight_slot.dtype), self._zeros(trained)

@@ -21,6 +21,7 @@ Move = Callable[[Tensor, Group], Tensor]
 class Splits:
     tensor: Group = ALONE
     context: Group = ALONE
+    experts: Group = ALONE
 
     def gather_tokens(self, x: Tensor) -> Tensor:
         """[tokens / tensor, width] to [tokens, width]."""

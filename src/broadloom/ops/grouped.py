@@ -8,7 +8,7 @@ from torch import Tensor
 
 from broadloom.ops.dispatch import has_kernel, widened
 from broadloom.ops.weight import Weight
-from broadloom.spec.layers.experts import TILE_ROWS
+from broadloom.spec.layers.experts import TILE_ROWS, most_rows
 
 
 class Groups(NamedTuple):
@@ -37,8 +37,8 @@ class Groups(NamedTuple):
 def group_by_expert(chosen: Tensor, experts: int, count: int | None = None) -> Groups:
     """Choices [tokens, top_k] outside `range(experts)` are left out. `count` bounds how many are inside."""
     count = len(chosen) * min(chosen.shape[1], experts) if count is None else count
-    tiles = (count + min(experts, count) * (TILE_ROWS - 1)) // TILE_ROWS
-    sizes = chosen.numel(), tiles * TILE_ROWS, experts + 1, experts, tiles
+    rows = most_rows(count, experts)
+    sizes = chosen.numel(), rows, experts + 1, experts, rows // TILE_ROWS
     places, choices = (torch.full((size,), -1, dtype=torch.int32, device=chosen.device) for size in sizes[:2])
     groups = Groups(places.view(chosen.shape), choices, *(places.new_zeros(size) for size in sizes[2:]))
     sort_choices(chosen, groups)

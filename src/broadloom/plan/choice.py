@@ -14,7 +14,7 @@ from broadloom.plan.estimate.timing import time_step
 from broadloom.plan.job import SLICE_TOKENS, Choice, Job, Model
 from broadloom.plan.layout.feasibility import divisors, make_grid
 from broadloom.plan.layout.grid import Grid
-from broadloom.spec.layers import FeedForward
+from broadloom.spec.layers import FeedForward, Router
 
 # Estimates this close are a tie, which the setting with less memory wins.
 _TIE = 1.01
@@ -41,8 +41,9 @@ def job_grid(job: Job) -> Grid:
     """Refuses a layout that the model or its teacher can't take."""
     grid = make_grid(job.parallel, job.architecture, job.grid.ranks)
     if job.teacher:
+        expert = grid.expert if any(job.teacher.architecture.find(Router)) else 1
         try:
-            make_grid(job.parallel, job.teacher.architecture, grid.ranks)
+            make_grid(job.parallel.model_copy(update={"expert": expert}), job.teacher.architecture, grid.ranks)
         except ConfigError as error:
             raise ConfigError("distill.teacher", str(error)) from None
     return grid

@@ -57,14 +57,15 @@ def describe_forecast(forecast: Forecast, hardware: Hardware, site: Site) -> Ite
 
 
 def describe_search(forecasts: Sequence[Forecast]) -> Iterator[RenderableType]:
-    columns = ("tensor", "context", "pipeline", "data", "schedule", "ZeRO", "rows", "recompute", "GiB", "step", "MFU")
-    table = _table(*columns)
+    axes = ["tensor", "context", *["expert"] * any(forecast.grid.expert > 1 for forecast in forecasts)]
+    table = _table(*axes, "pipeline", "data", "schedule", "ZeRO", "rows", "recompute", "GiB", "step", "MFU")
     for forecast in forecasts:
         grid, settings = forecast.grid, {key.partition(".")[2]: value for key, value in forecast.settings.items()}
         pipeline = f"{grid.pipeline} x {settings['stages_per_rank']}" if grid.pipeline > 1 else 1
         schedule = settings["schedule"].removesuffix("_first") if grid.pipeline > 1 else "-"
         zero = f"{settings['zero']}/{grid.shards}" if grid.replicas > 1 else settings["zero"]
-        cells = (grid.tensor, grid.context, pipeline, grid.data, schedule, zero, settings["micro_batch_size"])
+        sizes = (getattr(grid, axis) for axis in axes)
+        cells = (*sizes, pipeline, grid.data, schedule, zero, settings["micro_batch_size"])
         recompute = f"{settings['recompute_layers']}{' + cheap' * settings['recompute_activations']}"
         outcome = (f"{forecast.peak_memory / GIB:.1f}", _duration(forecast.step.seconds), f"{forecast.mfu:.1%}")
         table.add_row(*map(str, (*cells, recompute, *outcome)))
@@ -115,7 +116,7 @@ def _matters(key: str, forecast: Forecast) -> bool:
     """The grid's own keys are in the heading, and some others have nothing to act on."""
     grid = forecast.grid
     acts = {"stages_per_rank": grid.pipeline > 1, "schedule": grid.pipeline > 1, "zero": grid.shards > 1}
-    acts |= dict.fromkeys(("tensor", "context", "pipeline"), False)
+    acts |= dict.fromkeys(("tensor", "context", "pipeline"), False) | {"expert": grid.expert > 1}
     return forecast.settings[key] not in (None, False) and acts.get(key.partition(".")[2], True)
 
 

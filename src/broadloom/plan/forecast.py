@@ -108,6 +108,7 @@ def _settings(job: Job) -> dict[str, Any]:
     keys: tuple[str, ...] = (
         "tensor",
         "context",
+        "expert",
         "pipeline",
         "stages_per_rank",
         "schedule",

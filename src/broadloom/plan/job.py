@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from broadloom.config.schema import Config, ModelConfig, ParallelConfig, Precision
 from broadloom.errors import ConfigError
-from broadloom.plan.layout.buffers import UnitLayout, lay_out
+from broadloom.plan.layout.buffers import UnitLayout, lay_out_on
 from broadloom.plan.layout.grid import Grid
 from broadloom.plan.layout.placement import place
 from broadloom.plan.schedule.actions import Placement, Schedule
@@ -189,9 +189,17 @@ class Job:
         return {self.grid.tensor // parameter.parts(self.grid.tensor) for parameter in parameters_of(exemplars)}
 
     @property
+    def layout_sets(self) -> tuple[tuple[UnitLayout, ...], ...]:
+        """Each unit's, and then those of its experts if they lie apart. The names in them are its exemplar's."""
+        return _layout_sets(self.units, self.grid)
+
+    @property
     def layouts(self) -> tuple[UnitLayout, ...]:
-        """Only their sizes hold for every unit: the names are its exemplar's."""
-        return _layouts(self.units, self.grid.shards, self.grid.tensor)
+        return self.layout_sets[0]
+
+    def shard_size(self, owner: int) -> int:
+        """The trained weights that a rank updates."""
+        return sum(layouts[owner].trained.shard_size for layouts in self.layout_sets)
 
     def cost(self, unit: int, rows: int | None = None) -> Cost:
         """Of so many rows, or of a full micro-batch."""
@@ -204,6 +212,7 @@ class Job:
             element=self.element,
             tensor=self.grid.tensor,
             context=self.grid.context,
+            expert=self.grid.expert,
             float8=self.is_fp8(unit),
             recompute_activations=self.recompute_activations,
             slice_tokens=self.slice_tokens,
@@ -243,9 +252,9 @@ def _check_modules(config: Config, architecture: Architecture) -> None:
 
 
 @lru_cache(maxsize=256)
-def _layouts(units: tuple[Unit, ...], shards: int, tensor: int) -> tuple[UnitLayout, ...]:
-    distinct = {index: lay_out(units[index], shards, tensor) for index in {unit.exemplar for unit in units}}
-    return tuple(distinct[unit.exemplar] for unit in units)
+def _layout_sets(units: tuple[Unit, ...], grid: Grid) -> tuple[tuple[UnitLayout, ...], ...]:
+    distinct = {index: lay_out_on(grid, units[index]) for index in {unit.exemplar for unit in units}}
+    return tuple(zip(*(distinct[unit.exemplar] for unit in units), strict=True))
 
 
 @lru_cache(maxsize=1024)

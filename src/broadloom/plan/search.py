@@ -33,8 +33,8 @@ class Found(NamedTuple):
 
 
 def search(job: Job, hardware: Hardware, count: int = 8, scope: Scope = EVERYTHING) -> list[Found]:
-    """The best settings for each of the `count` best splits into tensor, context and pipeline ranks, fastest first."""
-    best: dict[tuple[int, int, int], Found] = {}
+    """The best settings for each of the `count` best splits of the ranks, fastest first."""
+    best: dict[tuple[int, ...], Found] = {}
     effort = 0
     for candidate in _shortlist(job, hardware, scope):
         # Go on for longer while the list is short, and to the end while it is empty.
@@ -69,8 +69,8 @@ def _shortlist(job: Job, hardware: Hardware, scope: Scope) -> list[Candidate]:
     return [candidate for _, candidate in sorted(ranked, key=itemgetter(0))]
 
 
-def _split(grid: Grid) -> tuple[int, int, int]:
-    return grid.tensor, grid.context, grid.pipeline
+def _split(grid: Grid) -> tuple[int, ...]:
+    return grid.tensor, grid.context, grid.pipeline, grid.expert
 
 
 def _merit(found: Found) -> tuple[float, int]:
@@ -86,7 +86,8 @@ def _on_every_grid(job: Job, hardware: Hardware) -> Iterator[Job]:
         sharing = ranks // (tensor * pipeline)
         groups = {nodes * hardware.node_size // tensor for nodes in _NODES_IN_A_SHARD_GROUP}
         for shards in sorted({sharing, *(size for size in groups if size > 1 and sharing % size == 0)}, reverse=True):
-            yield replace(job, grid=Grid(pipeline, sharing // context, context, tensor, shards))
+            if shards % split.expert == 0:
+                yield replace(job, grid=Grid(pipeline, sharing // context, context, tensor, shards, split.expert))
 
 
 def _lay_out(candidate: Candidate) -> Job:
@@ -96,6 +97,7 @@ def _lay_out(candidate: Candidate) -> Job:
             "tensor": grid.tensor,
             "context": grid.context,
             "pipeline": grid.pipeline,
+            "expert": grid.expert,
             "stages_per_rank": loops,
             "schedule": schedule or "breadth_first",
             "breadth": breadth,

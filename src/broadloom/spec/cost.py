@@ -35,8 +35,9 @@ amounts = attrgetter(*(field.name for field in fields(Load)))
 class Exchange(NamedTuple):
     """A collective inside a pass. The backward pass makes the same one the other way."""
 
-    group: Literal["tensor", "context"]  # tensor ranks gather or sum, and context ranks trade
+    group: Literal["tensor", "context", "expert"]  # tensor ranks gather or sum, and the others trade
     size: int  # bytes of the whole tensor
+    beside: Load = Load()  # work that goes on meanwhile
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +89,7 @@ class Usage:
     element: int  # bytes of an activation
     tensor: int = 1
     context: int = 1
+    expert: int = 1
     float8: bool = False
     recompute_activations: bool = False
     slice_tokens: int | None = None  # of the feed-forward part

@@ -44,7 +44,7 @@ class Offload:
     def __init__(self, state: State, early: Mapping[int, int]) -> None:
         """`early` says, by owner, how many first moments arrive during the backward pass."""
         self._units, self._pending, self._early = state.units, state.pending, early
-        self._device, self._rank = state.world.device, state.world.shards.rank
+        self._device, self._world = state.world.device, state.world
         self._inbound, self._outbound = SideStream(self._device), SideStream(self._device)
         self._arrived: dict[int, Event] = {}
         self._parked: list[_Parked] = []
@@ -58,7 +58,7 @@ class Offload:
         def whole(owner: int) -> Segment:
             unit, (weight, *moments) = self._units[owner], self.moments[owner]
             layout, master = unit.layout.trained, Master(unit.shadow, weight if self._has_masters else None)
-            span = layout.span(self._rank)
+            span = self._world.span_of(layout)
             return Segment(layout, span, unit.primary, ADAMW, unit.gradient, master, tuple(map(Moment, moments)))
 
         return {owner: [whole(owner)] for owner in self._units}

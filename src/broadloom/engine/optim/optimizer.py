@@ -4,6 +4,7 @@ AdamW only streams memory, so it runs on a side stream beside the next forward p
 there, so they run first, in the memory that the activations have left.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
@@ -27,8 +28,10 @@ class Optimizer:
         self.updates = torch.zeros((), device=world.device)  # steps so far, less the skipped ones
         self._offload = Offload(state, early_moments) if config.offload and spec.is_uniform else None
         self.segments = self._offload.segments() if self._offload else self._allocate(spec)
-        buffers = [(unit.layout.trained, self.segments[owner]) for owner, unit in state.units.items()]
-        self._muon = Muon(buffers, spec, world.shards, world, next(iter(state.units.values())).shadow.dtype)
+        by_group, dtype = defaultdict(list), next(iter(state.units.values())).shadow.dtype
+        for owner, unit in state.units.items():
+            by_group[world.shards_of(unit.layout.trained)].append((unit.layout.trained, self.segments[owner]))
+        self._muons = [Muon(buffers, spec, shards, world, dtype) for shards, buffers in by_group.items()]
 
     def step(self, lr: float, norm: Tensor, updated: Callable[[int], None]) -> None:
         """Start to clip by the global `norm`, update, and write the shadows. A norm that isn't finite changes nothing.
@@ -38,7 +41,8 @@ class Optimizer:
         step = self._step = self._begin(lr, norm)  # held, so that the compute stream doesn't reuse its memory
         if self._offload:
             self._offload.halve_masters()
-        self._muon.step(self._config.momentum, step)
+        for muon in self._muons:
+            muon.step(self._config.momentum, step)
         with self._stream.after(self._stream.record()):
             for owner, unit in self._state.units.items():
                 if len(unit.gradient):
@@ -88,8 +92,8 @@ class Optimizer:
             ops.adamw(master, segment.gradient, mean.values, square.values, cast, segment.decayed, step)
 
     def _allocate(self, spec: OptimizerSpec) -> dict[int, list[Segment]]:
-        units, rank = self._state.units, self._state.world.shards.rank
-        shards = {owner: unit.layout.trained.span(rank) for owner, unit in units.items()}
+        units, world = self._state.units, self._state.world
+        shards = {owner: world.span_of(unit.layout.trained) for owner, unit in units.items()}
         if self._config.offload:
             sizes = (
                 len(span) * rule.state_bytes(unit.shadow.itemsize)

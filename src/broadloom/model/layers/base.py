@@ -21,6 +21,7 @@ class Scope:
     weights: UnitWeights
     splits: Splits
     slice_tokens: int | None = None  # a feed-forward part takes at most so many at once
+    expert_weights: UnitWeights | None = None  # under expert parallelism, where they lie apart from the others
 
     def __getitem__(self, name: str) -> Weight:
         """By the name that the layer's spec gives it."""

@@ -1,4 +1,4 @@
-"""A mixture of experts. Each tensor rank runs its own experts on the tokens that chose them."""
+"""A mixture of experts. Each rank runs its own experts on the tokens that chose them."""
 
 import torch
 from torch import Tensor
@@ -6,6 +6,7 @@ from torch import Tensor
 from broadloom import ops
 from broadloom.model.batch import Batch
 from broadloom.model.layers.base import Layer, Scope
+from broadloom.model.layers.dispatch import dispatch
 from broadloom.model.layers.feed_forward import FeedForward
 from broadloom.model.layers.router import Router
 from broadloom.spec import layers as specs
@@ -24,14 +25,20 @@ class Experts(Layer):
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         chosen, weights = self.router(x, batch)
-        groups = ops.group_by_expert(chosen - self.splits.tensor.rank * self.count, self.count)
-        routed = self._run(x, weights, groups)
+        group = self.splits.experts
+        if self.splits.tensor.rank:  # each tensor rank has all tokens, and answers for a share of the experts
+            chosen = chosen - self.splits.tensor.rank * group.size * self.count
+        if group.size == 1:
+            routed = self._run(x, chosen, weights)
+        else:
+            routed = dispatch(x, chosen, weights, group, self.count, self._run)
         if self.shared is None:
             return routed
         shared = self.shared(x, batch)
         return routed + (shared * ops.linear(x, self.shared_gate).sigmoid() if self.shared_gate else shared)
 
-    def _run(self, x: Tensor, weights: Tensor, groups: ops.Groups) -> Tensor:
+    def _run(self, x: Tensor, chosen: Tensor, weights: Tensor, choices: int | None = None) -> Tensor:
+        groups = ops.group_by_expert(chosen, self.count, choices)
         if self.limit is None:
             return ops.gated_experts(x, weights, groups, self.up.weight, self.down.weight)
         tokens, real = groups.tokens, groups.choices[:, None] >= 0
@@ -46,8 +53,8 @@ class GroupedLinear:
     """One linear layer of each of this rank's experts."""
 
     def __init__(self, spec: specs.Experts, name: str, scope: Scope) -> None:
-        self.weight, self.transposed = scope[f"{spec.name}.{name}"], spec.limit is not None
-        self.bias = scope[f"{spec.name}.{name}_bias"] if spec.limit else None
+        weights, name = scope.expert_weights or scope.weights, f"{scope.unit.prefix}{spec.name}.{name}"
+        self.weight, self.bias, self.transposed = weights[name], weights.get(f"{name}_bias"), spec.limit is not None
 
     def __call__(self, rows: Tensor, groups: ops.Groups) -> Tensor:
         outputs = ops.grouped_linear(rows, self.weight, groups, self.transposed)

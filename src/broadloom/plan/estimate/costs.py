@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from broadloom.plan.estimate.hardware import HARDWARE, Hardware, Link
 from broadloom.plan.job import Job
+from broadloom.plan.layout.buffers import FlatLayout
 from broadloom.spec.cost import Exchange, Load, amounts
 
 _Result = TypeVar("_Result")
@@ -29,7 +30,7 @@ HOST_SECONDS = {"block forward": 1.79e-04, "block backward": 9.85e-05, "other": 
 @dataclass(frozen=True)
 class Computation:
     device: float = 0.0
-    collectives: float = 0.0  # between tensor and context ranks; the device waits for them
+    collectives: float = 0.0  # between tensor, context and expert ranks; the device waits for them
     host: float = 0.0
 
     def __add__(self, other: "Computation") -> "Computation":
@@ -83,10 +84,10 @@ def job_costs(job: Job, hardware: Hardware) -> Costs:
     grid, layouts = job.grid, job.layouts
     tables = {rows: unit_costs(job, hardware, rows) for rows in set(map(len, job.micro_batches))}
     shards, _ = _weight_links(job, hardware)
-    inner = hardware.link(grid.tensor * grid.context, stride=1)
+    inner = hardware.link(grid.tensor * max(grid.context, grid.expert), stride=1)
     between = hardware.link(2, stride=grid.ranks // 2) if grid.pipeline > 1 else shards
     tied = grid.pipeline > 1 and job.architecture.tied and job.training
-    sizes = [[layouts[o].trained.shard_size for o in holding.gradient_slots] for holding in job.placement.holdings]
+    sizes = [[job.shard_size(owner) for owner in holding.gradient_slots] for holding in job.placement.holdings]
     return Costs(
         units=tuple(tables[len(rows)] for rows in job.micro_batches),
         owners=owner_costs(job, hardware),
@@ -118,19 +119,25 @@ def unit_costs(job: Job, hardware: Hardware, rows: int | None = None) -> tuple[U
 
 
 def owner_costs(job: Job, hardware: Hardware) -> tuple[OwnerCosts, ...]:
-    (shards, replicas), byte = _weight_links(job, hardware), _rates(job, hardware).streamed_bytes
+    (_, replicas), byte = _weight_links(job, hardware), _rates(job, hardware).streamed_bytes
 
-    def ring(size: int) -> Collective:
-        return Collective(shards.ring(size), size * byte) if size and shards.ranks > 1 else Collective()
+    def rings(layouts: list[FlatLayout], element: int) -> Collective:
+        """Ranks that shard the same experts lie further apart."""
+        shared = [layout for layout in layouts if layout.size and layout.shards > 1]
+        links = (hardware.link(each.shards, job.grid.tensor * job.grid.shards // each.shards) for each in shared)
+        seconds = sum(link.ring(layout.size * element) for link, layout in zip(links, shared, strict=True))
+        return Collective(seconds, sum(layout.size for layout in shared) * element * byte)
 
     def costs(unit: int) -> OwnerCosts:
-        trained, frozen = job.layouts[unit].trained, job.layouts[unit].frozen
+        own = [layouts[unit] for layouts in job.layout_sets]
+        trained, frozen = [layout.trained for layout in own], [layout.frozen for layout in own]
         element = 1 if job.is_fp8(unit) else job.element
-        gathers = ring(trained.size * element), ring(frozen.size * element)
-        shard = trained.shard_size * job.reduced_element
+        shard = job.shard_size(unit) * job.reduced_element
         summed = Collective(replicas.all_reduce(shard), 2 * shard * byte) if replicas.ranks > 1 else Collective()
-        clear = trained.size * job.reduced_element * byte if unit == 0 and not job.architecture.tied else 0.0
-        return OwnerCosts(*gathers, ring(trained.size * job.reduced_element), summed, clear)
+        clear = trained[0].size * job.reduced_element * byte if unit == 0 and not job.architecture.tied else 0.0
+        return OwnerCosts(
+            rings(trained, element), rings(frozen, element), rings(trained, job.reduced_element), summed, clear
+        )
 
     return _for_each_unit(job, costs)
 
@@ -176,6 +183,8 @@ def _weight_links(job: Job, hardware: Hardware) -> tuple[Link, Link]:
 
 
 def _collectives(job: Job, hardware: Hardware, exchanges: tuple[Exchange, ...]) -> Computation:
-    tensor, context = hardware.link(job.grid.tensor, stride=1), hardware.link(job.grid.context, job.grid.tensor)
-    seconds = sum(tensor.ring(size) if group == "tensor" else context.all_to_all(size) for group, size in exchanges)
+    seconds, rates = 0.0, _rates(job, hardware)
+    for group, size, beside in exchanges:
+        link = hardware.link(getattr(job.grid, group), stride=1 if group == "tensor" else job.grid.tensor)
+        seconds += max(0.0, (link.ring if group == "tensor" else link.all_to_all)(size) - beside.seconds(rates))
     return Computation(collectives=seconds, host=len(exchanges) * _host(hardware, "collective"))

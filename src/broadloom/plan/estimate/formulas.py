@@ -73,14 +73,19 @@ class Formulas:
     def __init__(self, job: Job, hardware: Hardware) -> None:
         job, ranks = replace(job, recompute_activations=False), job.grid.pipeline
         self._job, self._ranks, self._count = job, ranks, -(-job.rows // job.micro_batch_size)
-        weights = sum(layout.size for layout in job.layouts) / ranks
-        trained = sum(layout.trained.size for layout in job.layouts) / ranks
+        layouts = list(itertools.chain(*job.layout_sets))
+        weights = sum(layout.size / layout.trained.shards for layout in layouts) / ranks
+        trained = sum(layout.trained.shard_size for layout in layouts) / ranks
         state = weights * job.element + trained * (
             4 if job.config.optimizer.offload else 4 + job.update_cost().state_bytes
         )
-        self._state, self._usable = state / job.grid.shards, usable_bytes(job, hardware)
+        self._state, self._usable = state, usable_bytes(job, hardware)
         sharded, block = job.grid.shards > 1, job.architecture.layers
-        self._slots = weights * job.element * sharded, trained * job.reduced_element * sharded
+        gathered = [layout for layout in layouts if layout.trained.shards > 1]
+        self._slots = (
+            sum(layout.size for layout in gathered) * job.element / ranks,
+            sum(layout.trained.size for layout in gathered) * job.reduced_element / ranks,
+        )
         self._head_slots = job.layouts[0].size * (job.element + job.reduced_element) * sharded
         self._kept = job.cost(block).kept
         self._least_kept = replace(job, recompute_activations=True).cost(block).kept
@@ -93,7 +98,7 @@ class Formulas:
         self._gather = sum(owner.gather.link + owner.gather_frozen.link for owner in owners) / ranks
         self._reduce = sum(owner.reduce.link for owner in owners) / ranks
         self._replicas = sum(owner.sum_replicas.link for owner in owners) / ranks
-        self._update = update_costs(job, hardware, int(trained / job.grid.shards), len(units) // ranks).seconds
+        self._update = update_costs(job, hardware, int(trained), len(units) // ranks).seconds
 
     def candidates(self, scope: Scope) -> Iterator[Candidate]:
         for variant in self._variants(scope):

@@ -47,6 +47,7 @@ def communicators(job: Job) -> int:
     """The most that a rank has. A pipeline has one for each neighbour, and one for the ends of a tied embedding."""
     grid = job.grid
     groups = [grid.ranks, grid.shards, grid.replicas, grid.context, grid.tensor, *job.copies - {grid.tensor}]
+    groups += [grid.expert, grid.shards // grid.expert] if grid.expert > 1 else []
     return sum(size > 1 for size in groups) + min(grid.pipeline - 1, 2) + (grid.pipeline > 1 and job.architecture.tied)
 
 
@@ -81,25 +82,25 @@ def _waiting_inputs(job: Job, rank: int) -> int:
 
 def _optimizer_bytes(job: Job, rank: int) -> int:
     owners = job.placement.holdings[rank].gradient_slots
-    return int(sum(job.layouts[owner].trained.shard_size * job.update_cost(owner).state_bytes for owner in owners))
+    return int(sum(job.shard_size(owner) * job.update_cost(owner).state_bytes for owner in owners))
 
 
 def _state(job: Job, rank: int) -> tuple[int, int, int, int]:
-    holding, layouts, shards = job.placement.holdings[rank], job.layouts, job.grid.shards
-    trained = {owner: layouts[owner].trained.size for owner in holding.weight_slots}
-    whole = {owner: layouts[owner].size for owner in holding.weight_slots}
-    elements = sum(trained.values()) // shards
-    optimizer = 0 if job.config.optimizer.offload else _optimizer_bytes(job, rank)
-    narrow = {owner: size * job.is_fp8(owner) for owner, size in whole.items()}  # a second copy, at a byte a weight
-    slots = 0
-    if shards > 1 or (job.grid.replicas > 1 and job.reduced_element < 4):
-        slots += max(trained.values()) // shards * job.reduced_element
-    if shards > 1:
-        slots += _slot_elements(holding.weight_slots, whole) * job.element + _slot_elements(
-            holding.weight_slots, narrow
-        )
-        slots += _slot_elements(holding.gradient_slots, trained) * job.reduced_element
-    return (sum(whole.values()) * job.element + sum(narrow.values())) // shards, 4 * elements, optimizer, slots
+    holding, (weights, gradients, slots, staging) = job.placement.holdings[rank], (0, 0, 0, 0)
+    for layouts in job.layout_sets:
+        shards = layouts[0].trained.shards
+        trained = {owner: layouts[owner].trained.size for owner in holding.weight_slots}
+        whole = {owner: layouts[owner].size for owner in holding.weight_slots}
+        narrow = {owner: size * job.is_fp8(owner) for owner, size in whole.items()}  # a second copy, at a byte a weight
+        weights += (sum(whole.values()) * job.element + sum(narrow.values())) // shards
+        gradients += 4 * sum(trained.values()) // shards
+        if job.grid.shards > 1 or (job.grid.replicas > 1 and job.reduced_element < 4):
+            staging = max(staging, max(trained.values()) // shards * job.reduced_element)
+        if shards > 1:
+            slots += _slot_elements(holding.weight_slots, whole) * job.element
+            slots += _slot_elements(holding.weight_slots, narrow)
+            slots += _slot_elements(holding.gradient_slots, trained) * job.reduced_element
+    return weights, gradients, 0 if job.config.optimizer.offload else _optimizer_bytes(job, rank), slots + staging
 
 
 def _slot_elements(slots: Mapping[int, int], sizes: Mapping[int, int]) -> int:

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
+from broadloom.plan.layout.grid import Grid
 from broadloom.spec.parameters import ALIGNMENT, Parameter, round_up
 from broadloom.spec.units import Unit
 
@@ -139,6 +140,22 @@ def _cut(whole: Box, offset: int, size: int) -> Iterator[tuple[Box, int]]:
             box = Box(rows[row : row + 1], columns[column : column + stop - start])
         yield box, offset + start
         start += box.size
+
+
+def lay_out_on(grid: Grid, unit: Unit, tensor_rank: int = 0, expert_rank: int = 0) -> tuple[UnitLayout, ...]:
+    """One layout, or under expert parallelism a second for the rank's own experts, which fewer ranks shard."""
+    if grid.expert == 1:
+        return (lay_out(unit, grid.shards, grid.tensor, tensor_rank),)
+    common, experts = (
+        replace(unit, parameters=tuple(p for p in unit.parameters if (p.split == "experts") == own))
+        for own in (False, True)
+    )
+    return (
+        lay_out(common, grid.shards, grid.tensor, tensor_rank),
+        lay_out(
+            experts, grid.shards // grid.expert, grid.tensor * grid.expert, tensor_rank * grid.expert + expert_rank
+        ),
+    )
 
 
 def _share(parameter: Parameter, ranks: int, rank: int, offset: int) -> Entry:

@@ -9,7 +9,7 @@ from broadloom.config.schema import ParallelConfig
 from broadloom.errors import ConfigError
 from broadloom.plan.layout.grid import Grid
 from broadloom.spec.architecture import Architecture
-from broadloom.spec.layers import Ranks
+from broadloom.spec.layers import Ranks, Router
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Split:
     pipeline: int
     stages_per_rank: int = 1
     shard_ranks: int | None = None
+    expert: int = 1
 
 
 def make_grid(parallel: ParallelConfig, architecture: Architecture, ranks: int) -> Grid:
@@ -31,17 +32,20 @@ def make_grid(parallel: ParallelConfig, architecture: Architecture, ranks: int) 
         nearest = "".join(f"\n  {line}" for line in _nearest(split, architecture, ranks, looped))
         raise ConfigError(f"parallel.{key}", f"{problem} The nearest layouts that work on {_ranks(ranks)}:{nearest}")
     sharing = ranks // (split.tensor * split.pipeline)
-    return Grid(split.pipeline, sharing // split.context, split.context, split.tensor, split.shard_ranks or sharing)
+    shards = split.shard_ranks or sharing
+    return Grid(split.pipeline, sharing // split.context, split.context, split.tensor, shards, split.expert)
 
 
 def possible_splits(architecture: Architecture, ranks: int) -> Iterator[Split]:
-    """Every way to give ranks to tensor, context and pipeline parallelism."""
+    """Every way to give ranks to tensor, context, pipeline and expert parallelism."""
+    has_experts = any(architecture.find(Router))
     for tensor in divisors(ranks):
         for context in divisors(ranks // tensor):
             for pipeline in divisors(ranks // tensor // context):
-                split = Split(tensor, context, pipeline)
-                if not any(_obstacles(split, architecture, ranks, looped=True)):
-                    yield split
+                for expert in divisors(ranks // tensor // pipeline) if has_experts else [1]:
+                    split = Split(tensor, context, pipeline, expert=expert)
+                    if not any(_obstacles(split, architecture, ranks, looped=True)):
+                        yield split
 
 
 def divisors(number: int) -> list[int]:
@@ -52,7 +56,9 @@ def divisors(number: int) -> list[int]:
 def _obstacles(split: Split, a: Architecture, ranks: int, looped: bool) -> Iterator[tuple[str, str]]:
     tensor, context, pipeline = split.tensor, split.context, split.pipeline
     for layer in a.distinct:
-        yield from layer.obstacles(Ranks(tensor, context, pipeline))
+        yield from layer.obstacles(Ranks(tensor, context, pipeline, split.expert))
+    if split.expert > 1 and not any(a.find(Router)):
+        yield "expert", "needs a model with experts, on native layers."
     if pipeline > 1 and split.stages_per_rank > 1 and not looped:
         yield "stages_per_rank", "gpipe and 1f1b have one stage a rank. To loop, use breadth_first or depth_first."
     if pipeline > 1 and (stages := pipeline * split.stages_per_rank) > a.layers + 2:
@@ -65,6 +71,11 @@ def _obstacles(split: Split, a: Architecture, ranks: int, looped: bool) -> Itera
     sharing = ranks // (tensor * pipeline)
     if split.shard_ranks and sharing % split.shard_ranks:
         yield "shard_ranks", f"groups of {split.shard_ranks} don't divide the {_ranks(sharing)} with the same weights."
+    if (shards := split.shard_ranks or sharing) % split.expert:
+        yield (
+            "expert",
+            f"groups of {split.expert} don't divide the {_ranks(shards)} over which the weights are sharded.",
+        )
 
 
 def _nearest(asked: Split, architecture: Architecture, ranks: int, looped: bool) -> list[str]:
@@ -75,8 +86,9 @@ def _nearest(asked: Split, architecture: Architecture, ranks: int, looped: bool)
         stages = min(asked.stages_per_rank, most_stages) if split.pipeline > 1 else asked.stages_per_rank
         group = asked.shard_ranks
         if group:
-            group = min(divisors(ranks // split.tensor // split.pipeline), key=lambda size: abs(size - (group or 1)))
-        return Split(split.tensor, split.context, split.pipeline, stages, group)
+            sizes = (size for size in divisors(ranks // split.tensor // split.pipeline) if size % split.expert == 0)
+            group = min(sizes, key=lambda size: abs(size - (group or 1)))
+        return Split(split.tensor, split.context, split.pipeline, stages, group, split.expert)
 
     def changes(split: Split) -> list[tuple[str, int, int]]:
         values = ((field.name, getattr(asked, field.name), getattr(split, field.name)) for field in fields(Split))

@@ -13,6 +13,7 @@ class Grid:
     context: int = 1
     tensor: int = 1
     shards: int = 1  # data and context ranks hold the same weights; they shard them in groups of this many
+    expert: int = 1  # neighbours in a shard group, which hold different experts
 
     @property
     def ranks(self) -> int:
@@ -40,6 +41,13 @@ class Grid:
 
     def shard_groups(self) -> list[list[int]]:
         return _along(self._ranks(-1, self.shards, self.tensor), 1)
+
+    def expert_groups(self) -> list[list[int]]:
+        return _along(self._ranks(-1, self.expert, self.tensor), 1)
+
+    def expert_shard_groups(self) -> list[list[int]]:
+        """The ranks of a shard group that hold the same experts."""
+        return _along(self._ranks(-1, self.shards // self.expert, self.expert * self.tensor), 1)
 
     def replica_groups(self) -> list[list[int]]:
         return _along(self._ranks(self.pipeline, self.replicas, -1), 1)

@@ -17,6 +17,7 @@ class Ranks(NamedTuple):
     tensor: int
     context: int
     pipeline: int
+    expert: int = 1
 
 
 class Obstacle(NamedTuple):

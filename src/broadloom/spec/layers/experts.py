@@ -2,14 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from math import comb
 from typing import Literal
 
-from broadloom.spec.cost import Cost, Load, Operand, Usage
+from broadloom.spec.cost import Cost, Exchange, Load, Operand, Usage
 from broadloom.spec.layers.base import Layer, Obstacle, Ranks
 from broadloom.spec.layers.feed_forward import FeedForward
 from broadloom.spec.parameters import Parameter
 
 TILE_ROWS = 128  # each expert's rows are padded to a multiple of this, so that a tile of a matmul has one expert
+# Expert ranks wait for the busiest. Its load is taken to be above its share by so much usually, and in the worst layer.
+_USUAL_EXCESS, _WORST_EXCESS = 0.1, 1.0
+
+
+def most_rows(choices: int, experts: int) -> int:
+    """That so many choices can need, however they fall."""
+    return (choices + min(experts, choices) * (TILE_ROWS - 1)) // TILE_ROWS * TILE_ROWS
 
 
 @dataclass(frozen=True)
@@ -42,10 +50,10 @@ class Router(Layer):
         """Its matmuls are so thin that they only stream their wide side."""
         wide, scores = self.hidden_size * (5 if self.fp32 else 1), 4 * self.experts / usage.element
         return Cost(
-            forward=usage.streamed(wide + 12 * scores, 24),
-            backward=usage.streamed(3 * self.hidden_size + wide + 10 * scores, 16),
+            forward=usage.streamed(wide + 12 * scores, 6),
+            backward=usage.streamed(3 * self.hidden_size + wide + 10 * scores, 4),
             weight_gradient=usage.streamed(wide, 1),
-            kept=usage.size(scores + 2 * self.hidden_size * self.fp32),
+            kept=usage.size(scores + 2 * self.hidden_size * self.fp32) + 12 * self.top_k * usage.tokens,
         )
 
 
@@ -79,32 +87,66 @@ class Experts(Layer):
         yield from super().obstacles(ranks)
         if self.router.experts % ranks.tensor:
             yield Obstacle("tensor", f"{ranks.tensor} ranks can't share {self.router.experts} experts evenly.")
+        elif (own := self.router.experts // ranks.tensor) % ranks.expert:
+            where = " on each tensor rank" if ranks.tensor > 1 else ""
+            yield Obstacle("expert", f"{ranks.expert} ranks can't share the {own} experts{where} evenly.")
 
     def cost(self, usage: Usage) -> Cost:
         shared = self.shared.cost(replace(usage, operand=Operand(shared=True))) if self.shared else Cost()
-        return self.router.cost(usage) + self._routed(usage) + shared
+        remade = usage.recompute_activations and usage.operand.remade_from > 0
+        hidden = self.router.hidden_size
+        own = Cost(backward=usage.streamed(2 * hidden, 1)) if remade else Cost(kept=usage.size(hidden))
+        return own + self.router.cost(usage) + shared + (self._dispatched if usage.expert > 1 else self._local)(usage)
 
-    def _routed(self, usage: Usage) -> Cost:
-        hidden, width, top_k, element = self.router.hidden_size, self.width, self.router.top_k, usage.element
-        own, choices = self.router.experts // usage.tensor, usage.tokens * top_k / usage.tensor
+    def _local(self, usage: Usage) -> Cost:
+        """The host doesn't know how many tokens chose this rank's experts, so it makes room for the most."""
+        top_k, own = self.router.top_k, self.router.experts // usage.tensor
+        return self._run(usage, usage.tokens, usage.tokens * top_k / usage.tensor, usage.tokens * min(top_k, own))
+
+    def _dispatched(self, usage: Usage) -> Cost:
+        experts, top_k, hidden = self.router.experts, self.router.top_k, self.router.hidden_size
+        elsewhere = experts - experts // usage.tensor // usage.expert
+        copies = usage.expert * (1 - comb(elsewhere, top_k) / comb(experts, top_k))  # the ranks that a token goes to
+        rows, choices, size = (
+            usage.tokens * copies / 2,
+            usage.tokens * top_k / usage.tensor / 2,
+            usage.size(copies * hidden / 2),
+        )
+        half = self._run(usage, rows, choices * (1 + _USUAL_EXCESS), choices) + Cost(kept=size, deferred=size)
+        moves = usage.streamed((3 * copies + 4) * hidden, 12)
+        hidden_exchange, exposed = Exchange("expert", size, beside=half.forward), Exchange("expert", size)
+        return (
+            half
+            + replace(half, passing=0)
+            + Cost(
+                moves,
+                moves,
+                passing=int(2 * size + _WORST_EXCESS * (2 * half.kept + half.passing)),
+                exchanges=(Exchange("expert", 0), exposed, hidden_exchange, hidden_exchange, exposed),
+            )
+        )
+
+    def _run(self, usage: Usage, tokens: float, choices: float, most_choices: float) -> Cost:
+        """This rank's experts, on so many tokens."""
+        hidden, width, element = self.router.hidden_size, self.width, usage.element
+        own = self.router.experts // usage.tensor // usage.expert
         rows, weights = choices + min(own, choices) * TILE_ROWS / 2, own * 3 * width * hidden
-        # The host doesn't know how many tokens chose this rank's experts, so it makes room for the most.
-        room = (usage.tokens * min(top_k, own) + own * TILE_ROWS) * element
         matmuls = Load(
             flops=6 * rows * width * hidden,
             operand_bytes=(weights + rows * (2 * hidden + 4 * width)) * element,
             launches=2,
         )
-        one_pass = matmuls + Load(streamed_bytes=(choices + usage.tokens) * hidden * element, launches=5)
+        one_pass = matmuls + Load(streamed_bytes=(choices + tokens) * hidden * element, launches=3)
         if self.limit:
-            one_pass += Load(streamed_bytes=rows * (8 * hidden + 24 * width) * element, launches=20)
+            one_pass += Load(streamed_bytes=rows * (8 * hidden + 24 * width) * element, launches=6)
         trained = any(not usage.parameters[p.name].frozen for p in self.parameters() if p.split == "experts")
-        remade = usage.recompute_activations and usage.operand.remade_from > 0
+        room, output = most_rows(int(most_choices), own) * element, int(tokens) * hidden * element
+        indices = 4 * room // element + int(8 * tokens * self.router.top_k)
         return Cost(
             forward=one_pass,
-            backward=one_pass + usage.streamed(2 * hidden * remade, remade),
+            backward=one_pass,
             weight_gradient=matmuls + Load(operand_bytes=(8 - element) * weights) if trained else Load(),
-            kept=room * (hidden + 8 * width if self.limit else 2 * width) + usage.size(hidden) * (not remade),
-            deferred=(3 * room * width + usage.size(2 * hidden)) * trained,
-            passing=room * (hidden + width) + usage.size(hidden),
+            kept=room * (2 * hidden + 7 * width if self.limit else 2 * width) + indices,
+            deferred=(3 * room * width + output) * trained,
+            passing=room * (hidden + width) + output,
         )
