@@ -7,6 +7,7 @@ The kernels are launched by the cases of `broadloom doctor`, on tensors without 
 """
 
 import argparse
+import ast
 import json
 import os
 import re
@@ -152,12 +153,15 @@ def compile_apart(name, models, cases=()):
 
 
 def launched_kernels():
-    """The names of all kernels in the source that no other kernel calls."""
+    """The names of all kernels in the source that no other kernel calls, but for the emulated link's clock."""
     import broadloom
 
-    source = "".join(path.read_text() for path in Path(broadloom.__file__).parent.rglob("*.py"))
-    names = set(re.findall(r"@(?:triton|gluon)\.jit.*\ndef (\w+)", source))
-    return {name for name in names if re.search(rf"(?<![\w.]){name}\[|=(\w+\.)?{name}[,)]", source)}
+    paths = [path for path in Path(broadloom.__file__).parent.rglob("*.py") if path.parent.name != "comm"]
+    statements = (node for path in paths for node in ast.parse(path.read_text()).body)
+    functions = (node for node in statements if isinstance(node, ast.FunctionDef))
+    kernels = [node for node in functions if any(".jit" in ast.unparse(line) for line in node.decorator_list)]
+    called = {getattr(node, "id", getattr(node, "attr", None)) for kernel in kernels for node in ast.walk(kernel)}
+    return {kernel.name for kernel in kernels} - called
 
 
 def main():
