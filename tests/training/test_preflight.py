@@ -50,8 +50,9 @@ def try_each_difference(root):
     found["moved"] = refusal(f"data.train={Path('corpus.jsonl').absolute()}", f"data.cache=cache-{rank}")
 
     # A download that outlasts the timeout of a collective.
-    host = Group.of(dist.new_group(backend="gloo", timeout=timedelta(seconds=2.5)))
-    inputs.weights_fingerprint = lambda name: time.sleep(3 * (rank == 0))
+    dist.barrier()
+    host = Group.of(dist.new_group(backend="gloo", timeout=timedelta(seconds=3)))
+    inputs.weights_fingerprint = lambda name: time.sleep(3.5 * (rank == 0))
     config = broadloom.load_config("run.yaml", [*SHARED, "output=new"])
     inputs.Inputs(config, Connection(torch.device("cpu"), host, host)).prepare()
     return found

@@ -1,5 +1,6 @@
 """Finds a model's files, given a hub name, a Hugging Face folder, a run folder or a checkpoint."""
 
+import logging
 import math
 import re
 import zlib
@@ -10,6 +11,8 @@ from typing import Any
 from broadloom.config.jsonfile import read_json
 from broadloom.config.schema import Config
 from broadloom.errors import BroadloomError
+
+logger = logging.getLogger(__name__)
 
 CHECKPOINTS = "checkpoints"
 MANIFEST = "manifest.json"
@@ -46,10 +49,7 @@ def model_folder(name: str | Path, weights: bool = False) -> Path:
         raise BroadloomError(f"{name} is a file. Give the model's folder, which holds its config.json.")
     if not _HUB_NAME.fullmatch(str(name)):
         raise BroadloomError(f"{name}: there is no such folder. Give a model's folder, a run folder or a hub name.")
-    try:
-        folder = _download(str(name), _SMALL_FILES)
-    except _NotCachedError:
-        folder = _download(str(name), _NEEDED_FILES)  # transformers caches no more than it reads
+    folder = _small_files(str(name))
     if weights:
         _download(str(name), tuple(weight_files(folder).values() or [WEIGHTS]), revision=folder.name)
     return folder
@@ -133,6 +133,16 @@ def _describes_model(checkpoint: Path) -> bool:
         return all(path.is_file() and zlib.crc32(path.read_bytes()) == files[path.name][1] for path in paths)
     except (BroadloomError, LookupError, TypeError):
         return False
+
+
+@cache
+def _small_files(name: str) -> Path:
+    try:
+        return _download(name, _SMALL_FILES)
+    except _NotCachedError:
+        folder = _download(name, _NEEDED_FILES)  # transformers caches no more than it reads
+        logger.info(f"The hub is out of reach, so files of {name} that aren't cached will be missing from an export.")
+        return folder
 
 
 @cache
