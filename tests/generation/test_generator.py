@@ -5,7 +5,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import broadloom
 from broadloom.errors import BroadloomError
 from broadloom.generation.generator import Generator
+from broadloom.spec.families import FAMILIES
 from broadloom.text import Conversation
+from tests import families
 from tests.generation.models import BYTES, save_llama, tiny_model
 
 PROMPTS = ["a", "the river rose slowly through the night " * 3, "naïve", "def f(x):", "a"]
@@ -35,6 +37,18 @@ def test_greedy_tokens_are_those_of_transformers_as_rows_finish_and_take_new_pro
         stopped = result.token_ids[-1] in stops
         assert result.finish == ("stop_token" if stopped else "max_new_tokens")
         assert result.text == BYTES.decode(result.token_ids[: -1 if stopped else None])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_native_family_has_the_greedy_tokens_of_transformers(tmp_path, family):
+    theirs = families.tiny_model(family, initializer_range=0.15).eval()
+    theirs.save_pretrained(tmp_path)
+    BYTES.save(tmp_path, chat=False)
+    prompts = [BYTES.encode(prompt) for prompt in ("the river rose", "a", "naïve")]
+    results = broadloom.load_generator(tmp_path, "cpu").generate(prompts, 2, max_new_tokens=6, temperature=0)
+    for prompt, tokens in zip(prompts, tokens_of(results), strict=True):
+        logits = theirs(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+        assert tokens == logits.argmax(dim=1).tolist()
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

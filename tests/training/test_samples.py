@@ -24,7 +24,7 @@ LORA = "model.lora={rank: 2}"
 
 
 def samples_between_steps(layouts):
-    """For each layout: a sample before a step and one after it, and whether they read the engine's own memory."""
+    """For each layout: a sample before a step and one after it, and whether they read the engine's memory."""
     outcomes = []
     with connect(make_config(*layouts[0]).training.device, 2) as connection:
         for layout in layouts:

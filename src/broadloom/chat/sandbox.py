@@ -9,6 +9,7 @@ import atexit
 import io
 import os
 import pickle
+import re
 import resource
 import signal
 import subprocess
@@ -48,6 +49,9 @@ class ChatTemplate:
             raise BroadloomError(f"The chat template has {length:,} characters, and the limit is {MAX_SOURCE:,}.")
         self._settings = settings
         self.turn_end: str | None = _ask(settings, "turn_end")  # the first added token after an answer
+
+    def mentions(self, name: str) -> bool:
+        return re.search(rf"\b{re.escape(name)}\b", self._settings.source) is not None
 
     def prompt(self, conversation: Conversation) -> str:
         """The text after which the assistant writes its next turn."""

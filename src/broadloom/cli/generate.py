@@ -4,7 +4,7 @@ import logging
 import sys
 import time
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -93,7 +93,7 @@ def _as_chat(prompt: "str | Conversation", system: str | None) -> "Conversation"
     chat = Conversation([{"role": "user", "content": prompt}]) if isinstance(prompt, str) else prompt
     if system is None or any(message["role"] == "system" for message in chat.messages):
         return chat
-    return Conversation([{"role": "system", "content": system}, *chat.messages], chat.tools)
+    return replace(chat, messages=[{"role": "system", "content": system}, *chat.messages])
 
 
 def _stream(updates: Iterable["Update"], lead_in: str) -> list["Generation"]:

@@ -173,7 +173,7 @@ def _room_after(sample: Sample, length: int) -> int:
 
 def _prefill_of(sample: Sample) -> object:
     targets = None if sample.targets is None else (sample.targets.tobytes(), sample.alternatives)
-    return sample if sample.tokens else (sample.prompt.tobytes(), targets)
+    return sample if sample.tokens else (sample.prompt.tobytes(), sample.budget, targets)
 
 
 def _to_prefill(group: list[Sample], rows: list[int]) -> Prefill:

@@ -134,6 +134,7 @@ class Chat(Generate):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: Alternatives = 0
+    chat_template_kwargs: dict[str, bool | int | str] = Field({}, max_length=16)  # vLLM's name
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -149,7 +150,8 @@ class Chat(Generate):
     @property
     def prompts(self) -> list[Prompt]:
         roles = {"developer": "system"}  # OpenAI's newer name, which templates don't know
-        return [Conversation([one.model_dump() | {"role": roles.get(one.role, one.role)} for one in self.messages])]
+        messages = [one.model_dump() | {"role": roles.get(one.role, one.role)} for one in self.messages]
+        return [Conversation(messages, variables=self.chat_template_kwargs)]
 
     @property
     def alternatives(self) -> int | None:

@@ -27,6 +27,7 @@ from broadloom.serving.worker import Job, Piece, Worker
 
 COMPLETION_TOKENS = 16  # OpenAI's default. A chat's is whatever the context leaves
 MAX_LOGPROBS = 2**22  # in one answer, with the alternatives
+ENCODED_AT_ONCE = 2  # requests. Each chat that is rendered at the same time takes a process
 SHUTDOWN_SECONDS = 5  # for running requests to end
 
 
@@ -43,6 +44,7 @@ class Server:
         self._generator, self._tokenizer, self._name = generator, generator.tokenizer, name
         self._limits, self._key, self._token_name = limits, api_key, token_names(generator.tokenizer)
         self._started = int(time.time())
+        self._encoding = asyncio.Semaphore(ENCODED_AT_ONCE)
         self._watchers: set[asyncio.Task[None]] = set()
         routes: list[tuple[str, str, Callable[[Request], Awaitable[Response]]]] = [
             ("GET", "/v1/models", self._models),
@@ -107,7 +109,8 @@ class Server:
     async def _generate(self, kind: type[Completion | Chat], request: Request) -> Response:
         body = kind.parse(await self._body(request))
         self._check_name(body.model)
-        samples = await run_in_threadpool(self._samples, body)
+        async with self._encoding:
+            samples = await run_in_threadpool(self._samples, body)
         shared = self._name, samples, self._token_name
         reply = ChatReply(body, *shared) if isinstance(body, Chat) else CompletionReply(body, *shared, self._tokenizer)
         pieces = self._submit(samples, request)
@@ -146,6 +149,10 @@ class Server:
                 f"This asks for {len(prompts) * body.n:,} choices, and the limit is {most}. Send several requests."
             )
             raise ApiError(400, message, "n" if body.n > 1 else "prompt", "invalid_value")
+        for name in body.chat_template_kwargs if isinstance(body, Chat) else ():
+            if not self._tokenizer.chat.mentions(name):
+                message = f"This model's chat template has no variable {name[:100]!r}."
+                raise ApiError(400, message, "chat_template_kwargs", "unsupported_parameter")
         default = limit if isinstance(body, Chat) else COMPLETION_TOKENS
         wanted = default if body.max_tokens is None else max(1, body.max_tokens)
         samples = self._generator.samples(prompts, body.sampling(wanted), body.n)
