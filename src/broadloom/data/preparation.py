@@ -20,6 +20,7 @@ from broadloom.data.tokens.corpus import CorpusLoader, Progress
 from broadloom.data.tokens.store import CachedShard
 from broadloom.errors import BroadloomError, ConfigError
 from broadloom.spec.huggingface import embedding_rows
+from broadloom.spec.objectives import OBJECTIVES
 from broadloom.text import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -89,7 +90,8 @@ def prepare_data(
     continuation = continuation or Continuation()
     date = data.date or continuation.date
     loader = CorpusLoader(tokenizer, config.objective, cache, vocab_size, progress, in_memory, date)
-    rule = PackingRule(data.sequence_length, paired=config.objective == "dpo", truncate=data.too_long == "truncate")
+    paired = OBJECTIVES[config.objective].rows == "pairs"
+    rule = PackingRule(data.sequence_length, paired, truncate=data.too_long == "truncate")
     names = _validation_names(config)
     infillings = [
         Infilling.of(source.fim, tokenizer, f"data.train.{index}.fim") if source.fim else None
@@ -128,7 +130,7 @@ def evaluation_rows(
     if source.fim:
         raise BroadloomError(f"{source.path}: text is scored as it is, so it takes no `fim`. Remove it.")
     loader = CorpusLoader(tokenizer, objective, Cache(None), vocab_size)
-    rule = PackingRule(sequence_length, paired=objective == "dpo", truncate=False)
+    rule = PackingRule(sequence_length, paired=OBJECTIVES[objective].rows == "pairs", truncate=False)
     prepared = prepare_source(source, loader, rule)
     if (largest := max(shard.largest_token for shard in prepared.shards)) >= vocab_size:
         raise BroadloomError(
@@ -186,8 +188,8 @@ def _check_settings(config: Config) -> None:
         for key in ("evaluate_every", "evaluate_rows"):
             if getattr(config.training, key):
                 logger.warning(f"training.{key}: has no effect without data.validation or data.validation_share.")
-    if config.data.too_long == "truncate" and config.objective in ("pretrain", "dpo"):
-        reason = "pretraining keeps every token" if config.objective == "pretrain" else "a pair is compared whole"
+    if config.data.too_long == "truncate" and (rows := OBJECTIVES[config.objective].rows) in ("text", "pairs"):
+        reason = "pretraining keeps every token" if rows == "text" else "a pair is compared whole"
         raise ConfigError("data.too_long", f"`truncate` is for sft and distill, since {reason}. Remove it.")
     if any(source.fim for source in config.data.validation):
         raise ConfigError("data.validation", "text is scored as it is, so it takes no `fim`. Remove it.")

@@ -15,6 +15,7 @@ from broadloom.data.tokens.in_place import random_tokens
 from broadloom.data.tokens.shards import Shard
 from broadloom.data.tokens.store import CachedShard
 from broadloom.errors import BroadloomError
+from broadloom.spec.objectives import OBJECTIVES
 
 logger = logging.getLogger(__name__)
 
@@ -90,8 +91,8 @@ def _lay_out(
 
 
 def _holds_examples(shards: list[Shard], loader: CorpusLoader, source: Source) -> bool:
-    if loader.objective != "distill":
-        return loader.objective != "pretrain"
+    if (rows := OBJECTIVES[loader.objective].rows) != "text or answers":
+        return rows != "text"
     formats = {format for shard in shards if isinstance(shard, CachedShard) for format in shard.formats}
     if "text" in formats and len(formats) > 1:
         raise BroadloomError(f"{source.path} mixes plain text with other records. List them as separate sources.")

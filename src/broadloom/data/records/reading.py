@@ -17,15 +17,17 @@ from broadloom.data.records.offers import offer_for_field, offer_for_source, off
 from broadloom.data.records.samples import EMPTY, Document, Exchange, Sample, checked_size, to_samples
 from broadloom.data.records.turns import USUAL_ROLES
 from broadloom.errors import BroadloomError
+from broadloom.spec.objectives import OBJECTIVES
 from broadloom.text import Completion, Conversation, Example, Refusal
 
 EXAMPLES: tuple[RowFormat, ...] = ("chat", "sharegpt", "alpaca", "completion")
-ACCEPTED: dict[Objective, tuple[RowFormat, ...]] = {
-    "pretrain": ("text", "tokenised"),
-    "sft": (*EXAMPLES, "tokenised"),
-    "dpo": ("preference",),
-    "distill": (*EXAMPLES, "text", "tokenised"),
+FORMATS: dict[str, tuple[RowFormat, ...]] = {
+    "text": ("text", "tokenised"),
+    "answers": (*EXAMPLES, "tokenised"),
+    "pairs": ("preference",),
+    "text or answers": (*EXAMPLES, "text", "tokenised"),
 }
+ACCEPTED = {objective: FORMATS[spec.rows] for objective, spec in OBJECTIVES.items()}
 LARGEST_EXAMPLE = 2**22  # characters, about a million tokens. An example is tokenised whole, at 200 bytes a token.
 TRIAL_RECORDS = 20
 PLAIN_FIELDS = {*MARKING_FIELDS, "system", "input", "labels"}

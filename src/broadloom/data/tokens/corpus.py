@@ -21,6 +21,7 @@ from broadloom.data.tokens.shards import Shard
 from broadloom.data.tokens.store import CachedShard, ShardWriter
 from broadloom.data.tokens.tokenising import Tokenising
 from broadloom.errors import BroadloomError
+from broadloom.spec.objectives import OBJECTIVES
 from broadloom.text import Tokenizer
 
 # Files are tokenised in groups of about this many bytes. A killed preparation loses one group, or one larger file.
@@ -123,7 +124,7 @@ class CorpusLoader:
                 start, before, gathered = stop, before + gathered, 0
 
     def _cached(self, source: Source, groups: list[Group], longest: float, templated: bool = False) -> list[Shard]:
-        date = self.date if self.objective != "pretrain" and self.tokenizer.writes_date else None
+        date = self.date if OBJECTIVES[self.objective].rows != "text" and self.tokenizer.writes_date else None
         reading = Reading(self.objective, templated, source.limit or math.inf, max(longest, ALWAYS_TOKENISED), date)
         shards: list[Shard] = []
         forms: set[str] = set()

@@ -45,11 +45,10 @@ def open_in_place(
     _refuse_record_settings(source)
     wanted = OBJECTIVES[objective].rows
     for shard in shards:
-        if shard.paired != (wanted == "pairs") or (wanted == "answers" and not shard.masked):
-            holds, suited = (
-                ("pairs", "dpo") if shard.paired else ("no pairs" if shard.masked else "no answers", "pretrain")
-            )
-            raise BroadloomError(f"{shard.tokens.path} marks {holds}. Use the objective {suited}.")
+        if shard.paired and wanted != "pairs":
+            raise BroadloomError(f"{shard.tokens.path} holds preference pairs. Use the objective dpo.")
+        if not shard.paired and (wanted == "pairs" or (wanted == "answers" and not shard.masked)):
+            raise BroadloomError(f"{shard.tokens.path} doesn't mark {wanted}. Use the objective pretrain.")
     if not source.limit:
         return shards
     if not all(shard.documents for shard in shards):
