@@ -104,6 +104,11 @@ def test_a_mapping_for_an_unused_field_is_right_or_absent(caplog, record, mappin
     assert offered(warning) == mapping
 
 
+def test_the_usual_fields_of_a_dropped_record_are_not_called_unused(caplog):
+    prepare_records([ALPACA, {**ALPACA, "output": "", "system": "Be kind", "tools": [{"name": "add"}]}])
+    assert [warning.partition(" (")[0] for warning in warnings(caplog)] == ["train_data: dropped 1"]
+
+
 def test_a_mapped_field_may_be_absent_from_some_records_but_not_from_all():
     records = [ALPACA, {**ALPACA, "rules": "Be kind"}]
     assert "system:Be kind" in shown(records, template=SHORT, fields={"system": "rules"})[0]

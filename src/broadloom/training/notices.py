@@ -98,7 +98,8 @@ def warn_of_frozen_tokens(job: Job, tokenizer: Tokenizer, weights: WeightSource,
         logger.warning(f"{model.special_tokens[0]} may be a new token. {remedy}")
     elif has_chats and (end := tokenizer.stops(chat=True)[0]) not in tokenizer.stop_tokens:
         logger.warning(f"Turns end with {tokenizer.decode([end])}, which this model doesn't stop at. {remedy}")
-    elif has_chats and (untrained := _untrained(job, weights, tokenizer.chat_tokens())):
+    # The built-in templates ask a model to write nothing new.
+    elif has_chats and tokenizer.has_chat_template and (untrained := _untrained(job, weights, tokenizer.chat_tokens())):
         logger.warning(f"Chats need {tokenizer.decode(untrained[:1])}, which this model has never learnt. {remedy}")
 
 

@@ -118,6 +118,10 @@ class Fields:
             self.require(field)
         return value
 
+    def take_usual(self) -> None:
+        """For a record that is dropped, perhaps before all of its fields came to be read."""
+        self.used |= {path: self.at(path) for field in FIELDS for path in self.paths_of(field)}
+
     def _value(self, field: str, used: dict[str, Any]) -> Any:
         values = []
         for path in self.paths_of(field):

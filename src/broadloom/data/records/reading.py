@@ -90,6 +90,8 @@ class SampleReader:
                     self._unseen = self._unseen and {field for field in self._unseen if not view.has(field)}
                     self._records += 1
                     for sample in to_samples(view, format, self._reading.templated):
+                        if isinstance(sample, Refusal):
+                            view.take_usual()
                         checked, size = self._checked(sample, place)
                         yield checked, place, size
                     if self.is_done and view is not views[-1]:
