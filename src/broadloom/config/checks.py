@@ -41,7 +41,7 @@ def contradictions(config: Config) -> Iterator[ConfigError]:
         yield ConfigError("dpo.beta", "only applies with `objective: dpo`. Set that, or remove this key.")
     if training.z_loss and config.objective in ("dpo", "distill"):
         yield ConfigError("training.z_loss", f"only applies to pretrain and sft, not {config.objective}. Remove it.")
-    for key in ("tensor", "pipeline"):
+    for key in ("tensor", "pipeline", "expert"):
         if config.samples and getattr(config.parallel, key) > 1:
             problem = f"needs the whole model on a rank, but parallel.{key} splits it."
             yield ConfigError("samples", f"{problem} Remove one, or run `broadloom generate` on a checkpoint.")

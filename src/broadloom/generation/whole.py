@@ -16,7 +16,7 @@ from broadloom.spec.units import Unit
 
 
 def whole_model(engine: Engine) -> Transformer | TransformersModel:
-    """It is good until the next update. Every rank calls this together, and there are no tensor or pipeline ranks.
+    """It is good until the next update. All ranks call this together. None is a tensor, pipeline or expert rank.
 
     It reads the engine's own slots, with adapters unmerged. Only units that take turns in a slot, as under ZeRO-3, are
     gathered into memory that the model owns. Under FP8 it reads the bf16 weights that those in FP8 are cast from.
