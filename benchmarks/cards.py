@@ -41,7 +41,6 @@ MODELS = {
     "70b": (8192, 28_672, 64, 8, 128, 128_256),
     "wide": (16_384, 53_248, 128, 8, 256, 262_144),
 }
-ATTENTION = ("attention", "sparse attention", "capped attention", "block tables", "decoding")
 
 
 def compile_for(name, models, cases):
@@ -64,7 +63,7 @@ def compile_for(name, models, cases):
             has_float8 = name.startswith("sm") and CARDS[name].capability >= (8, 9)
             if (cases and case not in cases) or (case == "FP8" and not has_float8):
                 continue
-            if case in ATTENTION:  # its lists of tiles need values
+            if "attention" in case or case in ("block tables", "decoding"):  # its lists of tiles need values
                 run(Empty(torch.device("cpu"), torch.bfloat16), replace(sizes, tokens=2048))
             else:
                 for dtype in [torch.bfloat16] + [torch.float32] * (case != "FP8"):

@@ -12,14 +12,14 @@ import broadloom
 from broadloom.attention import load_in_transformers
 from tests.checkpoint.test_export import TOKENS, assert_close, logits, own_logits, tune
 from tests.families import tiny_config
-from tests.training.harness import GEMMA2, GEMMA3, LLAMA, OLMO3, PHI3, QWEN3_5
+from tests.training.harness import GEMMA2, GEMMA3, GEMMA4, LLAMA, OLMO3, PHI3, QWEN3_5
 from tests.training.test_against_transformers import MODELS
 
 pytestmark = pytest.mark.slow
 
 CONFIGS = {name: LLAMA | MODELS[name] for name in ("granite", "ministral", "ministral3", "olmo2", "smollm3")}
 CONFIGS |= {family["model_type"]: LLAMA | family for family in (GEMMA2, OLMO3, PHI3)}
-BESIDE_A_TOWER = {"gemma3": GEMMA3, "mistral3": MODELS["ministral3"], "qwen3_5": QWEN3_5}
+BESIDE_A_TOWER = {"gemma3": GEMMA3, "gemma4": GEMMA4, "mistral3": MODELS["ministral3"], "qwen3_5": QWEN3_5}
 
 
 def saved(name, folder):
@@ -28,8 +28,8 @@ def saved(name, folder):
     torch.manual_seed(0)
     kind = transformers.AutoModelForImageTextToText if name in BESIDE_A_TOWER else transformers.AutoModelForCausalLM
     model = kind.from_config(config, attn_implementation="eager")
-    for parameter in model.parameters():
-        parameter.data.add_(0.1 * torch.randn_like(parameter))
+    for tensor in (*model.parameters(), *(x for key, x in model.named_buffers() if "layer_scalar" in key)):
+        tensor.data.add_(0.1 * torch.randn_like(tensor))
     model.save_pretrained(folder)
     return model.eval()
 

@@ -40,6 +40,8 @@ GEMMA3 = {
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
     "tie_word_embeddings": True,
 }
+GEMMA4 = {"model_type": "gemma4_text", "head_dim": 8, "global_head_dim": 16, "hidden_size_per_layer_input": 0}
+GEMMA4 |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "sliding_window": 5}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 ALTERNATING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
 OLMO3 = {"model_type": "olmo3", "rope_scaling": YARN, "max_position_embeddings": 256} | ALTERNATING

@@ -15,6 +15,7 @@ from broadloom.engine.sharding import Sharding
 from tests.ranks import run_ranks
 from tests.training.harness import (
     GEMMA3,
+    GEMMA4,
     OLMO3,
     PHI3,
     QWEN3_5,
@@ -119,6 +120,7 @@ LAYOUTS = [
     Layout(4, "tensor: 2, context: 2", MUON + LORA),
     *(Layout(4, "tensor: 2, context: 2", LORA + SPARSE, family) for family in (GEMMA3, PHI3, QWEN3_5)),
     Layout(4, "tensor: 4", (), OLMO3),
+    Layout(4, "tensor: 2, pipeline: 2", RECOMPUTED, GEMMA4 | {"rms_norm_eps": 1e-2}),
     Layout(4, "tensor: 2, zero: 3", (), PHI3),
     Layout(4, "pipeline: 2, zero: 3", DPO + LORA),
     Layout(4, "pipeline: 2, zero: 3", DISTILL + LORA),

@@ -120,7 +120,7 @@ def _kernels_beat_cudnn(q: Tensor) -> bool:
 def _kernels_fit(q: Tensor) -> bool:
     if not q.is_cuda or q.dtype not in (torch.bfloat16, torch.float16) or q.numel() == 0:
         return False
-    reason = why_no_kernels(q.device) if q.shape[-1] <= 256 else "its kernels take a head size of at most 256"
+    reason = why_no_kernels(q.device) if q.shape[-1] <= 512 else "its kernels take a head size of at most 512"
     if reason and not torch.compiler.is_compiling():
         _warn_of_slow_path(reason)
     return reason is None

@@ -1,7 +1,7 @@
 """Runs each family of kernels forward and backward on the device, and its reference in fp32 on the CPU."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -225,6 +225,7 @@ CASES: dict[str, Case] = {
     "attention": attend,
     "sparse attention": partial(attend, pattern=LocalStride(local_blocks=4, stride=2)),
     "capped attention": partial(attend, cap=2.0),
+    "attention with heads of 512": lambda make, s: attend(make, replace(s, heads=4, kv_heads=1, dim=512)),
     "DeltaNet": _delta_net,
     "decoding": _decoding,
     "sampling": _sampling,

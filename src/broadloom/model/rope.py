@@ -31,6 +31,8 @@ def _frequencies(rope: Rope, device: torch.device) -> Tensor:
     plain = 1.0 / periods
     if rope.kind == "default":
         return plain.to(device)
+    if rope.kind == "proportional":
+        return (plain / rope.factor * (torch.arange(len(plain)) < rope.share * rope.dim // 2)).to(device)
     kept = _kept_share(rope, plain, rope.dim).clamp(0, 1)
     return (plain / rope.factor * (1 - kept) + plain * kept).to(device)
 

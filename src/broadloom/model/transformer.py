@@ -46,9 +46,11 @@ class Branch:
 class Block:
     def __init__(self, spec: specs.Block, scope: Scope) -> None:
         self.mixer, self.feed_forward = Branch(spec.mixer, scope), Branch(spec.feed_forward, scope)
+        self.scalar = scope[spec.scalar.name] if spec.scalar else None
 
     def __call__(self, hidden: Hidden, batch: Batch) -> Hidden:
-        return self.feed_forward(self.mixer(hidden, batch), batch)
+        hidden = self.feed_forward(self.mixer(hidden, batch), batch)
+        return Hidden(hidden.settled().stream * self.scalar.data[0]) if self.scalar else hidden
 
 
 class Head:

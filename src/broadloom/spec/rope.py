@@ -17,6 +17,7 @@ ROPE_KEYS = ("rope_parameters", "rope_scaling", _ORIGINAL, *_TOP_LEVEL)
 _FIELDS: dict[str, dict[str, str]] = {
     "default": {},
     "linear": {"factor": "factor"},
+    "proportional": {"factor": "factor"},
     "llama3": {
         "factor": "factor",
         "original_positions": _ORIGINAL,
@@ -38,7 +39,7 @@ _FIELDS: dict[str, dict[str, str]] = {
 class Rope:
     dim: int  # the channels of a head that turn
     theta: float = 10_000.0
-    kind: Literal["default", "linear", "llama3", "yarn", "longrope"] = "default"
+    kind: Literal["default", "linear", "proportional", "llama3", "yarn", "longrope"] = "default"
     factor: float = 1.0
     original_positions: int = 0
     low_frequency_factor: float = 1.0  # llama3
@@ -49,7 +50,7 @@ class Rope:
     attention_factor: float = 1.0  # multiplies the cosines and sines
     short_factor: tuple[float, ...] = ()  # LongRoPE's stretch of each pair, for documents within the original length
     long_factor: tuple[float, ...] = ()  # and for longer ones
-    share: float = 1.0  # of a head that `dim` is
+    share: float = 1.0  # of a head that `dim` is; if it is proportional, of its pairs that don't stand still
 
     @property
     def stretched_positions(self) -> int:
@@ -115,10 +116,12 @@ def rope_from(settings: RopeSettings, head_dim: int, max_positions: int) -> Rope
     if kind not in _FIELDS:
         raise UnsupportedError("rope_parameters", f"rope_type {kind} isn't supported. These are: {', '.join(_FIELDS)}.")
     share = settings.partial_rotary_factor
-    if (dim := int(head_dim * share)) % 2 or not dim:
+    if (dim := head_dim if kind == "proportional" else int(head_dim * share)) % 2 or not dim:
         raise UnsupportedError("partial_rotary_factor", f"turns {dim} channels of a head, but RoPE turns pairs.")
     values = settings.model_dump()
     values[_ORIGINAL] = values[_ORIGINAL] or max_positions
+    if kind == "proportional":
+        values["factor"] = settings.factor or 1.0
     if kind in ("yarn", "longrope"):
         values["factor"] = settings.factor or max_positions / values[_ORIGINAL]
     if kind == "longrope":

@@ -123,7 +123,7 @@ def _fit(request: Request, tiling: Tiling, width: int, stack: int) -> tuple[Shap
         rows=tiling.rows,
         step=tiling.step,
         remote=request.remote,
-        descriptors=request.aligned and is_hopper(request.device),
+        descriptors=request.aligned and is_hopper(request.device) and width <= 256,
         stages=tiling.stages,
         cap=request.cap,
     )

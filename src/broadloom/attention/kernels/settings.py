@@ -42,10 +42,13 @@ PORTABLE: dict[tuple[Kernel, int], Tiling] = {
     ("forward", 64): Tiling(128, 64, 4, 3),
     ("forward", 128): Tiling(128, 32, 8, 3),
     ("forward", 256): Tiling(64, 32, 4, 2),
+    ("forward", 512): Tiling(32, 16, 8, 2),
     ("queries", 64): Tiling(64, 64, 4, 3),
     ("queries", 128): Tiling(64, 32, 4, 3),
     ("queries", 256): Tiling(32, 32, 4, 2),
+    ("queries", 512): Tiling(16, 16, 4, 2),
     ("keys", 64): Tiling(64, 32, 4, 3),
     ("keys", 128): Tiling(64, 32, 4, 2),
     ("keys", 256): Tiling(32, 32, 8, 2),
+    ("keys", 512): Tiling(16, 16, 8, 2),
 }

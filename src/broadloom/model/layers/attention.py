@@ -28,6 +28,8 @@ class Attention(Layer):
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v, gate = self._project(x, batch)
+        if self.spec.normed_values and self.norms:
+            v = torch.rms_norm(v, v.shape[2:], eps=self.norms.eps)
         if self.spec.query_growth and self.spec.rope:
             passed = batch.positions // self.spec.rope.original_positions
             q = q * (1 + self.spec.query_growth * passed.log1p()).to(q.dtype)[:, None, None]
@@ -40,16 +42,21 @@ class Attention(Layer):
 
     def _project(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """Queries and keys, normed and rotated, values, and the gates if there are any."""
-        (heads, kv_heads), rope, dim, gate = self.counts, self.spec.rope, self.spec.head_dim, None
-        if rope is None:
-            q, k, v = self.qkv(x, batch).unflatten(1, (-1, dim)).split([heads, kv_heads, kv_heads], 1)
-        elif self.spec.gated:
-            pairs, rest = self.qkv(x, batch).unflatten(1, (-1, dim)).split([2 * heads, 2 * kv_heads], 1)
+        spec, (heads, kv_heads), gate = self.spec, self.counts, None
+        if spec.rope and not (spec.gated or spec.keys_as_values):
+            q, k, v = self.qkv.rotated_heads(x, batch, spec.rope, self.counts, self.norms)
+            return q, k, v, None
+        packed = self.qkv(x, batch).unflatten(1, (-1, spec.head_dim))
+        if spec.gated:
+            pairs, rest = packed.split([2 * heads, 2 * kv_heads], 1)
             q, gate = pairs.unflatten(1, (heads, 2)).unbind(2)
-            packed, gate = torch.cat([q, rest], 1).flatten(1), gate.sigmoid()
-            q, k, v = ops.split_and_rotate(packed, batch.rotation(rope), heads, kv_heads, self.norms)
+            packed, gate = torch.cat([q, rest], 1), gate.sigmoid()
+        if spec.keys_as_values:
+            packed = torch.cat([packed, packed[:, heads:]], 1)
+        if spec.rope:
+            q, k, v = ops.split_and_rotate(packed.flatten(1), batch.rotation(spec.rope), heads, kv_heads, self.norms)
         else:
-            q, k, v = self.qkv.rotated_heads(x, batch, rope, self.counts, self.norms)
+            q, k, v = packed.split([heads, kv_heads, kv_heads], 1)
         return q, k, v, gate
 
 

@@ -2,6 +2,7 @@
 
 from broadloom.spec.families.base import Family
 from broadloom.spec.families.gemma import Gemma2, Gemma3
+from broadloom.spec.families.gemma4 import Gemma4
 from broadloom.spec.families.granite import Granite
 from broadloom.spec.families.llama import Llama, Mistral
 from broadloom.spec.families.ministral import Ministral, Ministral3
@@ -15,6 +16,7 @@ from broadloom.spec.families.starcoder2 import Starcoder2
 FAMILIES: dict[str, type[Family]] = {
     "gemma2": Gemma2,
     "gemma3_text": Gemma3,
+    "gemma4_text": Gemma4,
     "granite": Granite,
     "llama": Llama,
     "ministral": Ministral,

@@ -10,7 +10,7 @@ from broadloom.spec.families.base import TANH_GELU, Size
 from broadloom.spec.layers import Attention, Block, Branch, Embedding, FeedForward, Head, Norm
 
 
-class _Gemma(Alternating):
+class Gemma(Alternating):
     activations = TANH_GELU
     activation_key = "hidden_activation"
 
@@ -23,7 +23,6 @@ class _Gemma(Alternating):
     hidden_act: str = Field("gelu_pytorch_tanh", exclude=True)  # transformers doesn't read it
     hidden_activation: str = "gelu_pytorch_tanh"
     attention_bias: bool = False
-    query_pre_attn_scalar: Size | PositiveFloat = 256
     final_logit_softcapping: PositiveFloat | None = None
 
     def block(self, layer: int) -> Block:
@@ -37,8 +36,7 @@ class _Gemma(Alternating):
         return replace(super().norm(name), one_plus=True)
 
     def attention(self, layer: int) -> Attention:
-        bias, scale = self.attention_bias, self.query_pre_attn_scalar**-0.5
-        return replace(super().attention(layer), qkv_bias=bias, output_bias=bias, scale=scale)
+        return replace(super().attention(layer), qkv_bias=self.attention_bias, output_bias=self.attention_bias)
 
     def feed_forward(self, layer: int) -> FeedForward:
         return replace(super().feed_forward(layer), activation="geglu")
@@ -50,7 +48,14 @@ class _Gemma(Alternating):
         return replace(super().head(), cap=self.final_logit_softcapping)
 
 
-class Gemma2(_Gemma):
+class _ScaledScores(Gemma):
+    query_pre_attn_scalar: Size | PositiveFloat = 256
+
+    def attention(self, layer: int) -> Attention:
+        return replace(super().attention(layer), scale=self.query_pre_attn_scalar**-0.5)
+
+
+class Gemma2(_ScaledScores):
     class_name = "Gemma2ForCausalLM"
 
     vocab_size: Size = 256000
@@ -65,7 +70,7 @@ class Gemma2(_Gemma):
         return replace(super().attention(layer), cap=self.attn_logit_softcapping)
 
 
-class Gemma3(_Gemma, TwoRopes):
+class Gemma3(_ScaledScores, TwoRopes):
     class_name = "Gemma3ForCausalLM"
     rope_defaults: ClassVar = {"rope_theta": 1e6}
     sliding_theta_key, sliding_theta = "rope_local_base_freq", 1e4

@@ -23,6 +23,7 @@ class Multimodal(NamedTuple):
 
 MULTIMODAL = {
     "gemma3": Multimodal("Gemma3ForConditionalGeneration", "gemma3_text", _LLAVA_PREFIXES),
+    "gemma4": Multimodal("Gemma4ForConditionalGeneration", "gemma4_text"),
     "mistral3": Multimodal("Mistral3ForConditionalGeneration", "mistral", _LLAVA_PREFIXES),
     "qwen3_5": Multimodal("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
 }

@@ -30,6 +30,8 @@ class Attention(Layer):
     output_bias: bool = False
     head_norms: tuple[Norm, Norm] | None = None  # over each query head and each key head, before the rotation
     gated: bool = False  # each query is followed by a gate for its head's output
+    keys_as_values: bool = False  # the values are the keys as they were before their norm
+    normed_values: bool = False  # by an RMSNorm over each head, with no weight
     stacked_name: str | None = None  # of the one weight that makes queries, keys and values
     query_growth: float = 0.0  # queries grow by this times the log of how many original lengths have passed
     scale: float | None = None  # of the scores; None is `head_dim ** -0.5`
@@ -47,7 +49,8 @@ class Attention(Layer):
         width = self.heads * self.head_dim * (1 + self.gated)
         query = Linear("self_attn.q_proj", width, self.hidden_size, "rows", self.qkv_bias, self.std)
         key = replace(query, name="self_attn.k_proj", outputs=self.kv_heads * self.head_dim, most_parts=self.kv_heads)
-        return Matmul((query, key, replace(key, name="self_attn.v_proj"))).stacked_as(self.stacked_name)
+        value = replace(key, name="self_attn.v_proj")
+        return Matmul((query, key) if self.keys_as_values else (query, key, value)).stacked_as(self.stacked_name)
 
     @cached_property
     def output(self) -> Matmul:
@@ -82,14 +85,15 @@ class Attention(Layer):
 
     def cost(self, usage: Usage) -> Cost:
         (_, packed), (queries, _) = self.qkv.sides(usage), self.output.sides(usage)
-        packed -= queries * self.gated
+        packed += (packed - queries) * self.keys_as_values - queries * self.gated
         keys, traded = (packed - queries) // 2, usage.context > 1
         repeated_keys = max(keys, usage.context * self.head_dim)  # KV heads are repeated where they are too few
         kept = 2 * queries + 2 * repeated_keys
         if self.head_norms:
             kept += packed if traded else queries + keys
         turning = 2 * packed + 2 * queries * bool(self.query_growth) + (2 * packed + 5 * queries) * self.gated
-        kept += queries * self.gated
+        turning += 2 * packed * self.keys_as_values + 2 * keys * self.normed_values
+        kept += queries * self.gated + keys * self.normed_values
         trades = (Exchange("context", usage.size(width)) for width in (queries, repeated_keys, repeated_keys, queries))
         around = Cost(
             forward=usage.streamed(turning, 1),  # the rotation, and the gate

@@ -1,10 +1,12 @@
 """A block: branches that each read the residual stream and add to it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from broadloom.spec.cost import Cost, Operand, Usage
+from broadloom.spec.cost import Cost, Load, Operand, Usage
 from broadloom.spec.layers.base import Layer
 from broadloom.spec.layers.norm import Norm
+from broadloom.spec.parameters import Parameter
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,18 @@ class Branch:
 class Block(Layer):
     mixer: Branch  # between tokens
     feed_forward: Branch
+    scalar: Parameter | None = None  # a stored number that multiplies the block's whole output
 
     def parts(self) -> tuple[Layer, ...]:
         return (*self.mixer.norms, *self.feed_forward.norms, self.mixer.layer, self.feed_forward.layer)
 
+    def parameters(self) -> Iterator[Parameter]:
+        yield from super().parameters()
+        if self.scalar:
+            yield self.scalar
+
     def cost(self, usage: Usage) -> Cost:
         # The stream's gradient, and with tensor ranks a gathered one.
         passing = usage.size(usage.hidden_size / usage.tensor + usage.hidden_size * (usage.tensor > 1))
-        return self.mixer.cost(usage) + self.feed_forward.cost(usage) + Cost(passing=passing)
+        scaling = usage.streamed(3 * usage.hidden_size / usage.tensor, 2) if self.scalar else Load()
+        return self.mixer.cost(usage) + self.feed_forward.cost(usage) + Cost(scaling, scaling, passing=passing)
