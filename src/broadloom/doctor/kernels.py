@@ -123,11 +123,11 @@ def _delta_net(make: Inputs, s: Sizes) -> list[Tensor]:
         ops.convolve(make.activation(tokens, heads, dim), make.activation(heads, dim, 4), positions, length)
         for length in (1.0, 1.0, None)
     )
-    decay, strength = (make.activation(tokens, heads).float().sigmoid() for _ in range(2))
-    inputs = q, k, v, -0.1 * decay, strength
-    mixed, states = ops.delta_rule(*inputs, positions)
+    decay, strength = (scale * make.activation(tokens, heads).float().sigmoid() for scale in (-0.1, 1))
+    mixed, states = ops.delta_rule(q, k, v, decay, strength, positions)
     with torch.no_grad():
-        stepped = delta_step(*(x[:1] for x in inputs), states.to(torch.float32, copy=True), positions[:1])
+        copy = states[1:].to(torch.float32, copy=True)
+        stepped = delta_step(q[:1], k[:1], v[:1], decay[:1], strength[:1], copy, positions[:1])
     output = ops.gated_norm(mixed, make.activation(tokens, heads, dim), make.activation(dim), 1e-2)
     return [stepped, *make.with_gradients(output)]
 

@@ -87,6 +87,8 @@ def read_config(folder: Path) -> dict[str, Any]:
     config = read_json(path)
     if config.pop("auto_map", None):
         logger.warning("%s names code of its own in auto_map. That code is never run: model_type decides.", path)
+    if config.get("model_type") == "mistral" and "full_attention" in (types := str(config.get("layer_types"))):
+        config["model_type"] = "ministral" if "sliding_attention" in types else "mistral"  # as transformers reads it
     return config
 
 

@@ -32,7 +32,8 @@ def unrotate_and_pack(
     (tokens, heads, dim), kv_heads = query.shape, key.shape[1]
     packed = query.new_empty((tokens, heads + 2 * kv_heads, dim))
     rows = [heads, kv_heads] if norms and norms.across else [1, 1]  # of each token's terms of the gains' gradients
-    terms = norms and query.new_empty((tokens, sum(rows), dim), dtype=query.dtype if norms.across else torch.float32)
+    dtype = query.dtype if norms and norms.across else torch.float32
+    terms = query.new_empty((tokens, sum(rows), dim), dtype=dtype) if norms else None
     _unrotate_and_pack[(tokens,)](
         query, query.stride(), key, key.stride(), value, value.stride(),
         query_key, 0 if query_key is None else query_key.stride(0), packed, terms, *_tables(rotation, norms),

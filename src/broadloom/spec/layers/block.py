@@ -22,9 +22,14 @@ class Branch:
 
     def cost(self, usage: Usage) -> Cost:
         own = self.layer.cost(replace(usage, operand=self.norm.output(usage) if self.norm else Operand()))
+        width = usage.hidden_size / usage.tensor
+        adding, scaling = usage.streamed(3 * width, 1), usage.streamed(2 * width, 1)
+        own += self.norm.cost(usage) if self.norm else Cost(adding, adding)
+        if self.norm_after:
+            own += Cost(scaling, usage.streamed(3 * width, 3), kept=usage.size(width))
         if self.scale != 1:
-            own += Cost(*[usage.streamed(2 * usage.hidden_size / usage.tensor, 1)] * 2)
-        return sum((norm.cost(usage) for norm in self.norms), own + Cost(exchanges=usage.across_tensor_ranks(2)))
+            own += Cost(scaling, scaling)
+        return own + Cost(exchanges=usage.across_tensor_ranks(2))
 
 
 @dataclass(frozen=True)
