@@ -37,7 +37,8 @@ def padding_free(
     """What `flash_attention_2` does with packed rows, through the copy of FlashAttention-2 inside torch."""
     bounds, longest = given["cu_seq_lens_q"], given["max_length_q"]
     flat = (x.transpose(1, 2).flatten(0, 1).bfloat16() for x in (query, key, value))
-    mixed = varlen_attn(*flat, bounds, bounds, longest, longest, scale=given["scaling"], window_size=(-1, 0))
+    window = (given.get("sliding_window") or 0) - 1, 0
+    mixed = varlen_attn(*flat, bounds, bounds, longest, longest, scale=given["scaling"], window_size=window)
     return mixed.unflatten(0, (len(query), -1)), None
 
 

@@ -57,6 +57,9 @@ RUNS = {
     "8b, context 4, rank 0 of 8": Run("8b", 16_384, 2, 1, ("parallel.context=4",), ranks=8),
     "135m": Run("135m", 1024, 60, 60),
     "mistral-7b, rank 0 of 8": Run("mistral-7b", 8192, 8, 1, ranks=8),
+    "gemma-1b": Run("gemma-1b", 4096, 8, 4),
+    "olmo-slice": Run("olmo-slice", 8192, 2, 1),
+    "hybrid-slice": Run("hybrid-slice", 4096, 8, 4),
 }
 
 

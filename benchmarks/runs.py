@@ -52,7 +52,8 @@ def speed_case(train: Callable[[Config], Figures], config: Config) -> Case:
     is_native = train is train_broadloom and config.model.implementation != "transformers"
     rows = -(-rows // 4) if is_native else rows  # transformers' layers are compiled for each shape
     brief = ["training.steps=1", f"training.batch_size={rows}", f"training.micro_batch_size={rows}"]
-    brief += ["model.architecture.num_hidden_layers=2", f"model.architecture.vocab_size={VOCABULARY}"]
+    layers = 4 if "linear_num_value_heads" in config.model.architecture else 2  # so that a hybrid has both kinds
+    brief += [f"model.architecture.num_hidden_layers={layers}", f"model.architecture.vocab_size={VOCABULARY}"]
     brief += ["optimizer.warmup_steps=0", "logging.profile_steps=[]"]
     return Case(partial(train, config), partial(train, load_config(config, brief)))
 

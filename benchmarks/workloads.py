@@ -20,6 +20,10 @@ def _llama(hidden: int, layers: int, mlp: int, heads: int, kv_heads: int, vocabu
     } | rest
 
 
+_WIDE_AND_TIED = {"head_dim": 256, "tie_word_embeddings": True}
+_GEMMA3 = _WIDE_AND_TIED | {"model_type": "gemma3_text", "sliding_window": 512}
+_QWEN3_5 = _WIDE_AND_TIED | {"model_type": "qwen3_5_text", "linear_num_value_heads": 16}
+
 SHAPES = {
     "135m": _llama(576, 30, 1536, 9, 3, 49_152, tie_word_embeddings=True, rope_theta=100_000.0),  # SmolLM2-135M
     "1b": _llama(2048, 16, 8192, 32, 8, 128_256, tie_word_embeddings=True),  # Llama-3.2-1B
@@ -28,6 +32,9 @@ SHAPES = {
     "34b": _llama(8192, 48, 22_016, 64, 8, 32_000),  # Code Llama 34B
     "70b": _llama(8192, 80, 28_672, 64, 8, 128_256),
     "mistral-7b": _llama(4096, 32, 14_336, 32, 8, 32_000, model_type="mistral", sliding_window=4096, rope_theta=1e4),
+    "gemma-1b": _llama(1152, 26, 6912, 4, 1, 262_144, **_GEMMA3),  # Gemma-3-1B
+    "olmo-slice": _llama(4096, 8, 11_008, 32, 32, 100_278, model_type="olmo3"),  # 8 layers of OLMo-3-7B
+    "hybrid-slice": _llama(2048, 8, 6144, 8, 2, 32_768, **_QWEN3_5),  # 8 layers of Qwen3.5-2B, with a small vocabulary
     "tiny": _llama(64, 2, 128, 4, 2, 16_384),  # tries a benchmark out on a CPU
 }
 
@@ -57,6 +64,9 @@ WORKLOADS = {
         Workload("8b-slice", 8192, 8, 1),
         Workload("135m", 1024, 60, 60),
         Workload("mistral-7b", 8192, 32, 1, ("optimizer.offload=true",)),
+        Workload("gemma-1b", 4096, 16, 4),
+        Workload("olmo-slice", 8192, 8, 1),
+        Workload("hybrid-slice", 4096, 16, 4),
         Workload("tiny", 128, 4, 2),
     ]
 }
