@@ -105,8 +105,7 @@ def _float8(make: Inputs, s: Sizes) -> list[Tensor]:
 def _geglu(make: Inputs, s: Sizes) -> list[Tensor]:
     x, up, down = make.activation(s.tokens, s.width), make.weight(2 * s.inner, s.width), make.weight(s.width, s.inner)
     normed = ops.add_norm(x, None, ops.OnePlus(make.weight(s.width)), None, 1e-5)[1]
-    outputs = ops.gated_feed_forward(normed, up, down, "gelu"), ops.swiglu(make.activation(64, 2 * s.inner) * 1, "gelu")
-    return make.with_gradients(*outputs)
+    return make.with_gradients(*(ops.gated_feed_forward(rows, up, down, "gelu") for rows in (normed, normed[:64])))
 
 
 def _partial_rotation(make: Inputs, s: Sizes) -> list[Tensor]:
