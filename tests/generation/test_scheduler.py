@@ -49,6 +49,7 @@ def finish(generator, samples, rows, cache_limit=None):
     return running.decoder
 
 
+@pytest.mark.slow
 def test_samples_are_those_of_a_batch_of_one_even_if_a_full_cache_makes_them_give_way(generator, monkeypatch):
     def samples():
         return [

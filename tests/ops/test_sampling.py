@@ -3,7 +3,7 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from broadloom.ops import sampling
-from broadloom.ops.sampling import Choice, draw, lowest_kept
+from broadloom.ops.sampling import IDLE, Choice, Progress, draw, lowest_kept, move_on
 
 SETTINGS = [(0.7, 0, 1.0), (1.0, 5, 1.0), (0.7, 0, 0.7), (1.5, 900, 0.8), (1.0, 9999, 1e-6)]
 SIZE = 2 * sampling.CHUNK + 300
@@ -45,6 +45,16 @@ def test_greedy_takes_the_first_largest_and_bad_logits_give_nan(bench):
     assert logprobs.isnan().tolist() == [False] * 3 + [True] * 3
     assert 0 <= tokens.min() <= tokens.max() < SIZE
     torch.testing.assert_close(logprobs[0], logits[0].float().log_softmax(dim=0)[1500])
+
+
+@pytest.mark.parametrize(("stops", "expected"), [(0, [4, IDLE, 4, IDLE]), (2, [4, IDLE, IDLE, IDLE])])
+def test_a_row_goes_idle_at_its_last_position_or_at_a_stop_token_and_stays_so(bench, stops, expected):
+    lines = [[0] * 5, [3, 3, 3, IDLE, 7], [9, 3, 9, 9, 9], [7, -1, -1, -1, -1], [-1, -1, 7, -1, -1]]
+    state, drawn = torch.tensor(lines, device=bench.device), torch.zeros(2, 5, dtype=torch.float64, device=bench.device)
+    tokens, logprobs = torch.tensor([5, 6, 7, 8], device=bench.device), bench.random(4, dtype=torch.float32)
+    move_on(tokens, logprobs, Progress(*state[:3, :4], state[3 : 3 + stops, :4]), drawn[:, :4])
+    assert state[:2].tolist() == [[5, 6, 7, 8, 0], [*expected, 7]]
+    assert drawn.tolist() == [[5, 6, 7, 8, 0], [*logprobs.tolist(), 0]]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -72,7 +72,9 @@ class Step:
         parts = out if splits == 1 else q.new_empty(batch, heads, splits, dim, dtype=torch.float32)
         sums = None if splits == 1 else q.new_empty(batch, heads, splits, dtype=torch.float32)
         mask = None if slots.mask is None else slots.mask.view(torch.uint8)
+        # Launched early, many programs would crowd onto the processors that are free. On an H100 that costs a fifth.
         early = early_launch(batch, q)
+        start = {"EARLY": early["EARLY"]} if batch * kv_heads * splits > multiprocessors(q.device) else early
         # More programs than fit at once are short ones. With half the tile, twice as many fit.
         crowded = batch * kv_heads > TUNING.programs_per_processor * multiprocessors(q.device)
         with torch.cuda.device_of(q):
@@ -84,7 +86,7 @@ class Step:
                 cap and cap * math.log2(math.e),
                 KV_HEADS=kv_heads, GROUP=heads // kv_heads, ROWS=max(16, next_power_of_2(heads // kv_heads)),
                 TILE=max(16, _tile(pool) >> crowded), BLOCK=slots.block, DIM=dim, PADDED=_padded(pool),
-                **early, num_warps=TUNING.warps, num_stages=TUNING.stages,
+                **start, num_warps=TUNING.warps, num_stages=TUNING.stages,
             )  # fmt: skip
             if splits > 1:
                 _combine[(batch * heads,)](parts, sums, out, splits, MAX_SPLITS, dim, _padded(pool), **early)

@@ -11,11 +11,10 @@ from torch import Tensor
 from broadloom.generation.decoder import Decoder
 from broadloom.generation.sampling import MAX_ALTERNATIVES, Sample, Score
 from broadloom.ops.dispatch import upload
-from broadloom.ops.sampling import Choice, draw, lowest_kept
+from broadloom.ops.sampling import IDLE, Choice, Progress, draw, lowest_kept, move_on
 
 # A row's state is a column of int64, so that one copy moves it. Two fields hold float64 bits. Stop tokens come last.
 ROW, TOKEN, POSITION, LAST_POSITION, KEY, TOP_K, TEMPERATURE, TOP_P, STOPS = range(9)
-IDLE = -1  # the position of a row that has finished
 SMALLEST_GRAPH = 8  # rows; fewer take no less time
 
 
@@ -84,12 +83,10 @@ class Batch:
         position, (temperature, top_p) = state[POSITION], state[TEMPERATURE:STOPS].view(torch.float64)
         choice, drawn = Choice(state[KEY], position, temperature, state[TOP_K], top_p), self._drawn[:, : len(logits)]
         tokens, logprobs = draw(logits, choice, lowest_kept(logits, choice) if truncates else None)
-        state[TOKEN], drawn[0], drawn[1] = tokens, tokens, logprobs
+        move_on(tokens, logprobs, Progress(state[TOKEN], position, state[LAST_POSITION], state[STOPS:]), drawn)
         if scored:
             scores = score(logits, tokens, MAX_ALTERNATIVES).T
             drawn[2 : 2 + len(scores)] = scores
-        ended = (state[STOPS:] == tokens).any(dim=0) | (position == state[LAST_POSITION]) | (position == IDLE)
-        position.add_(1).masked_fill_(ended, IDLE)
 
     def _replay(self, key: Hashable, step: Callable[[], None]) -> None:
         """The first step of a kind really runs, which compiles its kernels. Capturing runs nothing."""

@@ -15,6 +15,7 @@ from broadloom.ops.dispatch import has_kernel
 
 CHUNK = 1024  # tokens. Another size gives other samples for the same seed
 COLDEST = 1e-30
+IDLE = -1  # the position of a row that has ended
 STRIDE, MIXERS = 0x9E3779B97F4A7C15 - 2**64, (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)  # as int64
 
 
@@ -26,6 +27,15 @@ class Choice(NamedTuple):
     temperature: Tensor  # 0 is greedy
     top_k: Tensor  # int64; 0 keeps all
     top_p: Tensor
+
+
+class Progress(NamedTuple):
+    """An int64 for each row."""
+
+    token: Tensor  # the one to feed next
+    position: Tensor  # of that token
+    last_position: Tensor  # at which the row may draw
+    stops: Tensor  # [stop tokens, rows]
 
 
 @has_kernel
@@ -55,6 +65,14 @@ def draw(logits: Tensor, choice: Choice, lowest: Tensor | None) -> tuple[Tensor,
     drawn = chunk * CHUNK + (chunks[rows, chunk] + noise[:, :CHUNK]).argmax(dim=1)
     tokens = drawn.where(choice.temperature > 0, logits.argmax(dim=1))
     return tokens, scaled[rows, tokens] - scaled.logsumexp(dim=1)
+
+
+@has_kernel
+def move_on(tokens: Tensor, logprobs: Tensor, rows: Progress, drawn: Tensor) -> None:
+    """Note each row's draw in the first two lines of `drawn`, and go to its next position, or idle if it has ended."""
+    ended = (rows.stops == tokens).any(dim=0) | (rows.position == rows.last_position) | (rows.position == IDLE)
+    rows.token[:], drawn[0], drawn[1] = tokens, tokens, logprobs
+    rows.position.add_(1).masked_fill_(ended, IDLE)
 
 
 def _scaled(logits: Tensor, choice: Choice) -> Tensor:

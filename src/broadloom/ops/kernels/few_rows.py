@@ -2,7 +2,7 @@
 
 Reading the matrix is all the work, and a step is hundreds of such short kernels, between which memory stands idle. So
 RoPE and SwiGLU run inside the product, and each kernel starts before the one ahead of it has ended (programmatic
-dependent launch). Until its input is ready, a product fetches its matrix into the L2 cache.
+dependent launch).
 """
 
 from typing import Any
@@ -17,10 +17,8 @@ from broadloom.ops.kernels.launch import is_hopper_bf16
 from broadloom.ops.rotary import Rotation
 
 ROWS = tl.constexpr(16)
-DEEPEST = 4096  # beyond, cuBLAS wins by splitting the sum
+DEEPEST = 4096  # on an H100 at 8,192, cuBLAS takes 16 µs by splitting the sum, and this kernel 18
 ENOUGH_PROGRAMS = 96
-FETCHED_BYTES = 2**24
-EARLY = True
 
 
 def are_few(rows: int, like: Tensor) -> bool:
@@ -35,7 +33,7 @@ def suits(x: Tensor, matrix: Tensor) -> bool:
 
 def early_launch(rows: int, like: Tensor) -> dict[str, bool]:
     """The launch options of a kernel that calls `let_next_start` and `wait_for_previous`."""
-    return {"EARLY": True, "launch_pdl": True} if EARLY and like.is_cuda and are_few(rows, like) else {"EARLY": False}
+    return {"EARLY": True, "launch_pdl": True} if like.is_cuda and are_few(rows, like) else {"EARLY": False}
 
 
 def product(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
@@ -58,7 +56,6 @@ def _launch(x: Tensor, matrix: Tensor, apart: int, **epilogue: Any) -> Tensor:
     step, stages = (128, 5) if columns == 64 else (256, 6)
     _product[(width // columns,)](
         x.contiguous(), matrix, out, len(x), WIDTH=width, DEPTH=depth, APART=apart, COLUMNS=columns, STEP=step,
-        FETCHED=min(depth, FETCHED_BYTES // (2 * width)) // 64 * 64,
         **dict.fromkeys(["bias", "result", "cosines", "sines", "CURVE", "TURNED"]) | epilogue,
         **early_launch(len(x), x), num_stages=stages,
     )  # fmt: skip
@@ -78,29 +75,18 @@ def wait_for_previous(EARLY: tl.constexpr):
         tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
 
 
-@triton.jit
-def _columns(places, APART: tl.constexpr, COLUMNS: tl.constexpr):
-    """Outputs come in pairs, APART from each other: a gate and its up, or two channels that turn together."""
-    pair = tl.program_id(0) * (COLUMNS // 2) + places // 2
-    return pair // APART * (2 * APART) + pair % APART + places % 2 * APART
-
-
 @triton.jit(do_not_specialize=["tokens"])
 def _product(
     x, matrix, out, tokens, bias, result, cosines, sines, CURVE: tl.constexpr, TURNED: tl.constexpr,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, APART: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
-    FETCHED: tl.constexpr, EARLY: tl.constexpr,
+    EARLY: tl.constexpr,
 ):  # fmt: skip
+    """Outputs come in pairs, APART from each other: a gate and its up, or two channels that turn together."""
     let_next_start(EARLY)
-    if EARLY and FETCHED > 0:  # each of 128 threads asks for one piece of one of the matrix's rows
-        thread, pieces = tl.arange(0, 128), 128 // COLUMNS
-        starts = matrix + _columns(thread // pieces, APART, COLUMNS) * DEPTH + thread % pieces * (FETCHED // pieces)
-        sizes = tl.zeros([128], tl.int32) + 2 * FETCHED // pieces
-        prefetch: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; // $0"
-        tl.inline_asm_elementwise(prefetch, "=r,l,r", [starts.to(tl.int64), sizes], tl.int32, False, 1)
     wait_for_previous(EARLY)
 
-    token, column = tl.arange(0, ROWS)[:, None], _columns(tl.arange(0, COLUMNS), APART, COLUMNS)
+    token, place = tl.arange(0, ROWS)[:, None], tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    column = place // (2 * APART) * (2 * APART) + place // 2 % APART + place % 2 * APART
     total = tl.zeros([COLUMNS, ROWS], tl.float32)
     for start in range(0, DEPTH, STEP):
         inner = start + tl.arange(0, STEP)[None, :]

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from broadloom.ops import sampling
 from broadloom.ops.kernels.launch import cdiv, next_power_of_2
-from broadloom.ops.sampling import Choice
+from broadloom.ops.sampling import Choice, Progress
 
-CHUNK, COLDEST = tl.constexpr(sampling.CHUNK), tl.constexpr(sampling.COLDEST)
+CHUNK, COLDEST, IDLE = map(tl.constexpr, (sampling.CHUNK, sampling.COLDEST, sampling.IDLE))
 STRIDE, FIRST_MIXER, SECOND_MIXER = (tl.constexpr(number + 2**64) for number in (sampling.STRIDE, *sampling.MIXERS))
 LOWEST = tl.constexpr(-3e38)
 SUMMED_TOGETHER = 4  # chunks
@@ -36,6 +36,30 @@ def draw(logits: Tensor, choice: Choice, lowest: Tensor | None) -> tuple[Tensor,
         *shared, choice.key, choice.position, tokens, logprobs, size, chunks, next_power_of_2(chunks), num_warps=8
     )
     return tokens, logprobs
+
+
+def move_on(tokens: Tensor, logprobs: Tensor, rows: Progress, drawn: Tensor) -> None:
+    stops = rows.stops if len(rows.stops) else None
+    sizes = len(tokens), len(rows.stops), rows.stops.stride(0), drawn.stride(0)
+    _move_on[(cdiv(len(tokens), 128),)](tokens, logprobs, *rows[:3], stops, drawn, *sizes)
+
+
+@triton.jit(
+    do_not_specialize=["count", "stop_count", "stop_stride", "drawn_stride"],
+    do_not_specialize_on_alignment=["fed", "positions", "lasts", "stops"],
+)
+def _move_on(tokens, logprobs, fed, positions, lasts, stops, drawn, count, stop_count, stop_stride, drawn_stride):
+    row = tl.program_id(0) * 128 + tl.arange(0, 128)
+    inside = row < count
+    token, position = tl.load(tokens + row, inside), tl.load(positions + row, inside)
+    ended = (position == tl.load(lasts + row, inside)) | (position == IDLE)
+    if stops is not None:
+        for stop in range(stop_count):
+            ended |= tl.load(stops + stop * stop_stride + row, inside) == token
+    tl.store(fed + row, token, inside)
+    tl.store(positions + row, tl.where(ended, IDLE, position + 1), inside)
+    tl.store(drawn + row, token.to(tl.float64), inside)
+    tl.store(drawn + drawn_stride + row, tl.load(logprobs + row, inside).to(tl.float64), inside)
 
 
 @triton.jit
