@@ -93,7 +93,9 @@ def test_a_sample_that_can_never_fit_fails_alone(generator):
 def test_the_cache_holds_what_rows_need_and_a_shared_prompt_once(monkeypatch):
     generator, packs = Generator(tiny_model(), BYTES), []
     features = generator.model.features
-    monkeypatch.setattr(generator.model, "features", lambda ids, *rest: packs.append(len(ids)) or features(ids, *rest))
+    monkeypatch.setattr(
+        generator.model, "features", lambda ids, *a, **k: packs.append(len(ids)) or features(ids, *a, **k)
+    )
     results = generator.generate(["a" * 200, "b", "c"], batch_size=12, samples=4, max_new_tokens=3, ignore_end=True)
     assert packs == [202, 12, 12]
     assert results[0].cache_bytes // PAGE == 2 * (200 // 16 + 12)  # for each of two heads

@@ -20,7 +20,8 @@ def rotation_at(positions: Tensor, rope: Rope, lengths: Callable[[], Tensor]) ->
     if rope.kind == "longrope":
         frequencies = frequencies[(lengths() > rope.original_positions).long()]
     angles = positions[:, None].float() * frequencies
-    return Rotation(angles.cos().mul_(rope.attention_factor), angles.sin().mul_(rope.attention_factor))
+    cos, sin, factor = angles.cos(), angles.sin(), rope.attention_factor
+    return Rotation(cos, sin) if factor == 1 else Rotation(cos.mul_(factor), sin.mul_(factor))
 
 
 @cache
