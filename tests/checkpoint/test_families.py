@@ -1,12 +1,14 @@
 """A folder that transformers saved goes through a native run, and comes back as transformers would save it."""
 
+import json
 from copy import deepcopy
 
 import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import broadloom
 from broadloom.attention import load_in_transformers
@@ -14,12 +16,15 @@ from tests.checkpoint.test_export import TOKENS, assert_close, logits, own_logit
 from tests.families import tiny_config
 from tests.training.harness import GEMMA2, GEMMA3, GEMMA4, LLAMA, OLMO3, PHI3, QWEN3_5
 from tests.training.test_against_transformers import MODELS
+from tests.training.test_experts import MODELS as MIXTURES
 
 pytestmark = pytest.mark.slow
 
 CONFIGS = {name: LLAMA | MODELS[name] for name in ("granite", "ministral", "ministral3", "olmo2", "smollm3")}
 CONFIGS |= {family["model_type"]: LLAMA | family for family in (GEMMA2, OLMO3, PHI3)}
 BESIDE_A_TOWER = {"gemma3": GEMMA3, "gemma4": GEMMA4, "mistral3": MODELS["ministral3"], "qwen3_5": QWEN3_5}
+CONFIGS |= {name: LLAMA | MIXTURES[name] for name in ("mixtral", "qwen3_moe", "glm4_moe", "gpt_oss", "qwen3_next")}
+BESIDE_A_TOWER["qwen3_5_moe"] = MIXTURES["qwen3_5_moe_text"]
 
 
 def saved(name, folder):
@@ -54,6 +59,36 @@ def test_the_export_has_the_same_files_and_greedy_tokens(tmp_path, name):
         prompt.tolist(), max_new_tokens=8, temperature=0, ignore_end=True
     )
     assert ours[0].token_ids == theirs.tolist()
+
+
+def test_mxfp4_experts_are_read_as_transformers_reads_them(tmp_path, monkeypatch):
+    monkeypatch.setitem(CONFIGS, "gpt_oss", CONFIGS["gpt_oss"] | {"intermediate_size": 64})
+    original, base = saved("gpt_oss", tmp_path / "base"), tmp_path / "base"
+    tensors = load_file(base / "model.safetensors")
+    for name, stack in original.named_parameters():
+        if stack.ndim == 3:
+            shape = len(stack), stack.shape[2], stack.shape[1] // 32
+            blocks, scales = torch.randint(256, (*shape, 16)).byte(), torch.randint(123, 128, shape).byte()
+            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            stack.data = convert_moe_packed_tensors(blocks, scales).float()  # large enough to meet the limit
+            del tensors[name]
+    save_file(tensors, base / "model.safetensors")
+    config = json.loads((base / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    (base / "config.json").write_text(json.dumps(config))
+    assert_close(own_logits(base), logits(original))
+    export = tune_natively(tmp_path, "optimizer.lr=0", "training.steps=1")
+    assert_close(logits(type(original).from_pretrained(export)), logits(original))
+
+
+def test_a_missing_expert_is_named(tmp_path):
+    saved("mixtral", tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    del tensors["model.layers.1.block_sparse_moe.experts.2.w3.weight"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(
+        broadloom.BroadloomError, match=r"layers\.1\.block_sparse_moe\.experts\.2\.w3\.weight is missing"
+    ):
+        own_logits(tmp_path)
 
 
 def test_an_adapter_leaves_the_vision_tower_alone(tmp_path):

@@ -5,7 +5,7 @@ from broadloom.generation import native_decoder as decoding
 from broadloom.generation.decoder import Prefill
 from broadloom.generation.native_decoder import NativeDecoder
 from tests.generation.models import tiny_model
-from tests.training.harness import GEMMA2, QWEN3_5
+from tests.training.harness import GEMMA2, GPT_OSS, QWEN3_5
 
 MODELS = {
     "dense": {},
@@ -15,6 +15,7 @@ MODELS = {
     "head norms": {"model_type": "qwen3", "head_dim": 32, "sparse": {"block": 16, "local_blocks": 1, "stride": 2}},
     "soft caps": GEMMA2,
     "hybrid": QWEN3_5,
+    "sinks and experts": GPT_OSS | {"num_experts_per_tok": 4},
 }
 
 

@@ -18,6 +18,7 @@ def mixed(x, weights, chosen, experts, expert):
     return sum((weights * (chosen == e)).sum(1, keepdim=True) * expert(x, e) for e in range(experts))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("hidden", "width"), [(72, 264), (128, 256)], ids=["ragged", "whole tiles"])
 def test_experts_match_torch_and_add_to_their_gradients(bench, hidden, width):
     tokens, experts, hidden = (20_011, 9, hidden + 512) if bench.device == "cuda" else (190, 3, hidden)

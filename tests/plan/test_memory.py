@@ -19,7 +19,7 @@ from broadloom.plan.schedule.actions import Kind
 from broadloom.training import setup
 from broadloom.training.rehearsal import rehearsal_trainer
 from tests.plan.jobs import TINY, changed, job_of
-from tests.training.harness import make_config
+from tests.training.harness import MIXTURE, make_config
 
 SHAPE = {"hidden_size": 64, "intermediate_size": 192, "head_dim": 16, "num_hidden_layers": 6}
 STARCODER = {"model_type": "starcoder2"}
@@ -40,6 +40,8 @@ CASES = {
     "head norms": (4, ["parallel={zero: 1, shard_ranks: 2, reduce_precision: bf16}"], {"model_type": "qwen3"}),
     "tensor": (8, ["parallel.tensor=4", "training.recompute_activations=true"], {}),
     "context": (4, ["parallel.context=4"], {}),
+    "experts": (2, ["parallel.tensor=2"], MIXTURE | {"moe_intermediate_size": 96}),
+    "expert ranks": (4, ["parallel.expert=2"], MIXTURE | {"moe_intermediate_size": 96, "num_experts_per_tok": 8}),
     "pipeline": (4, ["parallel={pipeline: 2, stages_per_rank: 3}"], {}),
 }
 

@@ -34,6 +34,7 @@ def resolve(tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_defaults_are_those_of_transformers_and_its_own_dump_can_be_pasted(family):
     given = LLAMA | {"model_type": family} | ({"hidden_size_per_layer_input": 0} if family == "gemma4_text" else {})
+    given |= {"head_dim": 4} if family == "glm4_moe" else {}  # half of a head must be a pair
     spelt_out = transformers.AutoConfig.for_model(**given).to_dict()
     architecture = architecture_from(given)
     assert architecture == architecture_from(spelt_out) == architecture_from(config_json(architecture))

@@ -53,6 +53,9 @@ PHI3 = {
     "original_max_position_embeddings": 10,  # some documents are longer, and some are not
 }
 MIXTURE = {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+GLM = {"model_type": "glm4_moe", "n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+GLM |= {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5, "use_qk_norm": True, "attention_bias": True}
+GPT_OSS = {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 5}
 QWEN3_5 = {
     "model_type": "qwen3_5_text",
     "head_dim": 16,
@@ -87,6 +90,7 @@ class LivelyWeights:
     def read(self, parameter, box):
         mean = parameter.scale if parameter.init == "constant" else 0.0
         scale = 0.2 if len(parameter.shape) == 1 else 0.6 * parameter.shape[1] ** -0.5
+        scale *= parameter.role != "router" or parameter.scale > 0
         return InitialWeights(self.seed).read(replace(parameter, init="normal", scale=scale), box) + mean
 
     def state_dict(self, config):

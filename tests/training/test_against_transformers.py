@@ -70,6 +70,8 @@ def plain_model(config, seed=0):
         )
         model = peft.get_peft_model(model, settings)
     weights = LivelyWeights(seed).state_dict(config)
+    for name, buffer in model.named_buffers():
+        buffer.copy_(weights.pop(name, buffer))
     assert weights.keys() == named(model).keys()
     for name, parameter in named(model).items():
         parameter.data.copy_(weights[name])
@@ -103,12 +105,13 @@ def plain_steps(model, config, loss_of, steps):
     trained = {name: parameter for name, parameter in named(model).items() if parameter.requires_grad}
     settings, size = config.optimizer, config.training.batch_size
     matrices = {name: p for name, p in trained.items() if settings.name == "muon" and p.ndim > 1 and "layers" in name}
+    vectors = {name: p for name, p in trained.items() if p.ndim == 1 or name.endswith("bias")}
     groups = [
         {
-            "params": [p for name, p in trained.items() if p.ndim > 1 and name not in matrices],
+            "params": [p for name, p in trained.items() if name not in matrices | vectors],
             "weight_decay": settings.weight_decay,
         },
-        {"params": [p for p in trained.values() if p.ndim == 1], "weight_decay": 0.0},
+        {"params": list(vectors.values()), "weight_decay": 0.0},
     ]
     optimizers = [torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps)]
     if matrices:
@@ -133,7 +136,8 @@ def check_steps(config, loss_of=None, steps=2):
         assert_same_tensors(record.gradients[step], gradients)
         for name, value in metrics.items():
             assert record.metrics[step][name] == pytest.approx(value.item(), rel=1e-5, abs=1e-6), name
-    assert_same_tensors(record.weights, {name: parameter.data for name, parameter in named(model).items()})
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in record.weights}
+    assert_same_tensors(record.weights, buffers | {name: parameter.data for name, parameter in named(model).items()})
     return record, model
 
 

@@ -16,6 +16,9 @@ from tests.ranks import run_ranks
 from tests.training.harness import (
     GEMMA3,
     GEMMA4,
+    GLM,
+    GPT_OSS,
+    MIXTURE,
     OLMO3,
     PHI3,
     QWEN3_5,
@@ -42,6 +45,9 @@ SFT, DPO = ("objective=sft",), ("objective=dpo",)
 DISTILL = ("objective=distill", "distill={teacher: unused, temperature: 2, label_weight: 0.5}")
 # Heads of a size that the GPU's attention kernels are tuned for.
 ON_GPU = {"head_dim": 64, "hidden_size": 128, "intermediate_size": 256}
+EXPERTS = MIXTURE | {"num_hidden_layers": 2, "router_aux_loss_coef": 0.5}
+# With equal scores, every token goes to the same expert, and all ranks but one get none.
+LOPSIDED, FROZEN_ROUTER = EXPERTS | {"initializer_range": 0.0, "num_experts_per_tok": 1}, ("model.freeze=['*.gate']",)
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,9 +130,20 @@ LAYOUTS = [
     Layout(4, "tensor: 2, zero: 3", (), PHI3),
     Layout(4, "pipeline: 2, zero: 3", DPO + LORA),
     Layout(4, "pipeline: 2, zero: 3", DISTILL + LORA),
+    Layout(2, "tensor: 2", RECOMPUTED, EXPERTS),
+    Layout(2, "context: 2", ("training.micro_batch_size=3",), GLM | {"router_aux_loss_coef": 0.5}),
+    Layout(2, "expert: 2", DISTILL + RECOMPUTED, EXPERTS),
+    Layout(2, "expert: 2, zero: 1", LORA, EXPERTS),
+    Layout(4, "expert: 4, zero: 2", FROZEN_ROUTER, LOPSIDED),
+    Layout(4, "expert: 2, zero: 3", MUON, EXPERTS | {"num_hidden_layers": 4, "mlp_only_layers": [1]}),
+    Layout(4, "expert: 2, zero: 2, shard_ranks: 2", ("optimizer.offload=true",), EXPERTS),
+    Layout(4, "expert: 2, pipeline: 2", (), GLM),
+    Layout(4, "expert: 2, tensor: 2, zero: 1", (), QWEN3_5 | EXPERTS | {"model_type": "qwen3_next"}),
+    Layout(8, "expert: 2, tensor: 2, context: 2, zero: 1", (), GPT_OSS | {"head_dim": 8}),
 ]
 
 THREE_ROWS = ("training.micro_batch_size=3",)  # ranks that share a card take turns, so each collective is slow
+ALL_EXPERTS = EXPERTS | ON_GPU | {"num_experts": 4, "num_experts_per_tok": 4}  # no rounding can change a choice
 GPU_LAYOUTS = [
     *(Layout(ranks, f"zero: {zero}", (), ON_GPU) for ranks in (2, 4) for zero in (1, 2, 3)),
     Layout(2, "zero: 3, breadth: 2", RECOMPUTED, ON_GPU | TIED),
@@ -140,6 +157,11 @@ GPU_LAYOUTS = [
     Layout(4, "tensor: 2, context: 2", SPARSE + THREE_ROWS, MANY_HEADS | ON_GPU),
     Layout(4, "pipeline: 2, tensor: 2", DISTILL + THREE_ROWS, ON_GPU),
     Layout(2, "zero: 3", SFT + LORA, ON_GPU),
+    Layout(2, "expert: 2", THREE_ROWS, ALL_EXPERTS),
+    Layout(4, "expert: 4, zero: 2", FROZEN_ROUTER, LOPSIDED | ON_GPU),
+    Layout(4, "expert: 2, zero: 3", (), ALL_EXPERTS),
+    Layout(4, "expert: 2, pipeline: 2, zero: 1", THREE_ROWS, ALL_EXPERTS),
+    Layout(4, "expert: 2, tensor: 2", THREE_ROWS, ALL_EXPERTS),
     Layout(2, "zero: 3", MUON + COMPACT, ON_GPU),
 ]
 
@@ -151,14 +173,17 @@ def hostile_slots(device):
     chance = random.Random(dist.get_rank())
 
     def poisoned_gather(self, owner):
-        unit, slot = self._state.units[owner], self._state.holding.weight_slots[owner]
-        stays = self._tenants.get(slot) == owner
-        (unit.weight_slot[: unit.layout.trained.size] if stays else unit.weight_slot._base).fill_(torch.nan)
+        stays = self._tenants.get(self._state.holding.weight_slots[owner]) == owner
+        for unit in self._state.of(owner).values():
+            if unit.layout.trained.shards > 1:
+                (unit.weight_slot[: unit.layout.trained.size] if stays else unit.weight_slot._base).fill_(torch.nan)
         gather(self, owner)
 
     def poisoned_claim(self, owner):
         claim(self, owner)
-        self._state.units[owner].gradient_slot.fill_(torch.nan)
+        for unit in self._state.of(owner).values():
+            if unit.layout.trained.shards > 1 or owner not in self._reduced:
+                unit.gradient_slot.fill_(torch.nan)
 
     def poisoned_reduce_scatter(self, unit, first):
         reduce_scatter(self, unit, first)

@@ -15,6 +15,7 @@ from torch import Tensor
 from broadloom.attention import decode
 from broadloom.attention.cache_slots import Slots
 from broadloom.attention.interface import prefill_attention
+from broadloom.attention.operators import with_sinks
 from broadloom.ops import uses_kernels
 from broadloom.ops.dispatch import upload
 
@@ -110,7 +111,16 @@ class PagedCache:
         self.implementation.store(self.table, self.pools[layer], k, v, tokens)
 
     def attend_after(
-        self, layer: int, row: int, start: int, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None = None
+        self,
+        layer: int,
+        row: int,
+        start: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        cap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Attention for the tokens of one row from `start` on. Call it before they are stored."""
         slots, stop = self.slots, start + len(q)
@@ -121,7 +131,8 @@ class PagedCache:
             if not slots.all_kept:
                 sequence[0, :start].nan_to_num_()  # but it is multiplied by zero
             sequence[0, start:] = new
-        return prefill_attention(q[None], keys, values, slots.pattern, window=slots.window, scale=scale, cap=cap)[0][0]
+        results = prefill_attention(q[None], keys, values, slots.pattern, window=slots.window, scale=scale, cap=cap)
+        return (results if sinks is None else with_sinks(*results, sinks))[0][0]
 
     def splits(self) -> int:
         """Among how many programs a step should divide each head of each row. A CUDA graph is good for one value."""
@@ -129,7 +140,7 @@ class PagedCache:
         return self.implementation.splits(self.pools[0], max(heads, default=0), sum(heads))
 
     def step(self, rows: Tensor, positions: Tensor, splits: int) -> Callable[..., Tensor]:
-        """One new token for each of these rows: a function of a layer's pool, q, k, v, scale and cap."""
+        """One new token for each of these rows: a function of a layer's pool, q, k, v, scale, cap and sinks."""
         return self.implementation.Step(self.table, rows, positions, splits)
 
     def _assign(self, row: int, slots: NDArray[np.int64], pages: NDArray[np.int32]) -> None:

@@ -45,13 +45,26 @@ class Step:
         self._visible = visible[:, :, None]
         self._blind = ~self._visible.any(dim=3, keepdim=True)
 
-    def __call__(self, pool: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None = None) -> Tensor:
+    def __call__(
+        self,
+        pool: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        cap: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         _write(pool, k, v, *self._new)
         keys, values = (x.index_select(0, self._places).unflatten(0, (*k.shape[:2], -1)) for x in pool.flatten(1, 2))
         q = q.unflatten(1, (k.shape[1], -1))
-        if cap:
-            scores = (q.float() @ keys.float().mT * (scale / cap)).tanh() * cap
-            output = scores.masked_fill(~self._visible, -torch.inf).softmax(-1).to(q.dtype) @ values
+        if cap or sinks is not None:
+            scores = q.float() @ keys.float().mT * scale
+            scores = ((scores / cap).tanh() * cap if cap else scores).masked_fill(~self._visible, -torch.inf)
+            normaliser = scores.logsumexp(-1, keepdim=True)
+            if sinks is not None:
+                normaliser = normaliser.logaddexp(sinks.float().view(k.shape[1], -1, 1))
+            output = (scores - normaliser).exp().to(q.dtype) @ values
         else:
             output = scaled_dot_product_attention(q, keys, values, self._visible, scale=scale)
         return output.masked_fill(self._blind, 0).flatten(1, 2)

@@ -59,7 +59,16 @@ class Step:
     positions: Tensor
     splits: int
 
-    def __call__(self, pool: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float, cap: float | None = None) -> Tensor:
+    def __call__(
+        self,
+        pool: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        cap: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         table, slots, splits, (batch, heads, dim), kv_heads = (
             self.table,
             self.table.slots,
@@ -83,7 +92,7 @@ class Step:
                 self.positions, table.pages, table.owners, slots.slot, slots.first, slots.used,
                 slots.last_reader if slots.pattern else None, mask, 0 if mask is None else mask.stride(0),
                 table.pages.shape[1], slots.slot.shape[1], slots.window or 2**30, scale * math.log2(math.e),
-                cap and cap * math.log2(math.e),
+                cap and cap * math.log2(math.e), sinks,
                 KV_HEADS=kv_heads, GROUP=heads // kv_heads, ROWS=max(16, next_power_of_2(heads // kv_heads)),
                 TILE=max(16, _tile(pool) >> crowded), BLOCK=slots.block, DIM=dim, PADDED=_padded(pool),
                 **start, num_warps=TUNING.warps, num_stages=TUNING.stages,
@@ -135,7 +144,7 @@ def _store(
 def _attend(
     q, k, v, q_row, q_head, k_row, k_head, v_row, v_head, parts, sums, keys, values, rows, positions, pages, owners,
     slot_table, first_table, used_table, last_readers, mask, mask_head, slot_count, blocks, window, scale, cap,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
+    sinks, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
     BLOCK: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """One stretch of one head's slots: its normalised output, and the base-2 log of its sum of weights.
@@ -200,6 +209,12 @@ def _attend(
     tl.store(values + place, value, stores & (dims < DIM))
     if owners is not None:  # it changes only with a block's first token, when neither owner shows anything
         tl.store(owners + home + newest, block, stores)
+    if sinks is not None:  # the first stretch counts them
+        sink = tl.load(sinks + head * GROUP + group, group < GROUP, 0.0).to(tl.float32) * 1.4426950408889634
+        sink = tl.where(split == 0, sink, float("-inf"))
+        higher = tl.maximum(highest, sink)
+        decay = tl.exp2(highest - higher)
+        output, total, highest = output * decay[:, None], total * decay + tl.exp2(sink - higher), higher
     total = tl.where(total == 0, 1.0, total)
     part = (tl.program_id(0).to(tl.int64) * GROUP + group) * splits + split
     tl.store(parts + part[:, None] * DIM + dims, output / total[:, None], in_group)

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from broadloom.attention.checks import check_bounds, check_tensors, checked_cap, checked_mask, checked_scale
 from broadloom.attention.mask import Mask, document_lengths
-from broadloom.attention.operators import attend
+from broadloom.attention.operators import AttendWithSinks, attend
 from broadloom.attention.patterns import Pattern
 from broadloom.errors import BroadloomError
 from broadloom.ops.cards import is_hopper, why_no_kernels
@@ -31,6 +31,7 @@ def attention(
     kv_head_offset: int = 0,
     total_kv_heads: int | None = None,
     cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Causal attention. The result has the shape of q.
 
@@ -46,6 +47,7 @@ def attention(
         kv_head_offset: Where ranks split the heads, the global index of this rank's first KV head.
         total_kv_heads: Where ranks split the heads, the number of KV heads over all of them.
         cap: Softly caps the scaled scores, to `cap * tanh(scores / cap)`.
+        sinks: For each of q's heads, a score that joins its softmax and has no value, as in gpt-oss.
     """
     q, k, v = _autocast(q), _autocast(k), _autocast(v)
     check_tensors(q, k, v, packed=cu_seqlens is not None)
@@ -54,6 +56,14 @@ def attention(
     cap = checked_cap(cap)
     if cu_seqlens is not None:
         check_bounds(cu_seqlens, q)
+    if sinks is not None:
+        if sinks.shape != q.shape[-2:-1]:
+            raise BroadloomError(
+                f"sinks has shape {list(sinks.shape)}, but needs a score for each of {q.shape[-2]} heads."
+            )
+        rows = (x if cu_seqlens is None else x[None] for x in (q, k, v))
+        return AttendWithSinks.apply(sinks, *rows, cu_seqlens, mask, scale, cap, backend != "torch").view(q.shape)
+    if cu_seqlens is not None:
         return _packed(q[None], k[None], v[None], cu_seqlens, mask, scale, cap, backend).squeeze(0)
     if backend == "cudnn":
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):

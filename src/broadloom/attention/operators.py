@@ -35,6 +35,34 @@ def attend(
     return torch.ops.broadloom.attention(q, k, v, cu_seqlens, blocks, numbers, scale, cap, kernels)
 
 
+def with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
+    """The results of `attend`, had each head's softmax one more score, whose value is zero."""
+    wider = torch.logaddexp(lse, sinks[:, None].to(lse.dtype))
+    return torch.mul(out, (lse - wider).exp().mT[..., None], out=torch.empty_like(out)), wider
+
+
+class AttendWithSinks(torch.autograd.Function):
+    """Given the results with the sinks in them, the usual backward pass is right as it is."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, sinks: Tensor, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, *rest: Any
+    ) -> Tensor:
+        mask, scale, cap, kernels = rest
+        out, lse = with_sinks(*attend(q, k, v, cu_seqlens, mask, scale, cap, kernels=kernels), sinks)
+        numbers, blocks = mask.encode()
+        ctx.options, ctx.sinks = (numbers, scale, cap, kernels), sinks.clone()
+        ctx.save_for_backward(q, k, v, out, lse, cu_seqlens, blocks)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        out, lse = ctx.saved_tensors[3:5]
+        shares = (ctx.sinks[:, None] - lse).exp().mT
+        sinks = -(shares * (grad_out.to(lse.dtype) * out).sum(3)).sum((0, 1))
+        return sinks.to(ctx.sinks.dtype), *_differentiate(ctx, grad_out, None)[:8]
+
+
 def _run(direction: str, *arguments: Any) -> Any:
     *tensors, blocks, numbers, scale, cap, kernels = arguments
     mask = Mask.decode(numbers, blocks)

@@ -120,7 +120,7 @@ def _parameter_differences(checkpoint: Checkpoint, parameters: tuple[Parameter, 
         for name, stored in checkpoint.manifest.parameters.items()
         if not stored.carried
     }
-    new = {parameter.name: described(parameter.shape, parameter.frozen) for parameter in parameters}
+    new = {parameter.name: described(parameter.shape, parameter.is_constant) for parameter in parameters}
     lines = _lines(dict(_differences(old, new, "")))
     return lines if len(lines) <= 4 else [*lines[:3], f"and {len(lines) - 3} more weights"]
 

@@ -20,6 +20,7 @@ from broadloom.config.jsonfile import json_text, read_json
 from broadloom.config.schema import ModelConfig
 from broadloom.disk import sync
 from broadloom.errors import BroadloomError
+from broadloom.model.expert_files import SplitExperts
 from broadloom.model.opening import open_architecture
 from broadloom.model.pretrained import ConvertedWeights, StoredWeights
 from broadloom.model.tensorfile import DTYPES
@@ -133,6 +134,8 @@ def _contents(
         weights = converted = ConvertedWeights(weights, architecture.modules.conversion().save)
         origins = {name: converted.origin(name) for name in weights.shapes}
         types = {name: architecture.modules.stored_type(own) for name, own in origins.items() if own in buffers}
+    else:
+        weights = SplitExperts(weights, architecture)
     carried, stored = checkpoint.carried(), checkpoint.manifest.parameters
     own_names = {architecture.name_in_files(name): name for name in weights.shapes}
     planned = [Planned(name, weights.shapes[own], types.get(own, dtype)) for name, own in own_names.items()]

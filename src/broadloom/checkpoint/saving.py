@@ -174,12 +174,11 @@ class Saver:
 def _gather_parameters(pieces: Sequence[Piece], group: Group) -> dict[str, StoredParameter]:
     def described(piece: Piece) -> tuple[str, dict[str, Any], tuple[int, ...]]:
         parameter, rows, columns = piece.parameter, piece.box.rows, piece.box.columns
-        state: dict[str, Any] = (
-            {} if parameter.frozen else {"state": [name for name in piece.tensors if name != "weight"]}
-        )
+        frozen = parameter.is_constant or piece.carried
+        state: dict[str, Any] = {} if frozen else {"state": [name for name in piece.tensors if name != "weight"]}
         state = {"carried": DTYPE_NAMES[piece.tensors["weight"].dtype]} if piece.carried else state
         part = group.rank, rows.start, rows.stop, columns.start, columns.stop
-        return parameter.name, {"shape": parameter.shape, "frozen": parameter.frozen, **state}, part
+        return parameter.name, {"shape": parameter.shape, "frozen": frozen, **state}, part
 
     ranks = exchange(group, [described(piece) for piece in pieces if piece.primary])
     entries: dict[str, dict[str, Any]] = {}

@@ -13,6 +13,7 @@ from broadloom.checkpoint.manifest import read_manifest
 from broadloom.checkpoint.reading import Checkpoint, find_checkpoint, is_checkpoint
 from broadloom.comm.group import ALONE, Group
 from broadloom.config.hub import model_folder
+from broadloom.model.expert_files import StackedExperts
 from broadloom.model.pretrained import ConvertedWeights, PretrainedWeights, SafetensorsFolder, StoredWeights, whole
 from broadloom.model.weights import WeightSource
 from broadloom.plan.layout.buffers import Box
@@ -35,6 +36,8 @@ def open_weights(
     stored: StoredWeights = SafetensorsFolder(model_folder(name, weights=True))
     if not architecture.is_native:
         stored = ConvertedWeights(stored, architecture.modules.conversion().load)
+    else:
+        stored = StackedExperts(stored, architecture)
     return PretrainedWeights(stored, architecture, fallback)
 
 

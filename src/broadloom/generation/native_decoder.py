@@ -10,13 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from broadloom.attention import attention
 from broadloom.attention.cache_pages import PagedCache
 from broadloom.attention.cache_slots import shared_slots
 from broadloom.attention.decode import Tokens
 from broadloom.generation.decoder import Prefill
 from broadloom.generation.states import RecurrentStates
-from broadloom.model.batch import Heads
+from broadloom.model.batch import Documents, Heads
 from broadloom.model.standalone import Transformer
 from broadloom.ops.dispatch import upload
 from broadloom.spec.layers import DeltaNet
@@ -102,7 +101,7 @@ class NativeDecoder:
 
         def attend(heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             cache, layer = self._homes[heads.layer]
-            return steps[cache](cache.pools[layer], q, k, v, heads.scale or q.shape[2] ** -0.5, heads.cap)
+            return steps[cache](cache.pools[layer], q, k, v, heads.scale or q.shape[2] ** -0.5, heads.cap, heads.sinks)
 
         recur = partial(self._states.step, rows)
         features = self._model.features(tokens, positions, attend, recur=recur, lengths=lambda: self._reach[rows])
@@ -124,11 +123,11 @@ class NativeDecoder:
         def attend(heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             (cache, layer), scale = self._homes[heads.layer], heads.scale or q.shape[2] ** -0.5
             if first.start:
-                output = cache.attend_after(layer, first.prompt.rows[0], first.start, q, k, v, scale, heads.cap)
-            else:
-                output = attention(
-                    q, k, v, heads.pattern, cu_seqlens=bounds, window=heads.window, scale=scale, cap=heads.cap
+                output = cache.attend_after(
+                    layer, first.prompt.rows[0], first.start, q, k, v, scale, heads.cap, heads.sinks
                 )
+            else:
+                output = Documents(tuple(lengths), bounds)(heads, q, k, v)
             cache.store(layer, k, v, where)
             return output
 

@@ -37,6 +37,7 @@ class Heads:
     head_dim: int
     scale: float | None = None  # of the scores; None is `head_dim ** -0.5`
     cap: float | None = None
+    sinks: Tensor | None = None  # [query heads]
 
 
 Attend = Callable[[Heads, Tensor, Tensor, Tensor], Tensor]
@@ -62,6 +63,7 @@ class Documents:
             window=heads.window,
             scale=heads.scale,
             cap=heads.cap,
+            sinks=heads.sinks,
             kv_head_offset=heads.first_kv_head,
             total_kv_heads=heads.kv_heads,
         )

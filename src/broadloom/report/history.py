@@ -10,6 +10,7 @@ from broadloom.errors import BroadloomError
 
 METRICS_FILE = "metrics.jsonl"
 SAMPLES_FILE = "samples.jsonl"
+LOADS_FILE = "experts.jsonl"
 STARTS_FILE = "starts.jsonl"
 STARTS_VERSION = 1
 
@@ -47,6 +48,14 @@ class Answers:
     samples: list[Answer]
 
 
+@dataclass(frozen=True)
+class Loads:
+    """The tokens that each expert got in one step."""
+
+    step: int
+    layers: dict[int, list[int]]
+
+
 def read_starts(folder: Path) -> list[Start]:
     starts = _read_lines(path := folder / STARTS_FILE, Start)
     if any(start.version > STARTS_VERSION for start in starts):
@@ -56,6 +65,10 @@ def read_starts(folder: Path) -> list[Start]:
 
 def read_samples(folder: Path) -> list[Answers]:
     return _read_lines(folder / SAMPLES_FILE, Answers)
+
+
+def read_loads(folder: Path) -> list[Loads]:
+    return _read_lines(folder / LOADS_FILE, Loads)
 
 
 def _read_lines(path: Path, kind: type[Line]) -> list[Line]:

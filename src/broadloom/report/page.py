@@ -17,7 +17,8 @@ from jinja2 import Environment, StrictUndefined
 from broadloom.config.document import read_yaml, write_yaml
 from broadloom.errors import BroadloomError
 from broadloom.report.curves import Column, read_metrics, thin
-from broadloom.report.history import METRICS_FILE, Answer, Start, read_samples, read_starts
+from broadloom.report.experts import LoadMaps, draw_loads
+from broadloom.report.history import METRICS_FILE, Answer, Start, read_loads, read_samples, read_starts
 from broadloom.report.pictures import Pictures, draw_pictures
 
 MAX_VALIDATIONS = 20  # whose samples are shown
@@ -31,6 +32,7 @@ class _Run:
     settings: Any  # the resolved config, as plain values
     pictures: Pictures
     samples: dict[str, list[tuple[int, Answer]]]  # by prompt, each with its step
+    loads: LoadMaps | None
 
     def values(self, key: str) -> Column:
         column = self.metrics.get(key, np.empty(0))
@@ -66,9 +68,8 @@ def _read_run(folder: Path, name: str) -> _Run:
         raise BroadloomError(f"{folder} has no {METRICS_FILE}. Give the `output` folder of a run that has started.")
     starts = read_starts(folder)
     settings = read_yaml(config).value if config.is_file() else None
-    return _Run(
-        name, read_metrics(metrics), starts, settings, draw_pictures(folder, settings, starts), _samples(folder)
-    )
+    pictures, loads = draw_pictures(folder, settings, starts), draw_loads(read_loads(folder))
+    return _Run(name, read_metrics(metrics), starts, settings, pictures, _samples(folder), loads)
 
 
 def _samples(folder: Path) -> dict[str, list[tuple[int, Answer]]]:

@@ -95,6 +95,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 def config_json(architecture: Architecture) -> dict[str, Any]:
     """The config.json of an export. Stray keys of the model's own config are handed on."""
     stale = {*ROPE_KEYS, "auto_map", "transformers_version", "_name_or_path", "sparse_attention", "per_layer_config"}
+    stale.add("quantization_config")  # the export has the weights as they were unpacked
     config = {key: value for key, value in architecture.source.items() if key not in stale} | dict(
         architecture.settings
     )

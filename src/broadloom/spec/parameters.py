@@ -27,11 +27,18 @@ class Parameter:
     sections: tuple[int, ...] = ()  # the rows of the matrices that it stacks; a rank gets a share of each
     joined: bool = False  # lies right after the one before it, so that one matmul serves both
     multiplied: float = 0.0  # the share of it that a token is multiplied by, for counting FLOPs
+    # Its names in the family's files, after its block's. With `{}`, each expert has these matrices, and it stacks them.
+    stored_as: tuple[str, ...] = ()
     frozen: bool = False
 
     @property
     def decays(self) -> bool:
         return self.role in ("embedding", "matrix", "router", "adapter", "filter")
+
+    @property
+    def is_constant(self) -> bool:
+        """A buffer gets no gradient, but a run may move it."""
+        return self.frozen and self.role != "buffer"
 
     @property
     def matrix(self) -> tuple[int, int]:

@@ -17,6 +17,7 @@ class Balancer:
     def __init__(self, job: Job, engine: Engine) -> None:
         self._engine, self._routers = engine, routers_of(job.architecture)
         self._settings = balancing_of(job.config, job.architecture)
+        self.loads: dict[int, Tensor] = {}  # by layer, the tokens that each expert got in the last step
 
     def open_ledgers(self, micro_batches: list[MicroBatch], tokens: int) -> list[MicroBatch]:
         """For a step of so many tokens. The loss is a mean over them, and over the layers."""
@@ -34,6 +35,7 @@ class Balancer:
                 total[:-1] = torch.stack([values[LOAD, layer] for values in terms]).sum(0, dtype=total.dtype)
                 total[-1] = torch.stack([values[BALANCE_LOSS, layer] for values in terms]).sum()
         loads, losses = self._engine.world.everyone.sum(totals).split([experts, 1], dim=1)
+        self.loads = dict(zip(self._routers, loads, strict=True))
         mean = loads.mean(1, keepdim=True)
         if self._settings.bias_rate:
             self._move_biases(torch.sign(mean - loads) * norm.isfinite() * self._settings.bias_rate)

@@ -48,6 +48,8 @@ def _take_steps(config: Config, connection: Connection, run: Run, work: Work, st
                 values, counts = work.trainer.step(work.training, step, lr, run.before_update)
             validation = _validate(config, work, step) if last or step % evaluate_every == 0 else {}
             measured = metrics.record(step, values | validation, counts.tokens, counts.flops)
+            if work.trainer.balancer:
+                metrics.record_loads(step, work.trainer.balancer.loads)
             for callback in work.callbacks:
                 callback(Event(step, measured(), stopper.ask))
             stop = None if last else stopper.requested(connection.host)

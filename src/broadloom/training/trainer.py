@@ -38,7 +38,7 @@ class Trainer:
         self.optimizer = Optimizer(self.engine.state, self.config.optimizer, early)
         self.gradients = Gradients(self.engine.state)
         self.loader = DataLoader(job.units, self.world, job.micro_batch_size, fixed_shapes=job.cuda_graph)
-        self._balancer = Balancer(job, self.engine) if any(job.architecture.find(Router)) else None
+        self.balancer = Balancer(job, self.engine) if any(job.architecture.find(Router)) else None
         self._graphed = GraphedPass() if job.cuda_graph else None
 
     def load(self, source: WeightSource) -> None:
@@ -59,8 +59,8 @@ class Trainer:
         # With no targets there is nothing to learn, and momentum and decay must not move the weights either.
         self.optimizer.step(lr, norm if task.objective.divisor(counts) else norm * math.nan, self.engine.note_update)
         values = dict(zip(task.objective.spec.metrics, means, strict=True))
-        if self._balancer:
-            values |= self._balancer.finish_step(norm)
+        if self.balancer:
+            values |= self.balancer.finish_step(norm)
         return StepResult({**values, "grad_norm": norm, "lr": lr, "target_tokens": counts.targets}, counts)
 
     def has_finite_gradient(self, task: Task, step: int, whole_step: bool) -> bool:
@@ -81,8 +81,8 @@ class Trainer:
         rows = range((step - 1) * size, step * size)[:most_rows]
         micro_batches, counts = self.loader.load(task.rows, rows, noise_key)
         scale = torch.full((), 1 / max(1, task.objective.divisor(counts)), device=self.world.device)
-        if self._balancer:
-            micro_batches = self._balancer.open_ledgers(micro_batches, counts.tokens)
+        if self.balancer:
+            micro_batches = self.balancer.open_ledgers(micro_batches, counts.tokens)
         if self._graphed:
             self.optimizer.wait()  # a graph can't wait for each unit's update
         sums = (self._graphed or run_objective)(self.engine, task.objective, micro_batches, scale)

@@ -1,5 +1,7 @@
 """Causal attention with rotary positions."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -20,6 +22,7 @@ class Attention(Layer):
         if spec.head_norms:
             (query, key), across = spec.head_norms, self.splits.tensor if spec.across_heads else None
             self.norms = ops.HeadNorms(gain_of(query, scope), gain_of(key, scope), query.eps, across)
+        self.sinks = scope["self_attn.sinks"] if spec.sinks else None
         self.counts = self.splits.projected_heads(spec.heads, spec.kv_heads)
         layer, first = scope.unit.index - 1, self.splits.first_kv_head(spec.heads, spec.kv_heads)
         self.heads = Heads(
@@ -33,7 +36,8 @@ class Attention(Layer):
         if self.spec.query_growth and self.spec.rope:
             passed = batch.positions // self.spec.rope.original_positions
             q = q * (1 + self.spec.query_growth * passed.log1p()).to(q.dtype)[:, None, None]
-        mixed = self.splits.join_heads(batch.attend(self.heads, *map(self.splits.split_heads, (q, k, v))))
+        heads = replace(self.heads, sinks=self.splits.own_heads(self.sinks.tensor(x))) if self.sinks else self.heads
+        mixed = self.splits.join_heads(batch.attend(heads, *map(self.splits.split_heads, (q, k, v))))
         return self.output((mixed if gate is None else mixed * gate).flatten(1), batch)
 
     @property

@@ -1,5 +1,7 @@
 """Gated DeltaNet (Yang et al., arXiv 2412.06464). Ranks split its heads as they do attention's."""
 
+from collections.abc import Sequence
+
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -23,7 +25,7 @@ class DeltaNet(Layer):
         spec, splits = self.spec, self.splits
         filters, log_rate, step_bias, gain = (weight.tensor(x) for weight in self.weights)
         keys, values = self.key_heads * spec.key_dim, self.heads * spec.value_dim
-        q, k, v, gate, strength, step = self.inputs(x, batch).split([keys, keys, values, values, *[self.heads] * 2], 1)
+        q, k, v, gate, strength, step = self._split(self.inputs(x, batch), [keys, keys, values, values])
         decay = -log_rate.float().exp() * F.softplus(step.float() + step_bias)
 
         counts = self.key_heads, self.key_heads, self.heads
@@ -46,3 +48,13 @@ class DeltaNet(Layer):
     @property
     def float8_input(self) -> ScaleGuess | None:
         return self.inputs.float8_input
+
+    def _split(self, projected: Tensor, widths: list[int]) -> Sequence[Tensor]:
+        narrow = [self.heads] * 2
+        if not self.spec.by_key_head:
+            return projected.split(widths + narrow, 1)
+        return [
+            part.flatten(1)
+            for half, own in zip(projected.split([sum(widths), sum(narrow)], 1), (widths, narrow), strict=True)
+            for part in half.unflatten(1, (self.key_heads, -1)).split([width // self.key_heads for width in own], 2)
+        ]

@@ -12,8 +12,6 @@ from broadloom.model.layers.router import Router
 from broadloom.spec import layers as specs
 from broadloom.spec.layers.experts import TILE_ROWS
 
-_SHARPNESS = 1.702  # with this, a sigmoid gate comes close to GELU
-
 
 class Experts(Layer):
     def __init__(self, spec: specs.Experts, scope: Scope) -> None:
@@ -21,7 +19,7 @@ class Experts(Layer):
         self.up, self.down = (GroupedLinear(spec, name, scope) for name in ("gate_up_proj", "down_proj"))
         self.shared = FeedForward(spec.shared, scope) if spec.shared else None
         self.shared_gate = scope[spec.shared_gate] if spec.shared_gate else None
-        self.limit, self.count = spec.limit, len(self.up.weight.data)
+        self.limit, self.sharpness, self.count = spec.limit, spec.sharpness, len(self.up.weight.data)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         chosen, weights = self.router(x, batch)
@@ -42,10 +40,10 @@ class Experts(Layer):
         if self.limit is None:
             return ops.gated_experts(x, weights, groups, self.up.weight, self.down.weight)
         tokens, real = groups.tokens, groups.choices[:, None] >= 0
-        row_weights = ops.spread(weights.view(-1, 1), groups.choices.clamp(min=0), groups.places.view(-1, 1)) * real
+        row_weights = ops.spread(weights.reshape(-1, 1), groups.choices.clamp(min=0), groups.places.view(-1, 1)) * real
         gate_up = self.up(ops.spread(x, tokens, groups.places), groups)
         gate, up = gate_up[:, ::2].clamp(max=self.limit), gate_up[:, 1::2].clamp(-self.limit, self.limit)
-        outputs = self.down((up + 1) * gate * torch.sigmoid(_SHARPNESS * gate), groups)
+        outputs = self.down((up + 1) * gate * torch.sigmoid(self.sharpness * gate), groups)
         return ops.combine(outputs * row_weights.to(x.dtype), tokens, groups.places)
 
 

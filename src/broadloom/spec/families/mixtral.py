@@ -1,5 +1,6 @@
 """Mixtral: Mistral, with experts in every block."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from pydantic import NonNegativeFloat, PositiveFloat
@@ -7,6 +8,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from broadloom.errors import UnsupportedError
 from broadloom.spec.families.base import Size
 from broadloom.spec.families.mixture import Mixture
+from broadloom.spec.layers import Experts
 
 
 class Mixtral(Mixture):
@@ -24,6 +26,11 @@ class Mixtral(Mixture):
 
     def window(self, layer: int) -> int | None:
         return self.sliding_window
+
+    def experts(self) -> Experts:
+        names = tuple(f"block_sparse_moe.experts.{{}}.{name}.weight" for name in ("w1", "w3", "w2"))
+        router = replace(self.router(), stored_as=("block_sparse_moe.gate.weight",))
+        return replace(super().experts(), router=router, stored_as=names)
 
     def settings(self) -> dict[str, Any]:
         if self.router_jitter_noise:

@@ -15,7 +15,7 @@ _MULTIPLE = 8  # the kernels' loads start on 16 bytes
 
 
 class Mixture(RmsFamily):
-    count_keys: ClassVar[tuple[str, str]] = ("num_experts", "num_local_experts")  # transformers takes either
+    count_keys: ClassVar[tuple[str, ...]] = ("num_experts", "num_local_experts")  # transformers takes either
     default_count: ClassVar[int] = 128
     width_key: ClassVar[str] = "moe_intermediate_size"
 
@@ -38,7 +38,8 @@ class Mixture(RmsFamily):
         for key in ("hidden_size", self.width_key):
             if getattr(self, key) % _MULTIPLE:
                 raise UnsupportedError(key, f"is {getattr(self, key)}, but experts need a multiple of {_MULTIPLE}.")
-        return Experts(self.router(), getattr(self, self.width_key))
+        stored_as = tuple(f"mlp.experts.{{}}.{name}_proj.weight" for name in ("gate", "up", "down"))
+        return Experts(self.router(), getattr(self, self.width_key), stored_as=stored_as)
 
     def router(self) -> Router:
         if (top_k := self.num_experts_per_tok) > self.count:
@@ -47,8 +48,8 @@ class Mixture(RmsFamily):
         return replace(router, loss_weight=self.router_aux_loss_coef, asks_for_loss=self.output_router_logits)
 
     def shared_expert(self, name: str, width: int) -> FeedForward:
-        names = {"up_names": (f"{name}.gate_proj", f"{name}.up_proj"), "down_name": f"{name}.down_proj"}
-        return FeedForward(self.hidden_size, width, self.initializer_range, **names)  # type: ignore[arg-type]
+        gate, up, down = (f"{name}.{part}_proj" for part in ("gate", "up", "down"))
+        return FeedForward(self.hidden_size, width, self.initializer_range, up_names=(gate, up), down_name=down)
 
     @cached_property
     def count(self) -> int:

@@ -26,6 +26,7 @@ MULTIMODAL = {
     "gemma4": Multimodal("Gemma4ForConditionalGeneration", "gemma4_text"),
     "mistral3": Multimodal("Mistral3ForConditionalGeneration", "mistral", _LLAVA_PREFIXES),
     "qwen3_5": Multimodal("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
+    "qwen3_5_moe": Multimodal("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
 }
 
 

@@ -12,6 +12,7 @@ from broadloom.spec.cost import Cost, Exchange, Load, Operand, Usage
 from broadloom.spec.layers.base import Layer, Lengths, Obstacle, Ranks
 from broadloom.spec.layers.linear import Linear, Matmul
 from broadloom.spec.layers.norm import Norm
+from broadloom.spec.parameters import Parameter
 from broadloom.spec.rope import Rope
 
 # The kernels compute whole tiles, so along the diagonal each query reads about this many keys in vain.
@@ -32,6 +33,7 @@ class Attention(Layer):
     gated: bool = False  # each query is followed by a gate for its head's output
     keys_as_values: bool = False  # the values are the keys as they were before their norm
     normed_values: bool = False  # by an RMSNorm over each head, with no weight
+    sinks: bool = False  # each head has a trained score that joins its softmax, and has no value
     stacked_name: str | None = None  # of the one weight that makes queries, keys and values
     query_growth: float = 0.0  # queries grow by this times the log of how many original lengths have passed
     scale: float | None = None  # of the scores; None is `head_dim ** -0.5`
@@ -59,6 +61,11 @@ class Attention(Layer):
 
     def parts(self) -> tuple[Layer, ...]:
         return (*(self.head_norms or ()), self.qkv, self.output)
+
+    def parameters(self) -> Iterator[Parameter]:
+        yield from super().parameters()
+        if self.sinks:
+            yield Parameter("self_attn.sinks", (self.heads,), "bias", "normal", self.std, "rows")
 
     def obstacles(self, ranks: Ranks) -> Iterator[Obstacle]:
         tensor, context = ranks.tensor, ranks.context

@@ -23,6 +23,7 @@ class DeltaNet(Layer):
     taps: int  # of the convolution
     std: float
     eps: float
+    by_key_head: bool = False  # two projections, each of which has all that belongs to a key head side by side
 
     @property
     def sections(self) -> tuple[int, int, int]:
@@ -34,6 +35,9 @@ class DeltaNet(Layer):
         gate = Linear("linear_attn.in_proj_z", self.sections[2], self.hidden_size, "rows", std=self.std)
         qkv = replace(gate, name="linear_attn.in_proj_qkv", outputs=sum(self.sections), sections=self.sections)
         strength, step = (replace(gate, name=f"linear_attn.in_proj_{name}", outputs=self.heads) for name in "ba")
+        if self.by_key_head:
+            wide = replace(gate, name="linear_attn.in_proj_qkvz", outputs=qkv.outputs + gate.outputs)
+            return Matmul((wide, replace(gate, name="linear_attn.in_proj_ba", outputs=2 * self.heads)))
         return Matmul((qkv, gate, strength, step))
 
     @cached_property

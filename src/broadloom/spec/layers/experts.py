@@ -37,14 +37,16 @@ class Router(Layer):
     fp32: bool = False  # its matmul is in fp32 too, and not only the scores
     loss_weight: float = 0.0  # of the balancing loss, by its config.json
     asks_for_loss: bool = False  # even when it is fine-tuned
+    stored_as: tuple[str, ...] = ()  # its weight, where the family's files have another name
 
     def parameters(self) -> Iterator[Parameter]:
         shape = self.experts, self.hidden_size
-        yield Parameter(f"{self.name}.weight", shape, "router", "normal", self.std, multiplied=1)
+        weight = Parameter(f"{self.name}.weight", shape, "router", "normal", self.std, multiplied=1)
+        yield replace(weight, stored_as=self.stored_as)
         if self.bias:
             yield Parameter(f"{self.name}.bias", (self.experts,), "bias")
         if self.moving_bias:
-            yield Parameter(self.moving_bias, (self.experts,), "buffer")
+            yield Parameter(self.moving_bias, (self.experts,), "buffer", frozen=True)
 
     def cost(self, usage: Usage) -> Cost:
         """Its matmuls are so thin that they only stream their wide side."""
@@ -64,10 +66,12 @@ class Experts(Layer):
     router: Router
     width: int
     name: str = "mlp.experts"
+    stored_as: tuple[str, ...] = ()  # an expert's gate, up and down matrices, where the family's files have each apart
     shared: FeedForward | None = None
     shared_gate: str | None = None  # the name of a vector whose sigmoid scales the shared expert's output
     # gpt-oss's form: matrices of [inputs, outputs], biases, gates in the even columns, and an activation with a limit.
     limit: float | None = None
+    sharpness: float = 1.0  # of the sigmoid in that activation
 
     def parts(self) -> tuple[Layer, ...]:
         return (self.router, self.shared) if self.shared else (self.router,)
@@ -77,9 +81,11 @@ class Experts(Layer):
         yield from super().parameters()
         if self.shared_gate:
             yield Parameter(self.shared_gate, (1, hidden), "router", "normal", router.std, multiplied=1)
-        for name, sides in (("gate_up_proj", (2 * self.width, hidden)), ("down_proj", (hidden, self.width))):
-            shape, share = (router.experts, *(sides[::-1] if self.limit else sides)), router.top_k / router.experts
-            yield Parameter(f"{self.name}.{name}", shape, "matrix", "normal", router.std, "experts", multiplied=share)
+        up, down = ("gate_up_proj", 2 * self.width, hidden), ("down_proj", hidden, self.width)
+        for (name, *sides), stored_as in ((up, self.stored_as[:2]), (down, self.stored_as[2:])):
+            shape = router.experts, *(sides[::-1] if self.limit else sides)
+            matrices = Parameter(f"{self.name}.{name}", shape, "matrix", "normal", router.std, "experts")
+            yield replace(matrices, multiplied=router.top_k / router.experts, stored_as=stored_as)
             if self.limit:
                 yield Parameter(f"{self.name}.{name}_bias", (router.experts, sides[0]), "bias", split="experts")
 

@@ -18,6 +18,8 @@ from broadloom.comm.connect import Connection
 from broadloom.errors import NotFiniteError
 from broadloom.plan.estimate.hardware import peak_flops
 from broadloom.plan.job import Job
+from broadloom.report.history import LOADS_FILE
+from broadloom.spec.layers import Router
 from broadloom.training.logs.journal import Journal, record_start
 from broadloom.training.logs.profiling import trace
 from broadloom.training.logs.progress import Progress
@@ -25,6 +27,8 @@ from broadloom.training.logs.trackers import Trackers
 from broadloom.training.setup import device_name
 
 logger = logging.getLogger(__name__)
+
+_MOST_LOADS = 200  # steps of a run at which each expert's load is kept
 
 Values = Mapping[str, Tensor | float]
 
@@ -73,6 +77,7 @@ class Metrics:
         self._config, self._device, self._rank = job.config, connection.device, connection.everyone.rank
         self._peak_flops = (peak_flops(device_name(self._device)) or math.nan) * connection.everyone.size
         self._unchecked: deque[_Reading] = deque()
+        self._steps = steps
         self._skipped_in_a_row = 0
         self.last_finite_step = 0  # of those that have been checked since this start
         self._logs = _Logs(job, self._device, done, steps) if connection.host.rank == 0 else None
@@ -114,6 +119,12 @@ class Metrics:
         self._check(leave=1 if self._device.type == "cuda" else 0)
         return measure
 
+    def record_loads(self, step: int, loads: Mapping[int, Tensor]) -> None:
+        """By layer, the tokens that each expert got. They are kept of evenly spaced steps, and of the last."""
+        if self._logs and (step % -(-self._steps // _MOST_LOADS) == 0 or step == self._steps):
+            copy = torch.stack(list(loads.values())).long().to("cpu", non_blocking=True)
+            self._logs.submit_loads(step, dict(zip(loads, copy, strict=True)), _Moment(self._device))
+
     def healthy(self) -> bool:
         """Whether the last step's gradient was finite. This waits for the device."""
         self._check(leave=0)
@@ -146,6 +157,10 @@ class _Logs:
         config = job.config
         with ExitStack() as opened:
             self._journal = opened.enter_context(closing(Journal(config.output, done)))
+            has_experts = any(job.architecture.find(Router))
+            self._loads = (
+                opened.enter_context(closing(Journal(config.output, done, LOADS_FILE))) if has_experts else None
+            )
             first_started = record_start(job, device, done, steps)
             self._trackers = opened.enter_context(closing(Trackers(config, done, first_started)))
             self._progress = opened.enter_context(closing(Progress(done, steps)))
@@ -159,6 +174,14 @@ class _Logs:
         self._jobs.append(self._thread.submit(lambda: self._write(step, measure())))
         while self._jobs and self._jobs[0].done():
             self._jobs.popleft().result()
+
+    def submit_loads(self, step: int, loads: Mapping[int, Tensor], arrival: _Moment) -> None:
+        def write() -> None:
+            assert self._loads
+            arrival.wait()
+            self._loads.append({"step": step, "layers": {layer: load.tolist() for layer, load in loads.items()}})
+
+        self._jobs.append(self._thread.submit(write))
 
     def flush(self) -> None:
         while self._jobs:
