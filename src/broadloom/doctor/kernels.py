@@ -125,7 +125,7 @@ def _delta_net(make: Inputs, s: Sizes) -> list[Tensor]:
     decay, strength = (scale * make.activation(tokens, heads).float().sigmoid() for scale in (-0.1, 1))
     mixed, states = ops.delta_rule(q, k, v, decay, strength, positions)
     with torch.no_grad():
-        copy = states[1:].to(torch.float32, copy=True)
+        copy = states[-1:].to(torch.float32, copy=True)
         stepped = delta_step(q[:1], k[:1], v[:1], decay[:1], strength[:1], copy, positions[:1])
     output = ops.gated_norm(mixed, make.activation(tokens, heads, dim), make.activation(dim), 1e-2)
     return [stepped, *make.with_gradients(output)]
