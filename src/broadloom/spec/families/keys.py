@@ -41,6 +41,7 @@ BOOKKEEPING_KEYS = (
     "id2label",
     "is_llama_config",
     "label2id",
+    "num_nextn_predict_layers",
     "output_attentions",
     "output_hidden_states",
     "pretraining_tp",

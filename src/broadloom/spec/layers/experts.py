@@ -119,7 +119,7 @@ class Experts(Layer):
             usage.size(copies * hidden / 2),
         )
         half = self._run(usage, rows, choices * (1 + _USUAL_EXCESS), choices) + Cost(kept=size, deferred=size)
-        moves = usage.streamed((3 * copies + 4) * hidden, 12)
+        moves = usage.streamed((3 * copies + 4) * hidden, 5)
         hidden_exchange, exposed = Exchange("expert", size, beside=half.forward), Exchange("expert", size)
         return (
             half
