@@ -85,7 +85,9 @@ class Peer:
 
     def _model(self) -> Any:
         settings = self.config.model
-        options = {"attn_implementation": self.attention, "dtype": torch.bfloat16 if settings.lora else torch.float32}
+        # A mixture has all its state in bf16, which flatters it.
+        narrow = settings.lora or "num_experts" in settings.architecture
+        options = {"attn_implementation": self.attention, "dtype": torch.bfloat16 if narrow else torch.float32}
         if settings.pretrained:
             model = AutoModelForCausalLM.from_pretrained(settings.pretrained, **options).to(self.device)
         else:

@@ -60,6 +60,8 @@ RUNS = {
     "gemma-1b": Run("gemma-1b", 4096, 8, 4),
     "olmo-slice": Run("olmo-slice", 8192, 2, 1),
     "hybrid-slice": Run("hybrid-slice", 4096, 8, 4),
+    "expert-slice": Run("expert-slice", 4096, 16, 4),
+    "30b-a3b, expert 8, rank 0 of 16": Run("30b-a3b", 4096, 64, 2, ("parallel.expert=8",), ranks=16),
 }
 
 

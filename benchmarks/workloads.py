@@ -23,6 +23,8 @@ def _llama(hidden: int, layers: int, mlp: int, heads: int, kv_heads: int, vocabu
 _WIDE_AND_TIED = {"head_dim": 256, "tie_word_embeddings": True}
 _GEMMA3 = _WIDE_AND_TIED | {"model_type": "gemma3_text", "sliding_window": 512}
 _QWEN3_5 = _WIDE_AND_TIED | {"model_type": "qwen3_5_text", "linear_num_value_heads": 16}
+_QWEN3_MOE = {"model_type": "qwen3_moe", "head_dim": 128, "moe_intermediate_size": 768, "norm_topk_prob": True}
+_QWEN3_MOE |= {"num_experts": 128, "num_experts_per_tok": 8}
 
 SHAPES = {
     "135m": _llama(576, 30, 1536, 9, 3, 49_152, tie_word_embeddings=True, rope_theta=100_000.0),  # SmolLM2-135M
@@ -35,6 +37,8 @@ SHAPES = {
     "gemma-1b": _llama(1152, 26, 6912, 4, 1, 262_144, **_GEMMA3),  # Gemma-3-1B
     "olmo-slice": _llama(4096, 8, 11_008, 32, 32, 100_278, model_type="olmo3"),  # 8 layers of OLMo-3-7B
     "hybrid-slice": _llama(2048, 8, 6144, 8, 2, 32_768, **_QWEN3_5),  # 8 layers of Qwen3.5-2B, with a small vocabulary
+    "expert-slice": _llama(2048, 4, 6144, 32, 4, 32_768, **_QWEN3_MOE),  # 4 layers of the next, with a small vocabulary
+    "30b-a3b": _llama(2048, 48, 6144, 32, 4, 151_936, **_QWEN3_MOE),  # Qwen3-30B-A3B
     "tiny": _llama(64, 2, 128, 4, 2, 16_384),  # tries a benchmark out on a CPU
 }
 
@@ -67,6 +71,7 @@ WORKLOADS = {
         Workload("gemma-1b", 4096, 16, 4),
         Workload("olmo-slice", 8192, 8, 1),
         Workload("hybrid-slice", 4096, 16, 4),
+        Workload("expert-slice", 4096, 16, 4),
         Workload("tiny", 128, 4, 2),
     ]
 }
