@@ -91,14 +91,14 @@ def train_with_faults(command, bad_steps, ruin_from, full_disk, stop_at):
 
 def campaign(folder, faults, seed, kinds=KINDS, most_ranks=4, device="cpu"):
     """Returns how many faults there were of each sort. Any loss raises."""
-    chance, tally = random.Random(seed), Counter()
+    trials, chance, tally = random.Random(seed), random.Random(-seed - 1), Counter()
     write_small_run(folder, documents=2000)
     with chdir(folder):
         while tally["faults"] < faults:
-            trial = draw_trial(chance, most_ranks, device)
+            trial = draw_trial(trials, most_ranks, device)
             unbroken = finish(trial)
             for attempt in range(min(FAULTS_IN_A_RUN, faults - tally["faults"])):
-                kind = chance.choice(kinds)
+                kind = min(kinds, key=lambda each: tally[each] + 1.5 * chance.random())  # so that none is left out
                 if not Path("run/model").exists() and (labels := break_once(trial, kind, chance, attempt)):
                     tally.update(["faults", f"ranks: {trial.ranks}", *(f"{kind}{label}" for label in labels)])
             assert finish(trial) == unbroken, f"{trial} differs from its unbroken run"

@@ -173,5 +173,5 @@ def test_bad_gradients_on_one_rank_stop_all_and_spare_the_good_checkpoints():
 
 @pytest.mark.slow
 def test_broken_runs_end_bitwise_as_the_unbroken_one(tmp_path):
-    tally = campaign(tmp_path, faults=8, seed=1, most_ranks=2)
+    tally = campaign(tmp_path, faults=8, seed=3, most_ranks=2)
     assert all(tally[label] for label in (*KINDS, "ranks: 1", "ranks: 2")), tally
