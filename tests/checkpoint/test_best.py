@@ -29,6 +29,7 @@ def overfitted(tmp_path_factory):
     return overfit(tmp_path_factory.mktemp("overfitted") / "run")
 
 
+@pytest.mark.slow
 def test_the_run_stops_by_itself_and_exports_its_best_step(overfitted):
     seen = losses(overfitted)
     best, last = min(seen, key=seen.get), max(seen)
@@ -39,6 +40,7 @@ def test_the_run_stops_by_itself_and_exports_its_best_step(overfitted):
         assert score.loss == pytest.approx(seen[best], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_it_stays_finished_until_it_is_given_more_patience(overfitted, log):
     run = shutil.copytree(overfitted, overfitted.with_name("again"))
     before = contents(run)
@@ -46,6 +48,7 @@ def test_it_stays_finished_until_it_is_given_more_patience(overfitted, log):
     assert max(losses(overfit(run, "training.patience=4"))) == max(losses(overfitted)) + 2
 
 
+@pytest.mark.slow
 def test_patience_outlives_a_resume_even_if_the_data_has_moved(overfitted, tmp_path):
     run = rewind(shutil.copytree(overfitted, tmp_path / "resumed"), saved_steps(overfitted)[0])
     for _ in range(3):
@@ -67,6 +70,7 @@ def test_settings_that_cannot_work_are_refused(tmp_path, overrides, message):
         train(tmp_path / "run", *overrides)
 
 
+@pytest.mark.slow
 def test_the_card_is_one_that_the_hub_reads_and_holds_no_path(overfitted):
     card = ModelCard.load(overfitted / "model/README.md")
     assert (card.data.library_name, card.data.tags) == ("transformers", ["broadloom", "pretrain"])

@@ -67,6 +67,7 @@ def test_bad_rows_cost_a_sound_state_neither_its_save_nor_its_export(tmp_path, m
     with pytest.raises(BroadloomError, match="2 steps in a row"):
         train(tmp_path / "run", "training.max_skipped_steps=2")
     assert saved_steps(tmp_path / "run") == [2]
+    assert saved_steps(train(tmp_path / "run", "training.time_limit_minutes=1e-9")) == [2, 3]
     assert metric(train(tmp_path / "run"), "skipped_steps")[-1] == 2 and weights(tmp_path / "run/model")
 
 

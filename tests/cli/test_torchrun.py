@@ -68,6 +68,7 @@ def node(number, store):
     main(["train", "run.yaml", "output=../run", "training.steps=2"])
 
 
+@pytest.mark.slow
 def test_separate_launchers_with_other_data_at_the_same_path_both_refuse(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for number in range(2):

@@ -15,9 +15,9 @@ CPU, TINY = torch.device("cpu"), kernels.Sizes(64, 32, 32, 2, 1, 16, 50)
 
 
 def test_a_wrong_kernel_and_one_that_fails_are_named_and_the_others_pass(monkeypatch):
-    def swiglu(gate_up, right=ops.swiglu):
-        result = right(gate_up)  # the values stay right, and only the gradient is a tenth too large
-        return result + 0.1 * (result - result.detach()) * (gate_up.dtype == torch.bfloat16)
+    def swiglu(gate_up, *curve, right=ops.swiglu):
+        result = right(gate_up, *curve)  # the values stay right, and only SiLU's gradient is a tenth too large
+        return result + 0.1 * (result - result.detach()) * (gate_up.dtype == torch.bfloat16 and not curve)
 
     def embed(tokens, table, anchor, right=ops.embed):
         if anchor.dtype == torch.bfloat16:

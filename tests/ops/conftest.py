@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from broadloom.ops import Weight, dispatch
+from broadloom.ops.cards import is_hopper
 
 
 @dataclass
@@ -16,6 +17,10 @@ class Bench:
     way: str
     device: str
     dtype: torch.dtype
+
+    @property
+    def is_hopper_bf16(self):
+        return self.dtype == torch.bfloat16 and is_hopper(torch.device(self.device))
 
     def random(self, *shape, dtype=None):
         return torch.randn(*shape).to(self.device, dtype or self.dtype)

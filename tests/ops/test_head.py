@@ -64,8 +64,8 @@ def test_cross_entropy_matches_torch(bench, tokens, size, rows, z_loss):
 @pytest.mark.parametrize(("size", "spread"), [(1024, 0.25), (900, 0.25), (900, 4.0)])
 def test_the_loss_inside_the_product_matches_torch(bench, monkeypatch, size, spread):
     """The widest spread gives losses far beyond what the labels' own logits can be the shift for."""
-    if bench.way == "reference" or (bench.device == "cuda" and bench.dtype != torch.bfloat16):
-        pytest.skip("only the kernel has this path")
+    if bench.way == "reference" or (bench.device == "cuda" and not bench.is_hopper_bf16):
+        pytest.skip("only Hopper's kernel has this path")
     monkeypatch.setattr(head, "CPU_CHUNK_LOGITS", 2**19)
     monkeypatch.setattr(head, "GPU_CHUNK_LOGITS", 2**29)
     monkeypatch.setattr(head_product, "plain_logit_gradient", None)

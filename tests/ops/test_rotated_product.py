@@ -8,7 +8,7 @@ from broadloom.ops import Rotation, rotated_heads, rotated_product
 def test_rotated_heads_match_torch(bench, monkeypatch, heads, kv_heads, dim):
     """The two wide cases take the fused product, with a ragged last tile."""
     tokens = 7 if dim == 16 else 23_003 if bench.device == "cuda" else 387
-    if dim > 16 and (bench.way == "interpreter" or (bench.way == "gpu" and bench.dtype == torch.bfloat16)):
+    if dim > 16 and (bench.way == "interpreter" or bench.is_hopper_bf16):
         monkeypatch.setattr(rotated_product, "plain_product_then_rotate", None)
     x, weight = bench.random(tokens, 128).requires_grad_(), bench.weight((heads + 2 * kv_heads) * dim, 128, std=0.1)
     angles = 3 * bench.random(tokens, dim // 2, dtype=torch.float32)

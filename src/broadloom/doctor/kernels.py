@@ -1,6 +1,7 @@
 """Runs each family of kernels forward and backward on the device, and its reference in fp32 on the CPU."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,6 +17,8 @@ from broadloom.ops.delta_rule import delta_step
 from broadloom.ops.orthogonal import gram
 from broadloom.ops.sampling import Choice, draw, lowest_kept
 from broadloom.spec.optimizers import GROUP
+
+_THREADS = 6
 
 
 @dataclass(frozen=True)
@@ -239,7 +242,16 @@ class Verdict:
 
 
 def check_kernels(device: torch.device, sizes: Sizes = Sizes()) -> list[Verdict]:
-    return [_check(name, device, sizes) for name in CASES if name != "FP8" or has_float8(device)]
+    """Compiling takes most of the time, so the cases run side by side. One that fails is tried again alone."""
+
+    def check(name: str) -> Verdict:
+        # Otherwise all backward passes, and so their compiling, would queue on autograd's one thread for the device.
+        with torch.autograd.set_multithreading_enabled(False), torch.cuda.device(device.index or -1):
+            return _check(name, device, sizes)
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        verdicts = list(pool.map(check, [name for name in CASES if name != "FP8" or has_float8(device)]))
+    return [check(verdict.name) if verdict.problem else verdict for verdict in verdicts]
 
 
 def _check(name: str, device: torch.device, sizes: Sizes) -> Verdict:

@@ -53,11 +53,17 @@ class Checkpointing:
         trainer.optimizer.finish()
         if not trainer.has_weights_below(_LARGEST_WEIGHT):
             raise _ruined(step, "are too large to give a finite step")
-        self._run.save(step, self._work.extra(), validation_loss, proven=final)
+        extra = self._work.extra() | {"finite_step": self._finite_step}
+        self._run.save(step, extra, validation_loss, proven=final)
+
+    @property
+    def _finite_step(self) -> int:
+        """The last step that wasn't skipped, which may lie before this start."""
+        return self._metrics.last_finite_step or self._run.extra.get("finite_step") or self._run.step or 1
 
     def _passes_trial(self, step: int | None = None) -> bool:
         """On rows that gave a finite gradient before. If that was just now, one micro-batch of them will do."""
-        known = self._metrics.last_finite_step or self._run.step or 1
+        known = self._finite_step
         return self._work.trainer.has_finite_gradient(self._work.training, known, whole_step=known != step)
 
 

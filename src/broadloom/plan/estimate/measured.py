@@ -12,7 +12,7 @@ from broadloom.errors import BroadloomError
 from broadloom.plan.estimate.hardware import GIB, Hardware, hardware_of
 
 # What doctor finds on the H100 whose kernel times the planner has.
-H100_MATMUL_TFLOPS, H100_MEMORY_GBS = 660.0, 3000.0
+H100_MATMUL_TFLOPS, H100_MEMORY_GBS = 692.0, 2988.0
 
 Figure = Annotated[float, Field(gt=1e-9, lt=1e9)]
 

@@ -12,7 +12,6 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -52,10 +51,10 @@ def require_same_start(host: Group, config: Config | None) -> None:
     """The versions and the config. This comes first, as ranks that differ in them may not even meet again."""
     if host.size == 1:
         return
-    code = 0
+    code = 0  # a checksum of the source, since checkouts that differ may have one version number
     for path in sorted(Path(__file__).parents[2].rglob("*.py")):
         code = zlib.crc32(path.read_bytes(), code)
-    versions = {"Broadloom's version": f"{version('broadloom')} ({code:08x})", "torch's version": torch.__version__}
+    versions = {"Broadloom's version": f"{code:08x}", "torch's version": torch.__version__}
     require_same(host, versions | dict(_settings(config.model_dump(mode="json"), "") if config else ()))
 
 
