@@ -51,7 +51,7 @@ def on_two_ranks(folders):
     return dict(zip(FAMILIES, zip(*run_ranks(hostile_steps, 2, configs), strict=True), strict=True))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "pegasus"])  # which freezes its own table of positions
 def test_one_rank_takes_transformers_steps(folders, family):
     steps = expected(folders, family)
     assert_same_steps(merge([our_steps(config_for(folders / family))]), steps)

@@ -123,7 +123,7 @@ def declare(model: Any, is_given: bool) -> Architecture:
     anatomy, tensors = findings.anatomy, stored_tensors(model)
     names = {id(tensor): name for name, tensor in tensors.items()}
     head = model.get_submodule(anatomy.head)
-    declaring = _Declaring(model, findings, tensors, is_given)
+    declaring = _Declaring(model, findings, tensors)
     first = declaring.end(0, [names[id(model.get_parameter(findings.table))]])
     last = declaring.end(len(anatomy.layers) + 1, [names[id(p)] for p in (head.weight, head.bias) if p is not None])
     # What blocks of one kind keep differs a little with the experts that were picked.
@@ -151,7 +151,6 @@ class _Declaring:
     model: Any
     findings: Findings
     tensors: dict[str, Tensor]
-    is_given: bool
 
     def end(self, stage: int, own: list[str]) -> Module:
         """`own` is its table, and then whatever else it needs that it wasn't seen to read."""
@@ -201,7 +200,7 @@ class _Declaring:
             shape,
             role,
             multiplied=0 if role != "matrix" else min(1, chosen / shape[0]) if chosen and is_stack else 1,
-            frozen=role == "buffer" or not learns or (self.is_given and not tensor.requires_grad),
+            frozen=role == "buffer" or not learns or not tensor.requires_grad,
         )
 
 
