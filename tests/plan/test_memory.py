@@ -88,6 +88,31 @@ def test_state_and_kept_activations_are_what_the_engine_holds(case, monkeypatch)
         assert job.cost(4).kept == pytest.approx(after_forward[4] - after_forward[3], rel=0.01)
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+def test_offloaded_moments_arrive_early_only_in_memory_that_activations_have_left(rows, monkeypatch):
+    """With three rows, the last micro-batch is the shorter one."""
+    sizes = ["data.sequence_length=16", f"training.batch_size={rows}", "training.micro_batch_size=2"]
+    config = make_config(
+        *sizes, "optimizer.offload=true", "training.precision=bf16", "training.recompute_layers=2", **SHAPE
+    )
+    monkeypatch.setattr("broadloom.training.trainer.own_hardware", lambda _: replace(HARDWARE["h100"], host_gbs=1e9))
+    held = {Kind.FORWARD: [], Kind.BACKWARD: []}
+    with emulated_link(1, latency=0), LiveBytes() as live:
+        trainer, task = rehearsal_trainer(config, steps=1)
+        runner, visitors = trainer.engine._runner, trainer.engine.state.pending.borrowed
+        arrived = set()
+
+        def act(action, *arguments, original=runner._act):
+            original(action, *arguments)
+            held.get(action.kind, []).append(live.count())
+            arrived.update(visitors)
+
+        runner._act = act
+        trainer.step(task, 1, 1e-3)
+    assert len(arrived) == 4
+    assert max(held[Kind.BACKWARD]) <= max(held[Kind.FORWARD])
+
+
 @pytest.mark.parametrize(
     ("layout", "ranks", "tied"),
     [
