@@ -18,11 +18,13 @@ if TYPE_CHECKING:
     from broadloom.errors import BroadloomError
     from broadloom.serving.loading import generate, load_generator
     from broadloom.training.launch import train
-    from broadloom.training.parts import token_objective
+    from broadloom.training.parts import Event, Result, token_objective
 
 __all__ = [
     "BroadloomError",
     "Config",
+    "Event",
+    "Result",
     "clip_grad_norm_",
     "full_state_dict",
     "fully_shard",
@@ -46,6 +48,8 @@ _HOMES = {
     "load_generator": "serving.loading",
     "train": "training.launch",
     "token_objective": "training.parts",
+    "Event": "training.parts",
+    "Result": "training.parts",
     "shard": "dropin",
     "clip_grad_norm_": "dropin",
     "full_state_dict": "dropin",

@@ -1,13 +1,14 @@
 """`broadloom.train` with a model, a loss, callbacks and rows of the user's own, against a plain PyTorch loop."""
 
 import copy
+import runpy
 from functools import partial
+from pathlib import Path
 
-import datasets
 import pytest
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file
+from safetensors.torch import load_file, load_model
 from torch import nn
 
 import broadloom
@@ -95,7 +96,9 @@ def test_a_module_a_loss_a_callback_and_rows_of_ones_own_match_a_plain_loop(tmp_
     stopped = train(train_data=ROWS)
     assert (stopped.step, stopped.model_path, stopped.metrics["loss"]) == (2, None, events[-1][1])
 
-    result = train(train_data=datasets.Dataset.from_list(ROWS))
+    from datasets import Dataset
+
+    result = train(train_data=Dataset.from_list(ROWS))
     assert events == [(step, pytest.approx(loss, rel=1e-5)) for step, loss in enumerate(losses, 1)]
     assert_exported(result, plain)
     assert result.metrics["validation_loss"] == pytest.approx(
@@ -143,6 +146,20 @@ def test_a_loss_of_ones_own_works_on_native_layers(tmp_path):
     result = broadloom.train(config, objective=broadloom.token_objective(smoothed), train_data=ROWS)
     plain_loop(tmp_path, plain, SMOOTHED)
     assert_exported(result, plain)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["own_model", "own_loss", "callback", "rows"])
+def test_an_example_learns(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = runpy.run_path(str(Path(__file__).parents[2] / f"examples/python/{name}.py"))
+    result = names["result"]
+    assert result.metrics["loss"] < 5  # guessing gives 5.56
+    assert (result.model_path is None) == (name == "callback")
+    if name == "own_model":
+        load_model(names["model"], result.model_path / "model.safetensors")
+        text = torch.tensor([list(b"import broadloom")])
+        assert names["model"](text, labels=text).loss < 5
 
 
 class Leaky(nn.Module):
