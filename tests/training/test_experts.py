@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from broadloom import ops
 from broadloom.errors import ConfigError
 from broadloom.model.standalone import Transformer
 from broadloom.spec.huggingface import resolve_architecture
@@ -46,6 +47,15 @@ def test_a_family_takes_transformers_steps(architecture):
 def test_frozen_experts_and_a_frozen_router():
     frozen = "model.freeze=['*.0.mlp.experts.*', '*.1.mlp.gate.*', '*.1.mlp.experts.down_proj']"
     check_steps(make_config(frozen, "training.balance_loss=0", **MIXTURE | TWO_LAYERS))
+
+
+def test_muon_takes_each_matrix_of_each_expert_alone():
+    config = make_config("optimizer={name: muon, lr: 0.01, clip: null, weight_decay: 0}", **MIXTURE | TWO_LAYERS)
+    record, name = run_alone(config, steps=1), "model.layers.1.mlp.experts.gate_up_proj"
+    steps = (record.weights[name] - LivelyWeights().state_dict(config)[name]).view(16, 24, 32)
+    for step, gradient in zip(steps, record.gradients[0][name].view_as(steps), strict=True):
+        expected = -0.01 * 0.2 * 32**0.5 * ops.orthogonalise(gradient[None])[0]
+        torch.testing.assert_close(step, expected, rtol=0, atol=1e-5)
 
 
 def plain_balance(model, config):
