@@ -45,6 +45,8 @@ def serve(
         from broadloom.serving.server import Limits, Server
 
         generator = load_generator(model, device, precision)
+        if cache_gib and not generator.model.architecture.is_native:
+            raise BroadloomError("--cache-gib can't limit a model on transformers' own layers. Use --batch-size.")
         rows = batch_size or BATCH_SIZES[generator.model.device.type]
         limits = Limits(rows, queue, max_body_mib * 2**20, int(cache_gib * 2**30) if cache_gib else None)
         address, port = listener.getsockname()[:2]
