@@ -7,6 +7,8 @@ from broadloom.model.opening import open_architecture
 from tests.modules.oracle import assert_same_steps, config_for, our_steps, saved_model, their_steps
 from tests.training.harness import merge
 
+pytestmark = pytest.mark.slow
+
 NATIVE = {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
 
 

@@ -12,6 +12,8 @@ The names in the code are these. The order of the work follows flash-linear-atte
 """
 
 import inspect
+import logging
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +45,7 @@ def delta_rule(
 ) -> tuple[Tensor, Tensor]:
     if {k.shape[2], v.shape[2]} <= {16, 32, 64, 128} and (v.dtype == torch.bfloat16 or v.device.type == "cpu"):
         return _DeltaRule.apply(*(x.contiguous() for x in (q, k, v, decay, strength, positions)), first)
+    _warn_of_slow_path()
     return inspect.unwrap(ops.delta_rule)(q, k, v, decay, strength, positions, first)
 
 
@@ -97,6 +100,12 @@ class _DeltaRule(torch.autograd.Function):
             *sizes, keys, wide, num_stages=1,
         )  # fmt: skip
         return d_q, d_k, d_v, d_decay, d_strength, None, None
+
+
+@cache
+def _warn_of_slow_path() -> None:
+    reason = "its kernels take bf16, and heads of 16, 32, 64 or 128"
+    logging.getLogger(__name__).warning(f"The delta rule runs in plain torch, which is slow, because {reason}.")
 
 
 def _sizes(k: Tensor, v: Tensor) -> _Sizes:

@@ -67,7 +67,7 @@ def scoring_cost(table: Parameter, usage: Usage, capped: bool = False) -> Cost:
     def sweeps(count: int) -> Load:
         return Load(streamed_bytes=count * logits * usage.element, launches=count * chunks)
 
-    load = matmul(hidden) + matmul(hidden) + sweeps((3 if usage.tensor > 1 else 2) + 15 * capped)
+    load = matmul(hidden) + matmul(hidden) + sweeps((3 if usage.tensor > 1 else 2) + 17 * capped)
     if not table.frozen:
         load += matmul(hidden, weight_bytes=8)
     if scoring.width:
