@@ -32,6 +32,13 @@ def assemble_as_the_manual_says(folder):
     return whole
 
 
+def test_version_2_still_finds_the_weights_that_it_leaves_out(tmp_path):
+    """`version-2/` is step 1 of QLoRA from random weights. The sum is its first export's. Never write it again."""
+    export(VERSION_1.with_name("version-2"), tmp_path / "model")
+    merged = weights(tmp_path / "model")["model.layers.0.mlp.up_proj.weight"]
+    assert merged.sum().item() == pytest.approx(-0.1157316, rel=1e-5)
+
+
 def test_version_1_still_exports_and_trains_on(tmp_path):
     export(VERSION_1, tmp_path / "model")
     torch.testing.assert_close(weights(tmp_path / "model"), assemble_as_the_manual_says(VERSION_1), rtol=0, atol=0)
@@ -41,9 +48,9 @@ def test_version_1_still_exports_and_trains_on(tmp_path):
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(run):
     path = run / "checkpoints/step-000004/manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
     before = contents(run)
-    with pytest.raises(BroadloomError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(BroadloomError, match=r"format version 3.*Upgrade"):
         train(run)
     assert contents(run) == before
 

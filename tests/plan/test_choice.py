@@ -7,8 +7,8 @@ import torch
 
 import broadloom
 from broadloom.errors import BroadloomError
-from broadloom.plan.choice import fastest_fit, fits, out_of_memory_advice
-from broadloom.plan.estimate.hardware import GIB, HARDWARE, hardware_of
+from broadloom.plan.choice import fastest_fit, fits, out_of_memory_advice, remedies
+from broadloom.plan.estimate.hardware import GIB, HARDWARE, hardware_of, named_hardware
 from broadloom.plan.estimate.memory import peak_memory
 from broadloom.plan.estimate.timing import time_step
 from broadloom.plan.job import Choice
@@ -69,6 +69,12 @@ def test_the_settings_named_after_running_out_of_memory_do_fit(architecture, ran
     settings = re.findall(r"\S+=\S+", advice.partition("This would fit")[2])
     assert named in " ".join(settings)
     assert peak_memory(job_of(architecture, *overrides, *settings, ranks=ranks)) < 78 * GIB < peak_memory(job)
+
+
+def test_lora_that_does_not_fit_is_told_to_quantise():
+    job = job_of(LLAMA_8B, "training.batch_size=1", "model.lora={rank: 16}")
+    advice = remedies(job, named_hardware("RTX 3060"))
+    assert "model.quantize=nf4" in advice and "model.lora" not in advice
 
 
 def test_a_run_that_should_have_fitted_is_told_to_use_less():

@@ -35,6 +35,8 @@ CASES = {
     "a frozen gate in fp8": (1, ["model.freeze=['*.gate_proj']", "training.precision=fp8"], {}),
     "offload": (1, ["optimizer.offload=true"], STARCODER),
     "slices": (1, ["training.slice_feed_forward=true"], {}),
+    "LoRA in fp8": (1, ["model.lora={rank: 8}", "training.precision=fp8"], {}),
+    "QLoRA": (2, ["model.lora={rank: 8}", "model.quantize=nf4"], {}),
     "Muon": (1, ["optimizer.name=muon"], {}),
     "compact": (1, ["optimizer.state=compact"], {}),
     "head norms": (4, ["parallel={zero: 1, shard_ranks: 2, reduce_precision: bf16}"], {"model_type": "qwen3"}),

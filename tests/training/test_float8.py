@@ -34,10 +34,10 @@ def distance(tensors, truth):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("family", [{}, BIASED], ids=["llama", "starcoder2"])
-def test_fp8_gradients_follow_the_exact_ones(device, family):
-    exact = run_alone(make_config(**ON_GPU, **family))
-    narrow = merge(take_emulated_steps(make_config(FP8, f"training.device={device}", **ON_GPU, **family)))
+@pytest.mark.parametrize(("lora", "family"), [((), {}), ((), BIASED), (LORA, {})], ids=["llama", "starcoder2", "lora"])
+def test_fp8_gradients_follow_the_exact_ones(device, lora, family):
+    exact = run_alone(make_config(*lora, **ON_GPU, **family))
+    narrow = merge(take_emulated_steps(make_config(FP8, f"training.device={device}", *lora, **ON_GPU, **family)))
     for step, truth in enumerate(exact.gradients):
         assert narrow.metrics[step]["loss"] == pytest.approx(exact.metrics[step]["loss"], rel=5e-3)
         # bf16 is off by about 0.01, and a single rounding to e5m2 by 0.05.
@@ -51,6 +51,7 @@ def test_fp8_layouts_take_the_steps_of_one_rank():
         Layout(3, "zero: 1", (), WIDE),
         Layout(3, "zero: 3", FROZEN + RECOMPUTED, WIDE | BIASED),
         Layout(3, "zero: 3, breadth: 2", (), WIDE | {"model_type": "qwen3"}),
+        Layout(3, "zero: 3", LORA, WIDE),
         Layout(3, "pipeline: 3", (), WIDE),
     ]
     ranks = run_ranks(take_hostile_steps, 3, *(layout.config(FP8) for layout in layouts))
@@ -74,7 +75,6 @@ def test_fp8_on_two_ranks_follows_the_exact_gradients(device, parallel):
     ("settings", "architecture", "message"),
     [
         ((), WIDE, "this device is cpu"),
-        (LORA, WIDE, "model.lora"),
         ((), WIDE | {"intermediate_size": 40}, r"multiples of 16.*gate_proj.weight is \(40, 64\)"),
     ],
 )

@@ -41,6 +41,8 @@ LORA = ("model.lora={rank: 4, alpha: 4, dropout: 0.3}",)
 FROZEN = ("model.freeze=['model.embed_tokens.*', 'model.layers.0.*', 'model.layers.1.*', '*k_proj.*']",)
 RECOMPUTED = ("training.recompute_layers=2",)
 MUON, COMPACT = ("optimizer.name=muon",), ("optimizer.state=compact",)
+QLORA = (*LORA, "model.quantize=nf4")
+IN_BLOCKS = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 4}  # half a row is a block of NF4
 SFT, DPO = ("objective=sft",), ("objective=dpo",)
 DISTILL = ("objective=distill", "distill={teacher: unused, temperature: 2, label_weight: 0.5}")
 # Heads of a size that the GPU's attention kernels are tuned for.
@@ -119,6 +121,10 @@ LAYOUTS = [
         )
     ),
     Layout(4, "pipeline: 2, tensor: 2, schedule: 1f1b", (*RECOMPUTED, "training.offload_inputs=true"), DEEP),
+    Layout(3, "zero: 3", QLORA + RECOMPUTED, DEEP),
+    Layout(4, "tensor: 2, pipeline: 2", QLORA, IN_BLOCKS),
+    Layout(4, "expert: 2", QLORA, MIXTURE),
+    Layout(4, "tensor: 2, expert: 2", MUON, MIXTURE),
     Layout(3, "zero: 3", MUON),
     Layout(4, "zero: 1, shard_ranks: 2", MUON + FROZEN, DEEP),
     Layout(4, "tensor: 4", MUON, {"model_type": "qwen2"}),
@@ -163,6 +169,7 @@ GPU_LAYOUTS = [
     Layout(4, "expert: 2, pipeline: 2, zero: 1", THREE_ROWS, ALL_EXPERTS),
     Layout(4, "expert: 2, tensor: 2", THREE_ROWS, ALL_EXPERTS),
     Layout(2, "zero: 3", MUON + COMPACT, ON_GPU),
+    Layout(2, "zero: 3", QLORA, ON_GPU),
 ]
 
 

@@ -13,8 +13,17 @@ from broadloom.comm.group import Group
 from broadloom.comm.streams import SideStream
 from broadloom.engine.sharding import Sharding
 from broadloom.errors import BroadloomError
+from broadloom.ops import orthogonalise
 from tests.ranks import run_ranks
-from tests.training.harness import assert_same_tensors, make_config, make_task, make_trainer, run_alone
+from tests.training.harness import (
+    MIXTURE,
+    LivelyWeights,
+    assert_same_tensors,
+    make_config,
+    make_task,
+    make_trainer,
+    run_alone,
+)
 from tests.training.test_layouts import ON_GPU
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -187,3 +196,11 @@ def test_slices_and_inputs_on_the_host_change_no_gradient(device, model, monkeyp
     thrift = ("training.recompute_layers=2", "training.offload_inputs=true", "training.slice_feed_forward=true")
     actual, expected = run_alone(make_config(*settings, *thrift), steps=1), run_alone(make_config(*settings), steps=1)
     assert_same_tensors(actual.gradients[0], expected.gradients[0])
+
+
+def test_muon_takes_the_gate_and_the_up_of_each_expert_alone():
+    config, name = make_config(MUON, "optimizer.weight_decay=0", **MIXTURE), "model.layers.1.mlp.experts.gate_up_proj"
+    record = run_alone(config, steps=1)
+    change = LivelyWeights().state_dict(config)[name] - record.weights[name]
+    expected = orthogonalise(record.gradients[0][name].reshape(16, 24, 32)) * 0.2 * 32**0.5 * config.optimizer.lr
+    assert_same_tensors({name: change.view_as(expected)}, {name: expected}, tolerance=1e-3)

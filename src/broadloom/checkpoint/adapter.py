@@ -7,9 +7,10 @@ import torch
 
 from broadloom.checkpoint.files import Planned, write_safetensors, write_text
 from broadloom.checkpoint.reading import Checkpoint
-from broadloom.checkpoint.weights import is_adapter
+from broadloom.checkpoint.weights import stored_in
+from broadloom.config.adapters import is_low_rank
+from broadloom.config.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from broadloom.config.jsonfile import json_text
-from broadloom.config.schema import LoraConfig
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.architecture import Architecture
 from broadloom.spec.layers import Linear
@@ -17,15 +18,18 @@ from broadloom.spec.layers import Linear
 logger = logging.getLogger(__name__)
 
 
-def write_adapter(checkpoint: Checkpoint, lora: LoraConfig, architecture: Architecture, folder: Path) -> None:
+def write_adapter(checkpoint: Checkpoint, architecture: Architecture, base: str | None, folder: Path) -> None:
+    lora, weights = checkpoint.manifest.setup.lora, stored_in(checkpoint, architecture).weights
+    assert lora is not None
     parameters, model = checkpoint.manifest.parameters, checkpoint.manifest.setup.config.get("model", {})
-    sources = {name: name for name in parameters if is_adapter(name)}  # peft's name for each, and ours
+    sources = {name: name for name in parameters if is_low_rank(name)}  # peft's name for each, and ours
     # A vision tower may have layers of the same short names, so where there may be one, they are given in full.
     short = architecture.is_native and not architecture.outer
     targets = sorted({name.split(".")[-3] if short else name.rsplit(".", 2)[0] for name in sources})
     embedding, head = architecture.tables[0].removesuffix(".weight"), architecture.head_name
     # Rows that were added to the vocabulary aren't in the base model, even if they stayed frozen.
-    tables = [embedding, head] if lora.train_embeddings or model.get("special_tokens") else []
+    grown = model.get("special_tokens") or (model.get("adapter") and "vocab_size" in model["architecture"])
+    tables = [embedding, head] if lora.train_embeddings or grown else []
     sources |= {f"{table}.weight": f"{embedding if architecture.tied else table}.weight" for table in tables}
 
     planned = [
@@ -33,15 +37,16 @@ def write_adapter(checkpoint: Checkpoint, lora: LoraConfig, architecture: Archit
     ]
     boxes = ((name, Box(*map(range, parameters[name].shape))) for name in sources.values())
     folder.mkdir()
-    values = (checkpoint.read_into(torch.zeros(box.shape), name, box) for name, box in boxes)
-    write_safetensors(folder / "adapter_model.safetensors", planned, values)
+    values = (weights.read(name, box) for name, box in boxes)
+    write_safetensors(folder / ADAPTER_WEIGHTS, planned, values)
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": model.get("pretrained"),
+        "base_model_name_or_path": base,
         "inference_mode": True,
         "r": lora.rank,
         "lora_alpha": lora.alpha,
+        "use_rslora": lora.rslora,
         "lora_dropout": lora.dropout,
         "bias": "none",
         "target_modules": targets,
@@ -56,4 +61,4 @@ def write_adapter(checkpoint: Checkpoint, lora: LoraConfig, architecture: Archit
             "The adapter holds the whole embedding and head, as modules_to_save. peft loads it, but vLLM refuses such "
             "an adapter, so serve the merged model beside it."
         )
-    write_text(folder / "adapter_config.json", json_text(settings))
+    write_text(folder / ADAPTER_CONFIG, json_text(settings))

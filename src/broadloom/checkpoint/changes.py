@@ -17,8 +17,16 @@ from broadloom.spec.huggingface import architecture_from, config_json, read_conf
 from broadloom.spec.parameters import Parameter
 
 # With any of these changed, the steps so far and the steps to come would belong to different runs.
-_FIXED_KEYS = ("objective", "seed", "training.batch_size", "data.sequence_length", "model.lora", "optimizer.name")
-_MEANING_KEYS = ("model.lora.alpha", "optimizer.name")  # these say what the stored state stands for
+_FIXED_KEYS = (
+    "objective",
+    "seed",
+    "training.batch_size",
+    "data.sequence_length",
+    "model.lora",
+    "model.quantize",
+    "optimizer.name",
+)
+_MEANING_KEYS = ("model.lora.alpha", "model.lora.rslora", "optimizer.name")  # what the stored state stands for
 _FREE_KEYS = ("model.lora.dropout",)
 # Keys of config.json that don't reach the mathematics of a trained model, or that repeat another key.
 _IDLE_ARCHITECTURE = ("max_position_embeddings", "initializer_range", "architectures", "rope_theta", "rope_scaling")
@@ -64,7 +72,11 @@ def compare(
     settings = dict(_differences(_settings(old), _settings(setup), ""))
     shape = dict(_differences(*_mathematics(checkpoint, architecture), "model.architecture."))
     contents = {key: cause for key, cause in _FINGERPRINTED.items() if not _same_content(old, setup, key)}
-    return Changes(settings, shape, contents, _parameter_differences(checkpoint, parameters))
+    differences = _parameter_differences(checkpoint, parameters)
+    other_base = "model.pretrained" in contents if old.base else "seed" in settings
+    if checkpoint.manifest.borrows and other_base:
+        differences.append("model.pretrained: the checkpoint leaves its frozen weights to another model")
+    return Changes(settings, shape, contents, differences)
 
 
 def _same_content(old: RunSettings, new: RunSettings, key: str) -> bool:
@@ -112,15 +124,15 @@ def _shown(value: Any) -> str:
 
 
 def _parameter_differences(checkpoint: Checkpoint, parameters: tuple[Parameter, ...]) -> list[str]:
-    def described(shape: tuple[int, ...], frozen: bool) -> str:
-        return f"{list(shape)} {'frozen' if frozen else 'trained'}"
+    def described(shape: tuple[int, ...], frozen: bool, quantized: bool) -> str:
+        return f"{list(shape)} {'in NF4' if quantized else 'frozen' if frozen else 'trained'}"
 
     old = {
-        name: described(stored.shape, stored.frozen)
+        name: described(stored.shape, stored.frozen, stored.quantized)
         for name, stored in checkpoint.manifest.parameters.items()
         if not stored.carried
     }
-    new = {parameter.name: described(parameter.shape, parameter.is_constant) for parameter in parameters}
+    new = {p.name: described(p.shape, p.is_constant, p.quantized) for p in parameters}
     lines = _lines(dict(_differences(old, new, "")))
     return lines if len(lines) <= 4 else [*lines[:3], f"and {len(lines) - 3} more weights"]
 

@@ -2,7 +2,8 @@
 
 import logging
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from shlex import quote
 from typing import Any, Literal
@@ -13,9 +14,21 @@ from torch import Tensor
 from broadloom.checkpoint.adapter import write_adapter
 from broadloom.checkpoint.card import CARD, UPLOAD, is_untouched, write_card
 from broadloom.checkpoint.files import Planned, publish, write_safetensors, write_text
-from broadloom.checkpoint.reading import Checkpoint, require_checkpoint
-from broadloom.checkpoint.weights import MergedWeights
-from broadloom.config.hub import RECORD, WEIGHTS, WEIGHTS_INDEX, is_inside
+from broadloom.checkpoint.reading import Checkpoint, is_checkpoint, require_checkpoint
+from broadloom.checkpoint.weights import MergedWeights, StoredModel, open_stored, stored_in
+from broadloom.config.hub import (
+    ADAPTER,
+    EXPORT,
+    RECORD,
+    SENTENCEPIECE,
+    WEIGHTS,
+    WEIGHTS_INDEX,
+    holds_model,
+    is_adapter_folder,
+    is_inside,
+    is_run_folder,
+    model_folder,
+)
 from broadloom.config.jsonfile import json_text, read_json
 from broadloom.config.schema import ModelConfig
 from broadloom.disk import sync
@@ -34,16 +47,28 @@ logger = logging.getLogger(__name__)
 
 SHARD_BYTES = 5 * 10**9
 _ELEMENTS_AT_ONCE = 1 << 24
+_BASE = "base"  # what the adapter is for, where no other folder has that in a form that peft loads
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", SENTENCEPIECE),
+    *("chat_template.jinja", "generation_config.json"),
+)
 _PARTIAL = ".export.partial"
 
 Dtype = Literal["fp32", "bf16"]
 
 
 def export(source: str | Path, folder: str | Path, dtype: Dtype | None = None) -> None:
-    """Export a checkpoint, or a run's newest whole one. By default in fp32 after an fp32 run, else in bf16."""
-    target = Path(folder).expanduser()
+    """Export a checkpoint, a run's newest whole one, or an adapter merged into its base.
+
+    By default in fp32 after an fp32 run, else in bf16.
+    """
+    place, target = Path(source).expanduser(), Path(folder).expanduser()
     _check_target(target)
-    write_export(require_checkpoint(Path(source).expanduser()), target, dtype)
+    if holds_model(str(place)) and is_adapter_folder(adapter := model_folder(place)):
+        _replace(target, lambda partial: _write_merged(adapter, partial, dtype))
+        logger.info(f"Merged {adapter} into its base model, in {target}.")
+    else:
+        write_export(require_checkpoint(place), target, dtype)
 
 
 def is_exported(checkpoint: Checkpoint, folder: Path) -> bool:
@@ -58,15 +83,46 @@ def write_export(
     dtype: Dtype | None = None,
     best: bool = False,
     architecture: Architecture | None = None,
+    adapter_only: bool = False,
 ) -> None:
     """`best` records that this step was chosen over the run's later ones."""
+    manifest, model = checkpoint.manifest, architecture or _architecture(checkpoint)
+    kind = torch.float32 if (dtype or manifest.setup.precision) == "fp32" else torch.bfloat16
+
+    def write(partial: Path) -> dict[str, Any]:
+        if not adapter_only:
+            _write_model(stored_in(checkpoint, model), checkpoint, model, partial, kind)
+            write_card(partial, manifest)
+        if manifest.setup.lora:
+            base = _loadable_base(checkpoint)
+            if manifest.setup.config.get("model", {}).get("pretrained") and not base and adapter_only:
+                logger.warning(
+                    f"peft can't load the adapter's base, {(base := manifest.setup.base)}, until it is exported."
+                )
+            elif manifest.setup.config.get("model", {}).get("pretrained") and not base:
+                _write_model(replace(stored_in(checkpoint, model), lora=None), checkpoint, model, partial / _BASE, kind)
+                base = str(folder.absolute() / _BASE)
+            write_adapter(checkpoint, model, base, partial / ADAPTER)
+            _copy_tokenizer(checkpoint.folder, manifest.files, partial / ADAPTER, read_config(checkpoint.folder))
+        return {"step": manifest.step, "fingerprint": manifest.fingerprint, "best": best}
+
+    _replace(folder, write)
+    logger.info(f"Exported step {manifest.step} to {folder}. To share it: {UPLOAD} {quote(str(folder))}")
+
+
+def _replace(folder: Path, write: Callable[[Path], dict[str, Any]]) -> None:
+    """`write` fills a folder, and gives what the record should say of it."""
     _check_target(folder)
     exists = folder.exists()
     partial = folder / _PARTIAL if exists else folder.with_name(f".{folder.name}{_PARTIAL}")
     try:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
-        names = _write_files(checkpoint, architecture or _architecture(checkpoint), partial, dtype, best)
+        record = write(partial)
+        names = sorted(str(path.relative_to(partial)) for path in partial.rglob("*") if path.is_file())
+        write_text(partial / RECORD, json_text({"format_version": 1, **record, "files": names}))
+        for path in partial.rglob("*"):
+            sync(path)
         if exists:
             _swap_files(partial, folder, names)
         else:
@@ -77,7 +133,6 @@ def write_export(
         ) from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    logger.info(f"Exported step {checkpoint.manifest.step} to {folder}. To share it: {UPLOAD} {quote(str(folder))}")
 
 
 def move_added_files(earlier: Path, folder: Path) -> None:
@@ -100,34 +155,61 @@ def _architecture(checkpoint: Checkpoint) -> Architecture:
     return open_architecture(ModelConfig(pretrained=folder, implementation="native" if native else "transformers"))
 
 
-def _write_files(
-    checkpoint: Checkpoint, architecture: Architecture, folder: Path, dtype: Dtype | None, best: bool
-) -> list[str]:
-    manifest, config = checkpoint.manifest, read_config(checkpoint.folder)
-    kind = torch.float32 if (dtype or manifest.setup.precision) == "fp32" else torch.bfloat16
-    _write_weights(folder, *_contents(checkpoint, architecture, kind))
-    if manifest.setup.lora:
-        write_adapter(checkpoint, manifest.setup.lora, architecture, folder / "adapter")
-    for name in manifest.files:
-        if name.endswith((".json", ".jinja", ".model")):
-            shutil.copyfile(checkpoint.folder / name, folder / name)
-    pin_auto_class(folder, config["model_type"])
-    spellings = dict.fromkeys(("dtype", "torch_dtype"), str(kind).removeprefix("torch."))
+def _loadable_base(checkpoint: Checkpoint) -> str | None:
+    """The run's starting model as peft can load it. For another run, that is its export of the same step."""
+    setup = checkpoint.manifest.setup
+    base = setup.base or setup.config.get("model", {}).get("pretrained")
+    if not base or not (is_run_folder(path := Path(base)) or is_checkpoint(path) or is_adapter_folder(path)):
+        return base
+    export = (path if is_run_folder(path) else path.parent.parent) / EXPORT
+    is_same = _record(export).get("fingerprint") == setup.fingerprints.get("model.pretrained")
+    return str(export.absolute()) if is_same and (export / "config.json").is_file() else None
+
+
+def _write_model(
+    model: StoredModel, checkpoint: Checkpoint, architecture: Architecture, folder: Path, dtype: torch.dtype
+) -> None:
+    folder.mkdir(exist_ok=True)
+    config, stored = read_config(checkpoint.folder), checkpoint.manifest.parameters
+    carried = [Planned(name, each.shape, DTYPES[each.carried]) for name, each in stored.items() if each.carried]
+    _write_weights(folder, *_contents(model, carried, architecture, dtype))
+    _copy_tokenizer(checkpoint.folder, checkpoint.manifest.files, folder, config)
+    _write_config(folder, config, dtype)
+
+
+def _write_merged(adapter: Path, folder: Path, dtype: Dtype | None) -> dict[str, Any]:
+    architecture, kind = (
+        open_architecture(ModelConfig(pretrained=str(adapter))),
+        torch.float32 if dtype == "fp32" else torch.bfloat16,
+    )
+    model, config = open_stored(adapter, architecture), read_config(adapter)
+    unused = {name: read() for name, read in model.weights.others(()).items()}
+    carried = [Planned(name, tuple(tensor.shape), tensor.dtype) for name, tensor in unused.items()]
+    _write_weights(folder, *_contents(model, carried, architecture, kind))
+    for source in (model.weights.folder, adapter):  # the adapter's own files win
+        _copy_tokenizer(source, [name for name in _TOKENIZER_FILES if (source / name).is_file()], folder, config)
+    _write_config(folder, config, kind)
+    return {}
+
+
+def _copy_tokenizer(source: Path, names: Iterable[str], folder: Path, config: dict[str, Any]) -> None:
+    for name in names:
+        if name.endswith((".json", ".jinja", ".model")) and name != "config.json":
+            shutil.copyfile(source / name, folder / name)
+    if all((folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json")):
+        pin_auto_class(folder, config["model_type"])
+
+
+def _write_config(folder: Path, config: dict[str, Any], dtype: torch.dtype) -> None:
+    spellings = dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
     write_text(folder / "config.json", json_text(config | spellings))
-    write_card(folder, manifest)
-    names = sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
-    record = {"format_version": 1, "step": manifest.step, "fingerprint": manifest.fingerprint, "files": names}
-    write_text(folder / RECORD, json_text(record | {"best": best}))
-    for path in folder.rglob("*"):
-        sync(path)
-    return names
 
 
 def _contents(
-    checkpoint: Checkpoint, architecture: Architecture, dtype: torch.dtype
+    model: StoredModel, others: list[Planned], architecture: Architecture, dtype: torch.dtype
 ) -> tuple[list[Planned], Callable[[Planned], Iterator[Tensor]]]:
     """The tensors of the export, and a reader of each in runs of rows. Buffers and carried tensors keep their types."""
-    weights: StoredWeights = MergedWeights(checkpoint, architecture)
+    weights: StoredWeights = MergedWeights(model, architecture)
     buffers = {each.name for each in parameters_of(declare_units(architecture)) if each.role == "buffer"}
     types = dict.fromkeys(buffers, torch.float32)
     if not architecture.is_native:
@@ -136,10 +218,9 @@ def _contents(
         types = {name: architecture.modules.stored_type(own) for name, own in origins.items() if own in buffers}
     else:
         weights = SplitExperts(weights, architecture)
-    carried, stored = checkpoint.carried(), checkpoint.manifest.parameters
+    carried = model.weights.others(model.weights.shapes)
     own_names = {architecture.name_in_files(name): name for name in weights.shapes}
-    planned = [Planned(name, weights.shapes[own], types.get(own, dtype)) for name, own in own_names.items()]
-    planned += [Planned(name, each.shape, DTYPES[each.carried]) for name, each in stored.items() if each.carried]
+    planned = [Planned(name, weights.shapes[own], types.get(own, dtype)) for name, own in own_names.items()] + others
 
     def rows(tensor: Planned) -> Iterator[Tensor]:
         if tensor.name in carried:

@@ -19,7 +19,7 @@ from broadloom.model.tensorfile import DTYPES
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.optimizers import ADAMW
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which only a checkpoint that leaves weights out needs
 _SEAL = '"crc32": '  # the last key, whose value covers all bytes before it
 
 Index = Annotated[int, Field(ge=0, lt=2**31)]
@@ -35,6 +35,8 @@ class StoredParameter(BaseModel):
     frozen: bool
     state: tuple[Content, ...] = ADAMW.state  # what the optimizer keeps of it, unless it is frozen
     carried: str | None = None  # its type, if the model doesn't use it and it is only kept for the export
+    borrowed: bool = False  # it is frozen and has no parts, since it is read from the run's base model
+    quantized: bool = False  # and then rounded to NF4
     # The rank whose files hold a box, and its top, bottom, left and right. A large job has 100,000s of these.
     parts: list[tuple[Index, Index, Index, Index, Index]]
 
@@ -68,10 +70,11 @@ class RunSettings(BaseModel):
     fingerprints: dict[str, str]  # of what a config key points at, by that key
     lora: LoraConfig | None
     native: bool = True  # its layers
+    base: str | None = None  # model.pretrained, as a hub name or a whole path
 
 
 class Manifest(BaseModel):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     step: NonNegativeInt
     milestone: bool
     validation_loss: float | None
@@ -86,7 +89,7 @@ class Manifest(BaseModel):
             return "names a file outside its folder"
         used: set[tuple[Content, int]] = set()
         for name, parameter in self.parameters.items():
-            if not parameter.is_covered():
+            if not (parameter.borrowed or parameter.is_covered()):
                 return f"has parts that don't cover {name}"
             if parameter.carried not in (None, *DTYPES):
                 return f"gives {name} an unknown type"
@@ -94,6 +97,10 @@ class Manifest(BaseModel):
         if not {"config.json", *(file_name(*each) for each in used)} <= set(self.files):
             return "has no checksum for one of its files"
         return None
+
+    @property
+    def borrows(self) -> bool:
+        return any(parameter.borrowed for parameter in self.parameters.values())
 
     @property
     def model_files(self) -> list[str]:
@@ -104,7 +111,8 @@ class Manifest(BaseModel):
     @property
     def fingerprint(self) -> str:
         """Changes when the model does."""
-        checksums = json.dumps([self.files[name] for name in sorted(self.model_files)])
+        base = [self.setup.fingerprints.get("model.pretrained")] if self.borrows else []
+        checksums = json.dumps([*(self.files[name] for name in sorted(self.model_files)), *base])
         return f"{zlib.crc32(checksums.encode()):08x}"
 
 

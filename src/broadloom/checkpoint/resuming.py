@@ -24,11 +24,15 @@ def with_saved_description(config: Config) -> Config:
     if (saved := described_in(config.output)) is None:
         return config
     try:
-        before = read_manifest(saved).setup.config.get("model", {})
+        manifest = read_manifest(saved)
     except DamageError:
         return config
+    before = manifest.setup.config.get("model", {})
     names = {key: getattr(config.model, key) for key in ("pretrained", "tokenizer")}
     gone = {key: name for key, name in names.items() if name and name == before.get(key) and not holds_model(name)}
+    if "pretrained" in gone and manifest.borrows:
+        problem = f"{gone['pretrained']} can't be found, and this run's checkpoints leave their frozen weights to it."
+        raise ConfigError("model.pretrained", f"{problem} Give the place where that model is now.")
     for name in set(gone.values()):
         logger.info(f"{name} can't be found any more, so the run takes what it needs from {saved}.")
     return config.model_copy(update={"model": config.model.model_copy(update=dict.fromkeys(gone, str(saved)))})

@@ -21,24 +21,25 @@ from broadloom.checkpoint.agreement import exchange, on_first_rank, wait_for_fir
 from broadloom.checkpoint.changes import compare
 from broadloom.checkpoint.exporting import is_exported, move_added_files, write_export
 from broadloom.checkpoint.folder import claim, keep_old_metrics, retire_export, retired_exports, write_config
-from broadloom.checkpoint.manifest import RunSettings
+from broadloom.checkpoint.manifest import RunSettings, StoredParameter
 from broadloom.checkpoint.reading import Checkpoint, Search, require_checkpoint, search_run
 from broadloom.checkpoint.retention import Retention, validation_sets
 from broadloom.checkpoint.saving import Destination, Saver
 from broadloom.checkpoint.weights import weights_fingerprint
 from broadloom.comm.group import ALONE, Group
 from broadloom.config import Config
-from broadloom.config.hub import EXPORT
+from broadloom.config.hub import EXPORT, is_hub_name
 from broadloom.config.jsonfile import json_text
 from broadloom.config.schema import Precision
 from broadloom.engine.state import Piece
 from broadloom.errors import ConfigError
+from broadloom.plan.job import Model
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.architecture import Architecture
 from broadloom.spec.huggingface import config_json, refuse_dropout
 from broadloom.spec.objectives import OBJECTIVES
 from broadloom.spec.parameters import Parameter
-from broadloom.spec.units import declare_units, parameters_of
+from broadloom.spec.units import parameters_of
 from broadloom.text import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -66,7 +67,8 @@ class Run:
         self.unproven = False  # the last save waits for `settle`
         self._config, self._architecture, self._tokenizer, self._host = config, architecture, tokenizer, host
         self._pretrained = None if architecture.is_given else config.model.pretrained  # else it names the tokenizer
-        self._parameters = parameters_of(declare_units(architecture, config.model.lora, config.model.freeze))
+        self._parameters = parameters_of(Model.of(architecture, config).units)
+        self._borrowed = _borrowed(config, architecture, self._parameters)
         self._retention = Retention(self.folder, config.checkpoint)
         self._resources = ExitStack()
         self._search: Search | None = None
@@ -122,6 +124,7 @@ class Run:
             fingerprints={"data.train": data, "data.validation": validation, **fingerprints, **parts},
             lora=config.model.lora,
             native=self._architecture.is_native,
+            base=_whole_path(config.model.pretrained),
         )
         self._best = _Best(validation_sets(self._setup))
         if start:
@@ -129,11 +132,16 @@ class Run:
             self._go_on_from(start, own is None, read_anew)
         self._attempt = on_first_rank(self._host, lambda: self._prepare_folder(damaged, afresh=own is None))
 
+    @property
+    def needs_initial_weights(self) -> bool:
+        """Between `begin` and `attach`: whether there is no checkpoint, or one that leaves weights out."""
+        return self._start is None or self._start.manifest.borrows
+
     def require_initial_weights(self) -> None:
-        """Before a resumed run reads model.pretrained again, as DPO does for its reference."""
+        """Before a resumed run reads model.pretrained again, for DPO's reference or for weights left out."""
         name, known = self._pretrained, self._setup.fingerprints.get("model.pretrained", "")
         if name and not wait_for_first_rank(self._host, lambda: weights_fingerprint(name)).startswith(known):
-            problem = f"{name} is this run's reference, and its weights have changed since the run began."
+            problem = f"{name} is this run's reference or base, and its weights have changed since the run began."
             raise ConfigError("model.pretrained", f"{problem} Give the weights that it began with. {resuming.NEW_RUN}")
 
     def attach(
@@ -150,10 +158,11 @@ class Run:
         if start:
             start.restore(pieces if targets is None else targets)
         if self._config.checkpoint.enabled:
+            pieces = [piece for piece in pieces if piece.parameter.name not in self._borrowed]
             if self._host.rank == 0:
                 tensors = {name: read() for name, read in start.carried().items()} if start else carried()
                 pieces = [*pieces, *starmap(_carried_piece, tensors.items())]
-            destination = Destination(self._retention, self._attempt, self._setup, self._describe_model)
+            destination = Destination(self._retention, self._attempt, self._setup, self._describe_model, self._borrowed)
             self._saver = Saver(pieces, destination, self._second_group())
             size = sum(tensor.nbytes for piece in pieces if piece.primary for tensor in piece.tensors.values())
             size = sum(exchange(self._host, size))
@@ -218,9 +227,10 @@ class Run:
             logger.info(f"Step {checkpoint.manifest.step} has the lowest validation loss.")
         elif best:
             logger.warning("No checkpoint has a finite validation loss, so the last one is exported.")
+        adapter_only = self._config.checkpoint.adapter_only
         if not is_exported(checkpoint, export):
             is_new = not export.exists()
-            write_export(checkpoint, export, best=best, architecture=self._architecture)
+            write_export(checkpoint, export, best=best, architecture=self._architecture, adapter_only=adapter_only)
             for earlier in retired_exports(self.folder) if is_new else ():
                 move_added_files(earlier, export)
 
@@ -285,6 +295,28 @@ class Run:
             config.get("text_config", config)["max_position_embeddings"] = length
         (folder / "config.json").write_text(json_text(config))
         self._tokenizer.save(folder, chat)
+
+
+def _whole_path(name: str | None) -> str | None:
+    return name if not name or is_hub_name(name) else str(Path(name).absolute())
+
+
+def _borrowed(
+    config: Config, architecture: Architecture, parameters: Iterable[Parameter]
+) -> dict[str, StoredParameter]:
+    """The weights that checkpoints leave to the base model. Buffers may move, and an adapter may bring its tables."""
+    own = {"buffer", "embedding"} if config.model.adapter and "vocab_size" in config.model.architecture else {"buffer"}
+    left_out = [
+        p for p in parameters if p.quantized or (config.checkpoint.adapter_only and p.frozen and p.role not in own)
+    ]
+    modules = architecture.modules
+    if left_out and config.checkpoint.enabled and modules and (modules.is_given or not config.model.pretrained):
+        key = "model.quantize" if config.model.quantize else "checkpoint.adapter_only"
+        raise ConfigError(key, "needs the model in files, to read it again. Save it, and give it as model.pretrained.")
+    return {
+        p.name: StoredParameter(shape=p.shape, frozen=True, borrowed=True, quantized=p.quantized, parts=[])
+        for p in left_out
+    }
 
 
 def _carried_piece(name: str, tensor: Tensor) -> Piece:

@@ -5,7 +5,7 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -34,6 +34,7 @@ class Destination:
     attempt: str  # names this start's unfinished folders, which ranks left over from a killed start then can't touch
     setup: RunSettings
     describe_model: Callable[[Path], None]  # writes config.json and the tokenizer's files
+    borrowed: Mapping[str, StoredParameter]  # the weights that are left out
 
 
 class Saver:
@@ -42,7 +43,7 @@ class Saver:
     def __init__(self, pieces: Sequence[Piece], destination: Destination, group: Group) -> None:
         self._destination, self.group = destination, group
         self._snapshot = Snapshot(pieces)
-        self._parameters = _gather_parameters(pieces, group)
+        self._parameters = _gather_parameters(pieces, group) | dict(destination.borrowed)
         self._frozen: list[tuple[Path, Checksum]] = []  # this rank's frozen files in the last two checkpoints
         self._thread: threading.Thread | None = None
         self._all_started = threading.Event()
@@ -158,6 +159,7 @@ class Saver:
                 sync(path)
                 files[path.name] = checksum(path)
         manifest = Manifest(
+            format_version=2 if destination.borrowed else 1,
             step=step,
             milestone=destination.retention.is_milestone(step),
             validation_loss=loss,

@@ -13,7 +13,7 @@ class Dtype(StrEnum):
 
 
 def export(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or one of its checkpoints.")],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, one of its checkpoints, or an adapter.")],
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A new or empty folder, or an earlier export.")],
     dtype: Annotated[Dtype | None, typer.Option(help="By default fp32 after an fp32 run, else bf16.")] = None,
 ) -> None:

@@ -15,6 +15,12 @@ def contradictions(config: Config) -> Iterator[ConfigError]:
     for key in ("targets", "layers"):
         if model.lora and getattr(model.lora, key) == ():
             yield ConfigError(f"model.lora.{key}", "is empty, so nothing gets an adapter. Leave it out for all.")
+    if model.quantize and not (model.lora or model.freeze):
+        yield ConfigError("model.quantize", "only applies to frozen weights. Add model.lora, or remove this key.")
+    if model.quantize and training.precision == "fp8":
+        yield ConfigError("model.quantize", "can't be combined with training.precision fp8. Use bf16.")
+    if config.checkpoint.adapter_only and not (model.lora and model.pretrained):
+        yield ConfigError("checkpoint.adapter_only", "needs model.lora and model.pretrained. Remove this key.")
     if training.steps is None and training.epochs is None:
         yield ConfigError("training", "give the length of the run, as training.steps or training.epochs.")
     if training.steps is not None and training.epochs is not None:

@@ -21,13 +21,14 @@ EXPORT = "model"
 RECORD = "broadloom.json"  # marks a folder as our export, and lists the files that the next export may replace
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+ADAPTER, ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter", "adapter_config.json", "adapter_model.safetensors"
 SENTENCEPIECE = "tokenizer.model"
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _CHECKPOINT_NAME = re.compile(r"step-([0-9]{1,18})")
 _SMALL_FILES = ("*.json", "*.jinja", SENTENCEPIECE)
 _NEEDED_FILES = (
-    *("config.json", "generation_config.json", "adapter_config.json", WEIGHTS_INDEX),
+    *("config.json", "generation_config.json", ADAPTER_CONFIG, WEIGHTS_INDEX),
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
 
@@ -44,13 +45,15 @@ def model_folder(name: str | Path, weights: bool = False) -> Path:
     """
     path = Path(name).expanduser()
     if path.is_dir():
-        return _inside_run(path) if is_run_folder(path) else path
+        return _inside_run(path) if is_run_folder(path) else _inside_export(path)
     if path.exists():
         raise BroadloomError(f"{name} is a file. Give the model's folder, which holds its config.json.")
     if not _HUB_NAME.fullmatch(str(name)):
         raise BroadloomError(f"{name}: there is no such folder. Give a model's folder, a run folder or a hub name.")
     folder = _small_files(str(name))
-    if weights:
+    if (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists():
+        _download(str(name), (ADAPTER_WEIGHTS,), revision=folder.name)  # it is small, and says what the adapter is
+    elif weights:
         _download(str(name), tuple(weight_files(folder).values() or [WEIGHTS]), revision=folder.name)
     return folder
 
@@ -72,6 +75,10 @@ def holds_model(name: str) -> bool:
         return name == "bytes" or Path(name).is_file() or any(model_folder(name).glob("*.json"))
     except BroadloomError:
         return False
+
+
+def is_adapter_folder(path: Path) -> bool:
+    return (path / ADAPTER_CONFIG).is_file() and not any((path / name).exists() for name in (WEIGHTS, WEIGHTS_INDEX))
 
 
 def is_run_folder(path: Path) -> bool:
@@ -117,11 +124,16 @@ def is_inside(relative: str) -> bool:
     return len(relative) < 256 and not path.is_absolute() and ".." not in path.parts and relative.isprintable()
 
 
+def _inside_export(folder: Path) -> Path:
+    """An export may hold only its adapter."""
+    return folder / ADAPTER if is_adapter_folder(folder / ADAPTER) and not (folder / "config.json").exists() else folder
+
+
 def _inside_run(run: Path) -> Path:
     if newest := described_in(run):
         return newest
-    if (run / EXPORT / "config.json").is_file():
-        return run / EXPORT
+    if ((export := _inside_export(run / EXPORT)) / "config.json").is_file() or is_adapter_folder(export):
+        return export
     raise BroadloomError(f"The run in {run} has no whole checkpoint. Let it train until it has saved one.")
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from broadloom.config.adapters import with_adapter
 from broadloom.config.checks import contradictions, idle_settings
 from broadloom.config.document import KeyPath, parse_scalar, parse_yaml, read_yaml, write_yaml
 from broadloom.config.keys import advice_for_unknown, other_trainer
@@ -159,8 +160,11 @@ def _validate(draft: _Draft) -> Config:
     required: dict[str, Any] = {name: {} for name in ("model", "data", "training") if draft.values.get(name) is None}
     try:
         config = Config.model_validate(draft.values | required)
+        config = config.model_copy(update={"model": with_adapter(config.model)})
     except ValidationError as error:
         problems = _problems(error.errors())
+    except ConfigError as error:
+        problems = [error]
     else:
         problems = list(contradictions(config))
     if problems:

@@ -47,6 +47,8 @@ class LoraConfig(Section):
     """Inner size of each adapter."""
     alpha: PositiveFloat = 32
     """An adapter's output is scaled by `alpha / rank`."""
+    rslora: bool = False
+    """Scale by `alpha / sqrt(rank)` instead, as rank-stabilised LoRA does."""
     dropout: Share = 0.0
     """Dropout on the adapters' inputs."""
     targets: tuple[str, ...] | None = None
@@ -55,6 +57,10 @@ class LoraConfig(Section):
     """Blocks that get adapters, counted from 0. By default all."""
     train_embeddings: bool = False
     """Also train the embedding and the head in full, as new special tokens need."""
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank ** (0.5 if self.rslora else 1)
 
 
 class ModelConfig(Section):
@@ -76,6 +82,10 @@ class ModelConfig(Section):
     """Use sparsely-sharded attention."""
     lora: LoraConfig | None = None
     """Train low-rank adapters and freeze the rest."""
+    adapter: Location | None = None
+    """A peft LoRA adapter to go on from, as a folder or a hub name. It gives `lora`, and by default `pretrained`."""
+    quantize: Literal["nf4"] | None = None
+    """Keep the blocks' frozen matrices in 4 bits. Checkpoints leave them out, and read them from `pretrained` again."""
 
 
 class FimConfig(Section):
@@ -245,6 +255,8 @@ class CheckpointConfig(Section):
     """Save whenever the validation loss is the lowest yet, and never prune the best checkpoint."""
     export: Literal["last", "best"] = "last"
     """The step that becomes `model/`: the last, or the one with the lowest validation loss."""
+    adapter_only: bool = False
+    """Under LoRA, leave the frozen weights out of the checkpoints, and export only the adapter."""
     branch_from: FilePath | None = None
     """Start a new run from this checkpoint or run folder, at its step and with its optimizer state."""
 

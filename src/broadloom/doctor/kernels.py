@@ -11,7 +11,7 @@ from torch import Tensor
 from broadloom import ops
 from broadloom.attention import KVCache, LocalStride, Pattern, attention
 from broadloom.comm.group import ALONE
-from broadloom.ops import compact, float8
+from broadloom.ops import compact, float8, nf4
 from broadloom.ops.cards import has_float8
 from broadloom.ops.delta_rule import delta_step
 from broadloom.ops.orthogonal import gram
@@ -185,6 +185,10 @@ def _compact_state(make: Inputs, s: Sizes) -> list[Tensor]:
     return results
 
 
+def _nf4(make: Inputs, s: Sizes) -> list[Tensor]:
+    return [nf4.dequantize(nf4.quantize(make.random(s.inner, s.width)), make.dtype)]
+
+
 def _muon(make: Inputs, s: Sizes) -> list[Tensor]:
     square = gram(make.random(2, 2 * s.width, s.inner, std=s.inner**-0.5), False)
     return [square, gram(square, False, 2.0, -4.0), gram(make.random(2, s.inner, 2 * s.width), True)]
@@ -224,6 +228,7 @@ CASES: dict[str, Case] = {
     "AdamW": _optimizer,
     "compact state": _compact_state,
     "Muon": _muon,
+    "NF4": _nf4,
     "attention": attend,
     "sparse attention": partial(attend, pattern=LocalStride(local_blocks=4, stride=2)),
     "capped attention": partial(attend, cap=2.0),

@@ -86,7 +86,7 @@ class Engine:
                 raise BroadloomError(f"{names[0]} is trained, but its layer gives it no gradient. Use `Weight.tensor`.")
 
     def note_update(self, owner: int) -> None:
-        if owner in self._float8:
+        if self._float8.is_trained(owner):
             self._float8.cast(owner)
 
     def load(self, source: WeightSource, masters: Iterable[Stretch] | None = None) -> None:
@@ -99,7 +99,8 @@ class Engine:
     def refresh(self) -> None:
         """Bring the slots up to date, after the shards were written to. Every rank calls this."""
         for owner in self.state.units:
-            self.note_update(owner)
+            if owner in self._float8:
+                self._float8.cast(owner)
         self._runner.sharding.forget_slots()
 
     def pieces(self, masters: Iterable[Stretch]) -> Iterator[Piece]:

@@ -21,6 +21,11 @@ class _Part(NamedTuple):
     narrow_shard: Tensor
     narrow_slot: Tensor
 
+    @property
+    def border(self) -> int:
+        """Where the matrices end."""
+        return max((e.offset + e.size for e in self.layout.entries if e.parameter.role == "matrix"), default=0)
+
 
 class _Matrices(NamedTuple):
     scales: Tensor
@@ -40,6 +45,9 @@ class Float8Blocks:
     def __contains__(self, owner: int) -> bool:
         return owner in self._parts
 
+    def is_trained(self, block: int) -> bool:
+        return block in self and self._parts[block][0].border > 0
+
     def cast(self, block: int) -> None:
         """Every rank of the shard group calls this together, and they agree on each matrix's scale."""
         scales, stretches = self._matrices[block]
@@ -49,14 +57,14 @@ class Float8Blocks:
             narrow_into(source, scale, target)
 
     def gather(self, block: int) -> None:
-        """Norms and biases stay in bf16. They are few and come last, so a sum with zeros gathers them."""
+        """Norms, biases and adapters stay in bf16. They are few and come last, so a sum with zeros gathers them."""
         for part in self._parts[block]:
-            if part.layout.decayed:
+            if part.border:
                 self._shards.all_gather(part.narrow_slot.view(torch.uint8), part.narrow_shard.view(torch.uint8))
-            vectors = range(part.start + part.layout.decayed, part.start + part.layout.size)
+            vectors = range(part.start + part.border, part.start + part.layout.size)
             if vectors:
                 own, stop = self._owned(part, vectors)[0], part.layout.span(self._shards.rank).stop
-                gathered = part.slot[part.layout.decayed :].zero_()
+                gathered = part.slot[part.border :].zero_()
                 part.slot[stop - len(own) : stop].copy_(own)
                 self._shards.sum(gathered)
 

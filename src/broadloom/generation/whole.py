@@ -46,7 +46,7 @@ class _Merged:
         (weights, lora), layer = self._homes[parameter.name], parameter.name.removesuffix(".weight")
         weight = weights[parameter.name].data.flatten()[: box.size].view(box.shape)  # without a table's padding
         if lora and (down := weights.get(f"{layer}.lora_A.weight")):
-            return weight.addmm(weights[f"{layer}.lora_B.weight"].data, down.data, alpha=lora.alpha / lora.rank)
+            return weight.addmm(weights[f"{layer}.lora_B.weight"].data, down.data, alpha=lora.scale)
         return weight
 
 

@@ -102,11 +102,11 @@ class PretrainedWeights:
         self._embedding, self._head = architecture.tables[0], f"{architecture.head_name}.weight"
         parameters = parameters_of(declare_units(architecture))
         self._names = {parameter.name: self._locate(parameter) for parameter in parameters}
-        self._carried = self._sort_unused()
+        self.unused = self._sort_unused()
 
     def carried(self) -> dict[str, Tensor]:
         """What the model doesn't use but its export must have, such as a vision tower or extra prediction heads."""
-        return {name: read() for name, read in self._carried.items()}
+        return {name: read() for name, read in self.unused.items()}
 
     def read(self, parameter: Parameter, box: Box) -> Tensor:
         if parameter.name not in self._names and self._fallback is not None:

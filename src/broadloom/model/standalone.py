@@ -19,8 +19,15 @@ from broadloom.spec.units import ALL, Unit, declare_units
 
 class Transformer:
     def __init__(
-        self, architecture: Architecture, source: WeightSource, device: torch.device, dtype: torch.dtype
+        self,
+        architecture: Architecture,
+        source: WeightSource,
+        device: torch.device,
+        dtype: torch.dtype,
+        units: tuple[Unit, ...] | None = None,
     ) -> None:
+        """`units` are frozen, and may have adapters and NF4 weights."""
+
         def load(unit: Unit) -> UnitWeights:
             layout = lay_out(unit)
             buffer = torch.zeros(layout.size, dtype=dtype, device=device)
@@ -29,7 +36,7 @@ class Transformer:
             fill(weights.buffers, layout.buffers, layout.buffers.span(0), source)
             return weights
 
-        units = declare_units(architecture, freeze=ALL)
+        units = units or declare_units(architecture, freeze=ALL)
         self._assemble(architecture, units, {unit.index: load(unit) for unit in units}, device, dtype)
 
     @classmethod

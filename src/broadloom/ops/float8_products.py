@@ -64,6 +64,20 @@ class Float8FeedForward(torch.autograd.Function):
         return _input_gradient(gate_up_gradient, up, gradient.dtype), None, None, None
 
 
+def frozen_output(x: Tensor, weight: Weight, bias: Weight | None) -> Tensor:
+    """`x @ weight.T + bias`, outside autograd, in whichever precision the frozen weight has."""
+    offset = None if bias is None else bias.data
+    if weight.float8 is None:
+        return F.linear(x, weight.data, offset)
+    return _output(_narrow_input(x, weight, training=False)[0], weight, x.dtype, offset)
+
+
+def frozen_input_gradient(gradient: Tensor, weight: Weight) -> Tensor:
+    if weight.float8 is None:
+        return gradient @ weight.data
+    return _input_gradient(_narrow_gradient(gradient, weight), weight, gradient.dtype)
+
+
 def _narrow_input(x: Tensor, weight: Weight, training: bool) -> tuple[Narrowed, Callable[[], Narrowed] | None]:
     """The input in rows and, if the weight's gradient will need it, a way to get it in columns."""
     assert weight.float8 is not None

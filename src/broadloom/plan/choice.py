@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ from broadloom.plan.job import SLICE_TOKENS, Choice, Job, Model
 from broadloom.plan.layout.feasibility import divisors, make_grid
 from broadloom.plan.layout.grid import Grid
 from broadloom.spec.layers import FeedForward, Router
+from broadloom.spec.quantization import check_blocks
+from broadloom.spec.units import parameters_of
 
 # Estimates this close are a tie, which the setting with less memory wins.
 _TIE = 1.01
@@ -46,6 +49,9 @@ def job_grid(job: Job) -> Grid:
             make_grid(job.parallel.model_copy(update={"expert": expert}), job.teacher.architecture, grid.ranks)
         except ConfigError as error:
             raise ConfigError("distill.teacher", str(error)) from None
+    for parameter in parameters_of((*job.units, *(job.teacher.units if job.teacher else ()))):
+        if parameter.quantized:
+            check_blocks(parameter, grid.tensor)
     return grid
 
 
@@ -172,11 +178,15 @@ def _savings(job: Job) -> Iterator[tuple[list[str], Job]]:
     if not job.config.model.lora and job.config.model.pretrained:
         keys, job = [*keys, "model.lora.rank=16"], _with(job, "model", lora=LoraConfig(rank=16))
         yield keys, job
+    if job.config.model.lora and job.precision != "fp8" and not any(p.quantized for p in parameters_of(job.units)):
+        with suppress(ConfigError):
+            job_grid(quantized := _with(job, "model", quantize="nf4"))
+            yield [*keys, "model.quantize=nf4"], quantized
 
 
 def _with(job: Job, section: str, **values: object) -> Job:
     config = job.config.model_copy(update={section: getattr(job.config, section).model_copy(update=values)})
-    return replace(job, config=config, model=Model.of(job.architecture, config.model))
+    return replace(job, config=config, model=Model.of(job.architecture, config))
 
 
 def _settings(choice: Choice) -> list[str]:

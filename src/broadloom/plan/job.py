@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from broadloom.config.schema import Config, ModelConfig, ParallelConfig, Precision
+from broadloom.config.schema import Config, ParallelConfig, Precision
 from broadloom.errors import ConfigError
 from broadloom.plan.layout.buffers import UnitLayout, lay_out_on
 from broadloom.plan.layout.grid import Grid
@@ -19,7 +19,8 @@ from broadloom.spec.cost import Cost, Usage
 from broadloom.spec.objectives import OBJECTIVES, ObjectiveSpec
 from broadloom.spec.optimizers import OptimizerSpec, UpdateCost
 from broadloom.spec.parameters import round_up
-from broadloom.spec.units import ALL, Unit, declare_units, parameters_of
+from broadloom.spec.quantization import quantized_names
+from broadloom.spec.units import ALL, Unit, configured_units, declare_units, parameters_of
 
 SLICE_TOKENS = 8192
 _PERIOD_IN_A_WAVE = 12  # three of these hide a stage's collectives if any number does
@@ -30,8 +31,8 @@ class Model(NamedTuple):
     units: tuple[Unit, ...]
 
     @classmethod
-    def of(cls, architecture: Architecture, config: ModelConfig) -> "Model":
-        return cls(architecture, declare_units(architecture, config.lora, config.freeze))
+    def of(cls, architecture: Architecture, config: Config) -> "Model":
+        return cls(architecture, configured_units(architecture, config.model, config.training.precision == "fp8"))
 
 
 class Choice(NamedTuple):
@@ -77,8 +78,8 @@ class Job:
             _check_modules(config, architecture)
         return cls(
             config,
-            Model.of(architecture, config.model),
-            Model(teacher, declare_units(teacher, freeze=ALL)) if teacher else None,
+            Model.of(architecture, config),
+            Model(teacher, declare_units(teacher, None, ALL, quantized_names(teacher))) if teacher else None,
             training.precision or default_precision,
             grid,
             config.parallel,

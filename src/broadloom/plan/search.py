@@ -46,7 +46,7 @@ def search(job: Job, hardware: Hardware, count: int = 8, scope: Scope = EVERYTHI
             continue
         laid_out = _lay_out(candidate)
         effort += (len(job.units) + 2 * len(laid_out.placement.stages)) * len(laid_out.shortened(7).micro_batches)
-        if _suits_teacher(laid_out) and (fitted := least_recomputation(laid_out, hardware)):
+        if _is_possible(laid_out) and (fitted := least_recomputation(laid_out, hardware)):
             found = Found(fitted, time_step(fitted, hardware).seconds)
             best[split] = min(rival or found, found, key=_merit)
     return sorted(best.values(), key=_merit)[:count]
@@ -108,8 +108,8 @@ def _lay_out(candidate: Candidate) -> Job:
     return replace(job, parallel=parallel, recompute_layers=0)
 
 
-def _suits_teacher(job: Job) -> bool:
+def _is_possible(job: Job) -> bool:
     try:
-        return not job.teacher or bool(job_grid(job))
+        return not (job.teacher or job.config.model.quantize) or bool(job_grid(job))
     except ConfigError:
         return False

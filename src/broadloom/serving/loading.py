@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from broadloom.checkpoint import open_weights
+from broadloom.checkpoint.weights import open_frozen
 from broadloom.config.schema import ModelConfig
 from broadloom.errors import BroadloomError
 from broadloom.generation.generator import Generation, Generator
@@ -19,16 +20,19 @@ from broadloom.text import Conversation, load_tokenizer
 
 
 def load_generator(model: str | Path, device: str | None = None, precision: str | None = None) -> Generator:
-    """Load a hub name, a Hugging Face folder or a run folder: by default in bf16 on a GPU, else in fp32 on the CPU."""
+    """Load a hub name, a Hugging Face folder, an adapter or a run folder: by default in bf16 on a GPU, else in fp32."""
     place = choose_device(device)
     precision = precision or default_precision(place)
     if precision not in ("fp32", "bf16"):
         raise BroadloomError(f"precision must be fp32 or bf16, not {precision!r}.")
     config = ModelConfig(pretrained=str(model))
     architecture, tokenizer = open_architecture(config), load_tokenizer(config)
-    weights = open_weights(str(model), architecture)
-    kind = Transformer if architecture.is_native else TransformersModel
-    return Generator(kind(architecture, weights, place, DTYPES[precision]), tokenizer)
+    if architecture.is_native:
+        units, source = open_frozen(model, architecture)
+        return Generator(Transformer(architecture, source, place, DTYPES[precision], units), tokenizer)
+    return Generator(
+        TransformersModel(architecture, open_weights(model, architecture), place, DTYPES[precision]), tokenizer
+    )
 
 
 def generate(

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from broadloom.config.hub import model_folder
+from broadloom.config.adapters import read_adapter
+from broadloom.config.hub import is_adapter_folder, model_folder
 from broadloom.config.jsonfile import read_json
 from broadloom.config.schema import ModelConfig, SparseAttentionConfig
 from broadloom.errors import BroadloomError, ConfigError, NotNativeError, UnsupportedError, suggestion
@@ -19,6 +20,7 @@ from broadloom.spec.families.base import typed
 from broadloom.spec.families.keys import BOOKKEEPING_KEYS, NEUTRAL_VALUES
 from broadloom.spec.families.multimodal import MULTIMODAL, inside, split_text, text_overrides
 from broadloom.spec.layers import Attention
+from broadloom.spec.quantization import is_nf4
 from broadloom.spec.rope import ROPE_KEYS
 
 logger = logging.getLogger(__name__)
@@ -80,8 +82,11 @@ def base_config(model: ModelConfig, vocabulary: int | None) -> tuple[Path | None
 
 def read_config(folder: Path) -> dict[str, Any]:
     path = folder / "config.json"
-    if not path.exists() and (folder / "adapter_config.json").exists():
-        raise BroadloomError(f"{folder} holds an adapter, not a whole model. Merge it into its base model first.")
+    if not path.exists() and is_adapter_folder(folder):
+        adapter = read_adapter(folder)
+        base = read_config(model_folder(adapter.require_base()))
+        base.pop("quantization_config", None)  # with the adapter merged in, its weights are no longer NF4's
+        return base | {"vocab_size": adapter.vocab_size} if adapter.vocab_size and "vocab_size" in base else base
     if not path.exists():
         raise BroadloomError(f"{folder} has no config.json, so it is neither a Hugging Face model nor a run folder.")
     config = read_json(path)
@@ -203,8 +208,8 @@ def _overridden(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[s
 def _architecture(config: Mapping[str, Any], sparse: SparseAttentionConfig | None) -> Architecture:
     kind = _family(config)
     for key, neutral in NEUTRAL_VALUES.items():
-        if key not in kind.model_fields and config.get(key) not in (None, *neutral):
-            remedy = " Use the model's unquantised weights." if key == "quantization_config" else ""
+        if key not in kind.model_fields and config.get(key) not in (None, *neutral) and not is_nf4(config[key]):
+            remedy = " Use the model's unquantised weights, or NF4 ones." if key == "quantization_config" else ""
             raise ConfigError(key, f"{config[key]!r:.80} isn't supported in a {config['model_type']} model.{remedy}")
     family = kind.read(config)
     if config.get("layer_types") not in (None, family.spelt_layer_types()):

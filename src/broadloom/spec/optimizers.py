@@ -83,7 +83,7 @@ class OptimizerSpec:
         streamed = 4 + 4 + 2 * state + element + 8 * (element == 4)
         if not rule.orthogonal:
             return UpdateCost(state, crossing, streamed)
-        short, long = sorted(parameter.shape[-2:])
+        short, long = sorted(parameter.own_shape)
         flops = NEWTON_SCHULZ_STEPS * short * (3 + short / long)  # two of the three products are symmetric
         stack = max(short * long, STACK if parameter.role == "matrix" else 0)
         workspace = int(stack * element * (3 + 2 * short / long))

@@ -6,6 +6,8 @@ from typing import Literal
 
 # Weights, shards and vocabulary slices start at multiples of this, which keeps matmuls and collectives aligned.
 ALIGNMENT = 64
+NF4_BLOCK, NF4_BLOCK_BYTES = 64, 36  # weights that share an fp32 scale, and their bytes with it
+NF4_ELEMENTS = NF4_BLOCK_BYTES // 2  # that a block takes of a buffer in bf16. In fp32, half of them stay empty.
 
 Role = Literal["embedding", "matrix", "router", "adapter", "filter", "norm", "bias", "buffer"]
 Split = Literal["rows", "columns", "vocabulary", "experts"]
@@ -30,6 +32,7 @@ class Parameter:
     # Its names in the family's files, after its block's. With `{}`, each expert has these matrices, and it stacks them.
     stored_as: tuple[str, ...] = ()
     frozen: bool = False
+    quantized: bool = False  # frozen, and kept in NF4
 
     @property
     def decays(self) -> bool:
@@ -44,6 +47,16 @@ class Parameter:
     def matrix(self) -> tuple[int, int]:
         """Rows and columns. A vector is one column, and a stack of matrices has a row for each."""
         return math.prod(self.shape[:1]), math.prod(self.shape[1:])
+
+    @property
+    def fused(self) -> int:
+        """Each matrix of a stack is so many of the family's own, one under the other."""
+        return max(1, len(self.stored_as))
+
+    @property
+    def own_shape(self) -> tuple[int, ...]:
+        """Of one of the family's own matrices."""
+        return (self.shape[-2] // self.fused, self.shape[-1])
 
     @property
     def size(self) -> int:

@@ -1,16 +1,17 @@
 """A model as the engine sees it: a list of units, with adapters added and frozen weights marked."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Literal
 
-from broadloom.config.schema import LoraConfig
+from broadloom.config.schema import LoraConfig, ModelConfig
 from broadloom.errors import ConfigError
 from broadloom.spec.architecture import Architecture
 from broadloom.spec.layers import Layer, Linear
 from broadloom.spec.parameters import Parameter
+from broadloom.spec.quantization import quantized_names
 
 ALL = ("*",)  # as `freeze`, for a model that only runs forward
 
@@ -40,8 +41,12 @@ class Unit:
 
 
 def declare_units(
-    architecture: Architecture, lora: LoraConfig | None = None, freeze: tuple[str, ...] = ()
+    architecture: Architecture,
+    lora: LoraConfig | None = None,
+    freeze: tuple[str, ...] = (),
+    quantized: Container[str] = (),
 ) -> tuple[Unit, ...]:
+    """`quantized` names the weights that are kept in NF4 if they are frozen."""
     a = architecture
     layers, prefixes = (a.embedding, *a.blocks, a.head), ("", *(f"{name}." for name in a.block_names), "")
     if lora:
@@ -50,6 +55,7 @@ def declare_units(
         tuple(_frozen_by(freeze, replace(p, name=prefix + p.name)) for p in _adapted(a, layer, index - 1, lora))
         for index, (layer, prefix) in enumerate(zip(layers, prefixes, strict=True))
     ]
+    uses = [tuple(replace(p, quantized=True) if p.frozen and p.name in quantized else p for p in own) for own in uses]
     _check_patterns(freeze, uses, a.tied)
 
     held, last, first_names = list(uses), len(layers) - 1, {parameter.name for parameter in uses[0]}
@@ -61,9 +67,18 @@ def declare_units(
     for index, layer in enumerate(layers):
         kind: Literal["embedding", "block", "head"] = "embedding" if index == 0 else "block" if index < last else "head"
         owner = 0 if shared and index == last else index
-        exemplar = exemplars.setdefault((layer, *((p.shape, p.frozen) for p in uses[index])), index)
+        exemplar = exemplars.setdefault((layer, *((p.shape, p.frozen, p.quantized) for p in uses[index])), index)
         units.append(Unit(index, kind, layer, prefixes[index], uses[index], held[index], owner, exemplar, lora))
     return tuple(units)
+
+
+def configured_units(architecture: Architecture, model: ModelConfig, float8: bool = False) -> tuple[Unit, ...]:
+    """FP8 matmuls take no NF4 weights, so under them a `bnb-4bit` model is dequantised as it loads."""
+    quantized = () if float8 else quantized_names(architecture, asked=model.quantize is not None)
+    units = declare_units(architecture, model.lora, model.freeze, quantized)
+    if model.quantize and not any(parameter.quantized for parameter in parameters_of(units)):
+        raise ConfigError("model.quantize", "no matrix of a block is frozen. Add model.lora, or remove this key.")
+    return units
 
 
 def parameters_of(units: Iterable[Unit]) -> tuple[Parameter, ...]:

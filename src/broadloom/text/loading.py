@@ -4,7 +4,8 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from broadloom.config.hub import model_folder
+from broadloom.config.adapters import read_adapter
+from broadloom.config.hub import is_adapter_folder, model_folder
 from broadloom.config.schema import ModelConfig
 from broadloom.errors import BroadloomError, ConfigError
 from broadloom.text.files import TokenizerFiles, byte_files, read_files, read_template, read_text, special_token
@@ -31,6 +32,8 @@ def _find_files(name: str) -> TokenizerFiles:
     if path.is_file() or (path.suffix == ".json" and not path.exists()):
         return read_files(path)
     path = model_folder(name, weights=False) / "tokenizer.json"
+    if not path.is_file() and is_adapter_folder(path.parent):
+        return _find_files(read_adapter(path.parent).require_base())
     if not path.is_file():
         raise BroadloomError(
             f"{name} has no tokenizer.json. Set model.tokenizer to one, or to `bytes`. To convert an older tokenizer, "

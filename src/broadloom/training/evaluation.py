@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from broadloom.checkpoint import open_weights
+from broadloom.checkpoint.weights import open_frozen
 from broadloom.comm.connect import connect
 from broadloom.comm.world import World
 from broadloom.config.loading import load_source
@@ -16,7 +16,6 @@ from broadloom.model.precision import default_precision
 from broadloom.plan.job import Model
 from broadloom.plan.layout.grid import Grid
 from broadloom.plan.layout.placement import place
-from broadloom.spec.units import ALL, declare_units
 from broadloom.text import load_tokenizer
 from broadloom.training.batches import DataLoader
 from broadloom.training.objectives import NextToken, Task, run_objective
@@ -60,13 +59,13 @@ def evaluate(
     architecture = open_architecture(ModelConfig(pretrained=model))
     length = sequence_length or min(architecture.max_positions, _LONGEST_DEFAULT_ROW)
     rows = evaluation_rows(load_source(data), tokenizer, objective, length, architecture.vocab_size)
-    parallel, units = ParallelConfig(), declare_units(architecture, freeze=ALL)
+    parallel, (units, source) = ParallelConfig(), open_frozen(model, architecture)
     with connect(None, parallel.timeout_minutes) as connection:
         world = World(connection.device, Grid())
         placement = place(units, parallel, world.grid, length, recompute_layers=0)
         engine = Engine(
             Model(architecture, units), placement, parallel, world, precision or default_precision(world.device)
         )
-        engine.load(open_weights(model, architecture))
+        engine.load(source)
         rows_at_once = max(1, _TOKENS_AT_ONCE // length)
         return score_rows(engine, DataLoader(units, world, rows_at_once), Task(rows, NextToken()), rows_at_once)

@@ -78,8 +78,6 @@ def _check_float8(job: Job, device: torch.device) -> None:
     def refuse(reason: str) -> NoReturn:
         raise ConfigError("training.precision", f"fp8 {reason}. Use bf16.")
 
-    if job.config.model.lora:
-        refuse("can't be combined with model.lora")
     if any(job.architecture.find(Router)):
         refuse("can't be combined with experts")
     for parameter in parameters_of(job.units[1:-1]):

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from broadloom.checkpoint import Run, open_weights
+from broadloom.checkpoint.peft import ContinuedAdapter
 from broadloom.checkpoint.reading import Checkpoint
 from broadloom.comm.connect import Connection
 from broadloom.config.schema import Config
 from broadloom.data import Continuation, PreparedData
+from broadloom.errors import ConfigError
 from broadloom.model.initial import InitialWeights
 from broadloom.model.modules.weights import ModuleWeights
 from broadloom.model.weights import WeightSource
@@ -91,7 +93,7 @@ def _start(
             warn_of_frozen_tokens(job, inputs.tokenizer, source, data.has_chats)
         return carried
 
-    carried = load_initial_weights() if run.step == 0 else dict
+    carried = load_initial_weights() if run.needs_initial_weights else dict
     objective_for = OBJECTIVES[config.objective].for_run(Start(trainer, load_initial_weights, run.step > 0, parts))
     training = Task(data.train, objective_for(data.train_once))
     validation = {name: Task(rows, objective_for(rows)) for name, rows in data.validation.items()}
@@ -117,7 +119,10 @@ def _initial_weights(job: Job, connection: Connection) -> tuple[WeightSource, Ca
     fresh = InitialWeights(config.seed, connection.device)
     if config.model.pretrained and not job.architecture.is_given:
         stored = open_weights(config.model.pretrained, job.architecture, fresh, connection.host)
-        return stored, stored.carried
+        adapter = config.model.adapter
+        return ContinuedAdapter(adapter, job.units, job.architecture, stored) if adapter else stored, stored.carried
+    if config.model.adapter:
+        raise ConfigError("model.adapter", "can't be combined with model=. Give the base as model.pretrained.")
     if modules:
         own = ModuleWeights(modules, config.seed, [parameter.name for parameter in parameters_of(job.units)])
         return own, own.unused

@@ -33,10 +33,8 @@ class _Kind(NamedTuple):
 
     @classmethod
     def of(cls, entry: Entry) -> "_Kind":
-        if entry.parameter.split == "experts" and (count := len(entry.parameter.stored_as)):
-            shape = entry.shape[1] // count, entry.shape[2]  # an expert's gate and up are matrices of their own
-            return cls(shape, shape, 1)
-        return cls(entry.parameter.shape[-2:], entry.shape[-2:], entry.copies)
+        rows, columns = entry.shape[-2:]
+        return cls(entry.parameter.own_shape, (rows // entry.parameter.fused, columns), entry.copies)
 
 
 class _Run(NamedTuple):

@@ -12,6 +12,7 @@ from broadloom.model.hashing import random_bits
 from broadloom.model.layers.base import Scope
 from broadloom.ops.activation import Curve
 from broadloom.ops.float8 import ScaleGuess
+from broadloom.ops.float8_products import frozen_input_gradient, frozen_output
 from broadloom.ops.weight import Weight
 from broadloom.spec import layers as specs
 from broadloom.spec.layers.feed_forward import Activation
@@ -57,7 +58,7 @@ class Matmul:
     @property
     def float8_input(self) -> ScaleGuess | None:
         float8 = self._parts[0][0].float8
-        return float8.inputs if float8 else None
+        return float8.inputs if float8 and not self._adapters else None
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         if self._adapters:
@@ -89,7 +90,7 @@ def adapters_of(layers: list[str], scope: Scope) -> list[Adapter]:
         entry = weights.entries[f"{layer}.weight"]
         outputs, end = slice(end, end + entry.rows), end + entry.rows
         if lora and (down := weights.get(f"{layer}.lora_A.weight")):
-            up, scale = weights[f"{layer}.lora_B.weight"], lora.alpha / lora.rank
+            up, scale = weights[f"{layer}.lora_B.weight"], lora.scale
             adapters.append(Adapter(layer, down, up, scale, lora.dropout, entry.box.columns, outputs))
     return adapters
 
@@ -101,7 +102,7 @@ class _Adapted(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Weight, bias: Weight | None, adapters: list[Adapter], noise: Noise | None
     ) -> Tensor:
-        output = torch.nn.functional.linear(x, weight.data, bias.data if bias else None)
+        output = frozen_output(x, weight, bias)
         ctx.weight, ctx.adapters, ctx.noise, ctx.inner = weight, adapters, noise, []
         for adapter in adapters:
             kept = adapter.kept(noise)
@@ -115,7 +116,7 @@ class _Adapted(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
         (x,) = ctx.saved_tensors
-        x_gradient = gradient @ ctx.weight.data
+        x_gradient = frozen_input_gradient(gradient, ctx.weight)
         for adapter, (inner, scale) in zip(ctx.adapters, ctx.inner, strict=True):
             kept, own_gradient = adapter.kept(ctx.noise), gradient[:, adapter.outputs]
             inner_gradient = (own_gradient @ adapter.up.data).mul_(scale)

@@ -79,7 +79,8 @@ def open_modules(settings: ModelConfig, vocabulary: int | None) -> Architecture:
     if (rows := getattr(text, "vocab_size", None)) and (grown := grown_vocabulary(rows, settings, vocabulary)) > rows:
         text.vocab_size = grown
     with located(path, settings.architecture):
-        return declare(empty_model(config), is_given=False)
+        architecture = declare(empty_model(config), is_given=False)
+    return replace(architecture, source={key: base[key] for key in base.keys() & {"quantization_config"}})
 
 
 def open_given(model: Any, settings: ModelConfig, vocabulary: int | None) -> Architecture:

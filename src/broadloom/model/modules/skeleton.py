@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from broadloom.errors import BroadloomError, ConfigError, suggestion, summary
 from broadloom.spec.families.keys import BOOKKEEPING_KEYS
 from broadloom.spec.huggingface import laid_over
+from broadloom.spec.quantization import is_nf4
 from broadloom.spec.rope import ROPE_KEYS
 
 # Each of these can name a kernel that is fetched from the hub.
@@ -40,8 +41,8 @@ def model_config(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> Any:
         raise ConfigError("model_type", problem + hint)
     if not _classes(transformers.CONFIG_MAPPING[kind]):
         raise ConfigError("model_type", f"{kind!r} isn't a causal language model, and only those can be trained.")
-    if settings.get("quantization_config"):
-        raise ConfigError("quantization_config", "isn't supported. Use the model's unquantised weights.")
+    if (quantization := settings.pop("quantization_config", None)) and not is_nf4(quantization):
+        raise ConfigError("quantization_config", "isn't supported. Use the model's unquantised weights, or NF4 ones.")
     try:
         config = config_from(transformers.CONFIG_MAPPING[kind], settings)
     except Exception as error:  # each family checks its keys in its own way

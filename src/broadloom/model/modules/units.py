@@ -118,7 +118,7 @@ def _adapt(layer: nn.Module, name: str, scope: Scope, lora: LoraConfig) -> None:
         like, holder = scope[f"{name}.{part}.weight"].data, nn.Module()
         holder.weight = nn.Parameter(like.new_zeros(()).expand(like.shape), requires_grad=False)
         linear.add_module(part, holder)
-    linear.lora_scale, linear.lora_dropout = lora.alpha / lora.rank, lora.dropout
+    linear.lora_scale, linear.lora_dropout = lora.scale, lora.dropout
     linear.register_forward_hook(_add_adapter, prepend=True)
 
 

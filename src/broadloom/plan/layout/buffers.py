@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from broadloom.plan.layout.grid import Grid
-from broadloom.spec.parameters import ALIGNMENT, Parameter, round_up
+from broadloom.spec.parameters import ALIGNMENT, NF4_BLOCK, NF4_ELEMENTS, Parameter, round_up
 from broadloom.spec.units import Unit
 
 
@@ -52,7 +52,9 @@ class Entry:
 
     @property
     def size(self) -> int:
-        return self.rows * len(self.box.columns)
+        """Elements of the buffer. NF4's blocks lie in them as raw bytes, so that they are gathered like any weight."""
+        weights = self.rows * len(self.box.columns)
+        return weights // NF4_BLOCK * NF4_ELEMENTS if self.parameter.quantized else weights
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -62,9 +64,9 @@ class Entry:
         return (self.rows, *whole[1:]) if self.parameter.split else whole
 
     def boxes(self, span: range) -> Iterator[tuple[Box, int]]:
-        """The boxes that lie within a span of the buffer, each with its offset in the span."""
+        """The boxes that lie within a span of the buffer, each with its offset in the span. NF4 has none."""
         offset = self.offset - span.start
-        for section in (self.box, *self.later):
+        for section in () if self.parameter.quantized else (self.box, *self.later):
             yield from _cut(section, offset, len(span))
             offset += section.size
 
@@ -110,9 +112,10 @@ class UnitLayout:
 
 def lay_out(unit: Unit, shards: int = 1, tensor_ranks: int = 1, tensor_rank: int = 0) -> UnitLayout:
     def flat(parameters: Iterator[Parameter], shards: int) -> FlatLayout:
-        entries, end = [], 0
+        entries, end = list[Entry](), 0
         for parameter in sorted(parameters, key=_order):
-            offset = end if parameter.joined else round_up(end, ALIGNMENT)
+            is_alike = bool(entries) and entries[-1].parameter.quantized == parameter.quantized
+            offset = end if parameter.joined and is_alike else round_up(end, ALIGNMENT)
             entries.append(_share(parameter, tensor_ranks, tensor_rank, offset))
             end = offset + entries[-1].size
         return FlatLayout(tuple(entries), round_up(end, shards * ALIGNMENT), shards)

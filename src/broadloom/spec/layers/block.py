@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from broadloom.spec.cost import Cost, Load, Operand, Usage
 from broadloom.spec.layers.base import Layer
+from broadloom.spec.layers.linear import dequantizing
 from broadloom.spec.layers.norm import Norm
 from broadloom.spec.parameters import Parameter
 
@@ -50,4 +51,5 @@ class Block(Layer):
         # The stream's gradient, and with tensor ranks a gathered one.
         passing = usage.size(usage.hidden_size / usage.tensor + usage.hidden_size * (usage.tensor > 1))
         scaling = usage.streamed(3 * usage.hidden_size / usage.tensor, 2) if self.scalar else Load()
-        return self.mixer.cost(usage) + self.feed_forward.cost(usage) + Cost(scaling, scaling, passing=passing)
+        own = Cost(scaling, scaling, passing=passing) + dequantizing(usage)
+        return self.mixer.cost(usage) + self.feed_forward.cost(usage) + own

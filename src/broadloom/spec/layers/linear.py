@@ -1,12 +1,13 @@
 """Linear layers, and the matmuls in which those that share an input run as one."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from broadloom.spec.cost import Cost, Load, Operand, Usage
 from broadloom.spec.layers.base import Layer
-from broadloom.spec.parameters import Parameter
+from broadloom.spec.parameters import NF4_BLOCK, NF4_BLOCK_BYTES, Parameter
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Matmul(Layer):
 
     def remakes(self, usage: Usage) -> bool:
         """Whether its input is made again for the backward pass. One that is cast to FP8 first isn't."""
-        cheap = usage.recompute_activations and not usage.float8 and usage.operand.remade_from > 0
+        cheap = usage.recompute_activations and not self._keeps_float8(usage) and usage.operand.remade_from > 0
         return cheap and self._learns(usage)
 
     def cost(self, usage: Usage) -> Cost:
@@ -91,12 +92,16 @@ class Matmul(Layer):
     def _operands(self, usage: Usage, inputs: int, outputs: int) -> Cost:
         """What the weights' gradients need of the input, and of the output's gradient if they are deferred."""
         operand: Operand = usage.operand
-        if usage.float8:
+        if self._keeps_float8(usage):
             return Cost(kept=0 if operand.recast else inputs * usage.tokens, deferred=(inputs + outputs) * usage.tokens)
         deferred = usage.size(inputs + outputs)
         if self.remakes(usage):
             return Cost(backward=usage.streamed(inputs + operand.remade_from, 1), deferred=deferred)
         return Cost(kept=0 if operand.shared else usage.size(inputs), deferred=deferred)
+
+    def _keeps_float8(self, usage: Usage) -> bool:
+        """Adapters stay in bf16, and so does the input that their gradients need."""
+        return usage.float8 and not self._adapter_ranks(usage)
 
     def _is_joined(self, usage: Usage) -> bool:
         """Trained and frozen weights lie in different buffers."""
@@ -112,6 +117,18 @@ class Matmul(Layer):
     def _adapter_ranks(self, usage: Usage) -> list[int]:
         adapters = (usage.parameters.get(f"{linear.name}.lora_A.weight") for linear in self.linears)
         return [adapter.shape[0] for adapter in adapters if adapter]
+
+
+def dequantizing(usage: Usage, kept: bool = False) -> Cost:
+    """Of a unit's NF4 weights. Each is made for one matmul at a time, unless autograd has them all `kept`."""
+    sizes: list[int] = []
+    for parameter in filter(lambda each: each.quantized, usage.parameters.values()):
+        sizes.append(
+            math.prod(parameter.share(usage.tensor)) * usage.element
+            + (sizes.pop() if sizes and parameter.joined else 0)
+        )
+    load = Load(streamed_bytes=sum(sizes) * (1 + NF4_BLOCK_BYTES / NF4_BLOCK / usage.element), launches=len(sizes))
+    return Cost(load, kept=sum(sizes)) if kept else Cost(load, load, passing=max(sizes, default=0))
 
 
 def _matmul(usage: Usage, inputs: int, outputs: int, trained: bool) -> Cost:

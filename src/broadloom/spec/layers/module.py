@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from broadloom.spec.cost import Cost, Load, Usage
 from broadloom.spec.layers.base import Layer, Lengths, Obstacle, Ranks
-from broadloom.spec.layers.linear import Linear
+from broadloom.spec.layers.linear import Linear, dequantizing
 from broadloom.spec.layers.vocabulary import scoring_cost
 from broadloom.spec.parameters import Parameter
 
@@ -60,4 +60,6 @@ class Module(Layer):
         kept = usage.size(self.kept + scores)
         if self.scores:
             return Cost(forward + backward, passing=kept) + scoring_cost(usage.parameters[self.tensors[0].name], usage)
-        return Cost(forward, backward, kept=kept, passing=kept // 2 + trained * usage.element)
+        return Cost(forward, backward, kept=kept, passing=kept // 2 + trained * usage.element) + dequantizing(
+            usage, kept=True
+        )
