@@ -80,6 +80,15 @@ def test_mxfp4_experts_are_read_as_transformers_reads_them(tmp_path, monkeypatch
     assert_close(logits(type(original).from_pretrained(export)), logits(original))
 
 
+@pytest.mark.parametrize("name", ["glm4_moe", "gpt_oss"])
+def test_peft_loads_adapters_on_experts(tmp_path, name):
+    original = saved(name, tmp_path / "base")
+    targets = "[experts, up_proj]" if name == "glm4_moe" else "[experts]"
+    export = tune_natively(tmp_path, f"model.lora={{rank: 8, targets: {targets}}}")
+    assert not torch.allclose(logits(original), own_logits(export), atol=1e-2)
+    assert_close(logits(peft.PeftModel.from_pretrained(original, export / "adapter")), own_logits(export))
+
+
 def test_a_missing_expert_is_named(tmp_path):
     saved("mixtral", tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")

@@ -1,7 +1,10 @@
 """Mixtures of experts on one rank, against transformers and a plain statement of the balancing."""
 
+from functools import partial
+
 import pytest
 import torch
+from torch.func import functional_call
 
 from broadloom import ops
 from broadloom.errors import ConfigError
@@ -47,6 +50,21 @@ def test_a_family_takes_transformers_steps(architecture):
 def test_frozen_experts_and_a_frozen_router():
     frozen = "model.freeze=['*.0.mlp.experts.*', '*.1.mlp.gate.*', '*.1.mlp.experts.down_proj']"
     check_steps(make_config(frozen, "training.balance_loss=0", **MIXTURE | TWO_LAYERS))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["glm4_moe", "gpt_oss"])
+def test_adapters_on_experts_have_the_gradients_of_merged_weights(family):
+    config = make_config("model.lora={rank: 8, alpha: 4, targets: [experts]}", *UNBALANCED, **MODELS[family])
+    model, weights = plain_model(make_config(**MODELS[family])), LivelyWeights().state_dict(config)
+    adapters = {name: weights.pop(name).requires_grad_() for name in list(weights) if ".lora_" in name}
+    for name, stack in named(model).items():
+        if stack.ndim == 3:
+            product = 0.5 * adapters[f"{name}.lora_B.weight"] @ adapters[f"{name}.lora_A.weight"]
+            weights[name] = weights[name] + (product.mT if family == "gpt_oss" else product)
+    documents = [document for row in range(4) for document in rows_for(config).documents(row)]
+    next_token_loss(config)(partial(functional_call, model, weights), documents)["loss"].backward()
+    assert_same_tensors(run_alone(config, steps=1).gradients[0], {name: each.grad for name, each in adapters.items()})
 
 
 def test_muon_takes_each_matrix_of_each_expert_alone():
@@ -108,6 +126,10 @@ def test_the_loss_is_over_rows_and_the_bias_over_the_step_without_padding(settin
         ("training.balance_loss=0.1", {}, "training.balance_loss: needs a model with experts"),
         ("training.balance_bias_rate=0.1", MIXTURE, "routers have no such bias"),
         ("training.cuda_graph=false", MIXTURE | {"num_local_experts": 4}, "name the same number, but differ"),
+        ("model.lora={rank: 4, targets: [experts]}", MIXTURE, "rank: must be a multiple of 8"),
+        ("model.lora={dropout: 0.1, targets: [experts]}", MIXTURE, "dropout: must be 0"),
+        ("training.precision=fp8", MIXTURE, "fp8 can't be combined with experts"),
+        ("parallel.expert=2", {}, "parallel.expert: needs a model with experts"),
         ("model.architecture.num_experts_per_tok=9", MIXTURE, "there are only 8 experts"),
     ],
 )

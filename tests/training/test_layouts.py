@@ -139,7 +139,7 @@ LAYOUTS = [
     Layout(2, "tensor: 2", RECOMPUTED, EXPERTS),
     Layout(2, "context: 2", ("training.micro_batch_size=3",), GLM | {"router_aux_loss_coef": 0.5}),
     Layout(2, "expert: 2", DISTILL + RECOMPUTED, EXPERTS),
-    Layout(2, "expert: 2, zero: 1", LORA, EXPERTS),
+    Layout(2, "expert: 2, zero: 1", ("model.lora={rank: 8, targets: [q_proj, experts]}",), EXPERTS),
     Layout(4, "expert: 4, zero: 2", FROZEN_ROUTER, LOPSIDED),
     Layout(4, "expert: 2, zero: 3", MUON, EXPERTS | {"num_hidden_layers": 4, "mlp_only_layers": [1]}),
     Layout(4, "expert: 2, zero: 2, shard_ranks: 2", ("optimizer.offload=true",), EXPERTS),

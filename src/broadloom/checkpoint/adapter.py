@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from broadloom.checkpoint.files import Planned, write_safetensors, write_text
 from broadloom.checkpoint.reading import Checkpoint
@@ -11,9 +12,9 @@ from broadloom.checkpoint.weights import stored_in
 from broadloom.config.adapters import is_low_rank
 from broadloom.config.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from broadloom.config.jsonfile import json_text
-from broadloom.plan.layout.buffers import Box
+from broadloom.model.pretrained import whole
 from broadloom.spec.architecture import Architecture
-from broadloom.spec.layers import Linear
+from broadloom.spec.layers import Experts, Linear
 
 logger = logging.getLogger(__name__)
 
@@ -22,9 +23,10 @@ def write_adapter(checkpoint: Checkpoint, architecture: Architecture, base: str 
     lora, weights = checkpoint.manifest.setup.lora, stored_in(checkpoint, architecture).weights
     assert lora is not None
     parameters, model = checkpoint.manifest.parameters, checkpoint.manifest.setup.config.get("model", {})
-    sources = {name: name for name in parameters if is_low_rank(name)}  # peft's name for each, and ours
-    # A vision tower may have layers of the same short names, so where there may be one, they are given in full.
-    short = architecture.is_native and not architecture.outer
+    stacks = [name for name, each in parameters.items() if is_low_rank(name) and len(each.shape) == 3]
+    sources = {name: name for name in parameters if is_low_rank(name) and name not in stacks}  # peft's name, and ours
+    # peft may find the same short names in a vision tower or among experts, so there they are given in full.
+    short = architecture.is_native and not architecture.outer and not any(architecture.find(Experts))
     targets = sorted({name.split(".")[-3] if short else name.rsplit(".", 2)[0] for name in sources})
     embedding, head = architecture.tables[0].removesuffix(".weight"), architecture.head_name
     # Rows that were added to the vocabulary aren't in the base model, even if they stayed frozen.
@@ -32,13 +34,11 @@ def write_adapter(checkpoint: Checkpoint, architecture: Architecture, base: str 
     tables = [embedding, head] if lora.train_embeddings or grown else []
     sources |= {f"{table}.weight": f"{embedding if architecture.tied else table}.weight" for table in tables}
 
-    planned = [
-        Planned(f"base_model.model.{name}", parameters[own].shape, torch.float32) for name, own in sources.items()
-    ]
-    boxes = ((name, Box(*map(range, parameters[name].shape))) for name in sources.values())
+    tensors = {name: whole(weights, own) for name, own in sources.items()}
+    tensors |= dict(_as_peft_stacks(name, whole(weights, name)) for name in stacks)
+    planned = [Planned(f"base_model.model.{name}", tuple(each.shape), torch.float32) for name, each in tensors.items()]
     folder.mkdir()
-    values = (weights.read(name, box) for name, box in boxes)
-    write_safetensors(folder / ADAPTER_WEIGHTS, planned, values)
+    write_safetensors(folder / ADAPTER_WEIGHTS, planned, tensors.values())
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -54,6 +54,8 @@ def write_adapter(checkpoint: Checkpoint, architecture: Architecture, base: str 
         "fan_in_fan_out": any(linear.transposed for linear in architecture.find(Linear)),
         "modules_to_save": [table.rpartition(".")[2] for table in tables] or None,
     }
+    if stacks:
+        settings["target_parameters"] = sorted({name.rsplit(".", 2)[0] for name in stacks})
     if tables and architecture.tied:
         settings["ensure_weight_tying"] = True
     if tables:
@@ -62,3 +64,9 @@ def write_adapter(checkpoint: Checkpoint, architecture: Architecture, base: str 
             "an adapter, so serve the merged model beside it."
         )
     write_text(folder / ADAPTER_CONFIG, json_text(settings))
+
+
+def _as_peft_stacks(name: str, stack: Tensor) -> tuple[str, Tensor]:
+    """peft wraps the experts' module once for each stack, the gates innermost, and joins the experts along the rank."""
+    name = name.replace(".gate_up_proj.", ".base_layer.").replace(".down_proj.", ".")
+    return name, stack.flatten(0, 1) if ".lora_A." in name else stack.permute(1, 2, 0).flatten(1)

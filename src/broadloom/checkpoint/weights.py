@@ -28,7 +28,7 @@ from broadloom.model.weights import WeightSource
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.architecture import Architecture
 from broadloom.spec.huggingface import read_config
-from broadloom.spec.layers import Linear
+from broadloom.spec.layers import Experts, Linear
 from broadloom.spec.parameters import Parameter
 from broadloom.spec.quantization import quantized_names
 from broadloom.spec.units import ALL, Unit, declare_units, parameters_of
@@ -127,12 +127,17 @@ class MergedWeights:
         self._transposed = {
             f"{at}.{each.name}" for at, block in blocks for each in block.find(Linear) if each.transposed
         }
+        for at, block in zip(architecture.block_names, architecture.blocks, strict=True):
+            stacks = (experts.name for experts in block.find(Experts) if experts.limit)
+            self._transposed |= {f"{at}.{name}.{part}" for name in stacks for part in ("gate_up_proj", "down_proj")}
 
     def read(self, name: str, box: Box) -> Tensor:
         weight, layer, lora = self._stored.read(name, box), name.removesuffix(".weight"), self._lora
         if not lora or f"{layer}.lora_A.weight" not in self._stored.shapes:
             return weight
         transposed = layer in self._transposed
+        if len(self.shapes[name]) == 3:
+            return weight.float() + lora.scale * self._expert_products(layer, box, lora.rank, transposed)
         outputs, inputs = (box.columns, box.rows) if transposed else (box.rows, box.columns)
         down = self._stored.read(f"{layer}.lora_A.weight", Box(range(lora.rank), inputs)).float()
         up = self._stored.read(f"{layer}.lora_B.weight", Box(outputs, range(lora.rank))).float()
@@ -140,6 +145,14 @@ class MergedWeights:
 
     def others(self, used: Collection[str]) -> dict[str, Callable[[], Tensor]]:
         return self._stored.others({*used, *self._stored.shapes.keys() - self.shapes.keys()})
+
+    def _expert_products(self, layer: str, box: Box, rank: int, transposed: bool) -> Tensor:
+        down, up = (
+            self._stored.read(name, Box(box.rows, Box.around(self._stored.shapes[name]).columns)).float()
+            for name in (f"{layer}.lora_A.weight", f"{layer}.lora_B.weight")
+        )
+        products = up.unflatten(1, (-1, rank)) @ down.unflatten(1, (rank, -1))
+        return (products.mT if transposed else products).flatten(1)[:, box.columns.start : box.columns.stop]
 
 
 class _CheckpointWeights:

@@ -52,7 +52,7 @@ class LoraConfig(Section):
     dropout: Share = 0.0
     """Dropout on the adapters' inputs."""
     targets: tuple[str, ...] | None = None
-    """Linear layers that get an adapter, such as `q_proj`. By default all of a block's."""
+    """Linear layers that get an adapter, such as `q_proj`, or `experts`. By default all but the experts."""
     layers: tuple[NonNegativeInt, ...] | None = None
     """Blocks that get adapters, counted from 0. By default all."""
     train_embeddings: bool = False

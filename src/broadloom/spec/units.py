@@ -9,11 +9,13 @@ from typing import Literal
 from broadloom.config.schema import LoraConfig, ModelConfig
 from broadloom.errors import ConfigError
 from broadloom.spec.architecture import Architecture
-from broadloom.spec.layers import Layer, Linear
+from broadloom.spec.layers import Experts, Layer, Linear
+from broadloom.spec.layers.experts import MULTIPLE
 from broadloom.spec.parameters import Parameter
 from broadloom.spec.quantization import quantized_names
 
 ALL = ("*",)  # as `freeze`, for a model that only runs forward
+_EXPERTS = "experts"  # as a target of LoRA
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +101,8 @@ def _adapted(architecture: Architecture, layer: Layer, block: int, lora: LoraCon
         for linear in layer.find(Linear):
             if lora.targets is None or any(_is_named(linear, target) for target in lora.targets):
                 yield from linear.adapters(lora.rank)
+        for experts in layer.find(Experts) if _EXPERTS in (lora.targets or ()) else ():
+            yield from experts.adapters(lora.rank)
 
 
 def _is_named(linear: Linear, target: str) -> bool:
@@ -106,10 +110,14 @@ def _is_named(linear: Linear, target: str) -> bool:
 
 
 def _check_adapters(architecture: Architecture, lora: LoraConfig) -> None:
-    linears = list(architecture.find(Linear))
+    linears, stacks = list(architecture.find(Linear)), [_EXPERTS] * any(architecture.find(Experts))
     for target in lora.targets or ():
-        if not any(_is_named(linear, target) for linear in linears):
-            choices = ", ".join(dict.fromkeys(linear.name.rpartition(".")[2] for linear in linears))
+        if target in stacks and lora.rank % MULTIPLE:
+            raise ConfigError("model.lora.rank", f"must be a multiple of {MULTIPLE} for adapters on experts.")
+        if target in stacks and lora.dropout:
+            raise ConfigError("model.lora.dropout", "must be 0 for adapters on experts, as in peft.")
+        if target not in stacks and not any(_is_named(linear, target) for linear in linears):
+            choices = ", ".join([*dict.fromkeys(linear.name.rpartition(".")[2] for linear in linears), *stacks])
             problem = f"this model has no linear layer {target!r}. Choose from {choices}."
             raise ConfigError("model.lora.targets", problem)
     for layer in lora.layers or ():

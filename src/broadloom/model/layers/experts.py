@@ -19,7 +19,8 @@ class Experts(Layer):
         self.up, self.down = (GroupedLinear(spec, name, scope) for name in ("gate_up_proj", "down_proj"))
         self.shared = FeedForward(spec.shared, scope) if spec.shared else None
         self.shared_gate = scope[spec.shared_gate] if spec.shared_gate else None
-        self.limit, self.sharpness, self.count = spec.limit, spec.sharpness, len(self.up.weight.data)
+        holders = self.splits.tensor.size * self.splits.experts.size
+        self.limit, self.sharpness, self.count = spec.limit, spec.sharpness, spec.router.experts // holders
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         chosen, weights = self.router(x, batch)
@@ -37,14 +38,18 @@ class Experts(Layer):
 
     def _run(self, x: Tensor, chosen: Tensor, weights: Tensor, choices: int | None = None) -> Tensor:
         groups = ops.group_by_expert(chosen, self.count, choices)
-        if self.limit is None:
+        if self.limit is None and self.up.adapter is None:
             return ops.gated_experts(x, weights, groups, self.up.weight, self.down.weight)
         tokens, real = groups.tokens, groups.choices[:, None] >= 0
         row_weights = ops.spread(weights.reshape(-1, 1), groups.choices.clamp(min=0), groups.places.view(-1, 1)) * real
-        gate_up = self.up(ops.spread(x, tokens, groups.places), groups)
-        gate, up = gate_up[:, ::2].clamp(max=self.limit), gate_up[:, 1::2].clamp(-self.limit, self.limit)
-        outputs = self.down((up + 1) * gate * torch.sigmoid(self.sharpness * gate), groups)
+        outputs = self.down(self._activate(self.up(ops.spread(x, tokens, groups.places), groups)), groups)
         return ops.combine(outputs * row_weights.to(x.dtype), tokens, groups.places)
+
+    def _activate(self, gate_up: Tensor) -> Tensor:
+        if self.limit is None:
+            return ops.swiglu(gate_up)
+        gate, up = gate_up[:, ::2].clamp(max=self.limit), gate_up[:, 1::2].clamp(-self.limit, self.limit)
+        return (up + 1) * gate * torch.sigmoid(self.sharpness * gate)
 
 
 class GroupedLinear:
@@ -53,9 +58,15 @@ class GroupedLinear:
     def __init__(self, spec: specs.Experts, name: str, scope: Scope) -> None:
         weights, name = scope.expert_weights or scope.weights, f"{scope.unit.prefix}{spec.name}.{name}"
         self.weight, self.bias, self.transposed = weights[name], weights.get(f"{name}_bias"), spec.limit is not None
+        self.adapter = None
+        if (lora := scope.unit.lora) and (down := weights.get(f"{name}.lora_A.weight")):
+            self.adapter = down, weights[f"{name}.lora_B.weight"], lora.scale
 
     def __call__(self, rows: Tensor, groups: ops.Groups) -> Tensor:
         outputs = ops.grouped_linear(rows, self.weight, groups, self.transposed)
+        if self.adapter:
+            down, up, scale = self.adapter
+            outputs = outputs + ops.grouped_linear(ops.grouped_linear(rows, down, groups) * scale, up, groups)
         if self.bias is None:
             return outputs
         # As a matmul, the lookup has a gradient that is summed in the same order every time.

@@ -10,8 +10,7 @@ from pydantic import Field, NonNegativeFloat
 from broadloom.errors import ConfigError, UnsupportedError
 from broadloom.spec.families.base import RmsFamily, Size
 from broadloom.spec.layers import Block, Experts, FeedForward, Router
-
-_MULTIPLE = 8  # the kernels' loads start on 16 bytes
+from broadloom.spec.layers.experts import MULTIPLE
 
 
 class Mixture(RmsFamily):
@@ -36,8 +35,8 @@ class Mixture(RmsFamily):
 
     def experts(self) -> Experts:
         for key in ("hidden_size", self.width_key):
-            if getattr(self, key) % _MULTIPLE:
-                raise UnsupportedError(key, f"is {getattr(self, key)}, but experts need a multiple of {_MULTIPLE}.")
+            if getattr(self, key) % MULTIPLE:
+                raise UnsupportedError(key, f"is {getattr(self, key)}, but experts need a multiple of {MULTIPLE}.")
         stored_as = tuple(f"mlp.experts.{{}}.{name}_proj.weight" for name in ("gate", "up", "down"))
         return Experts(self.router(), getattr(self, self.width_key), stored_as=stored_as)
 

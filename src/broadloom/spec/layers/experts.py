@@ -10,6 +10,7 @@ from broadloom.spec.layers.base import Layer, Obstacle, Ranks
 from broadloom.spec.layers.feed_forward import FeedForward
 from broadloom.spec.parameters import Parameter
 
+MULTIPLE = 8  # of each side of an expert's matrices, since the kernels' loads start on 16 bytes
 TILE_ROWS = 128  # each expert's rows are padded to a multiple of this, so that a tile of a matmul has one expert
 # Expert ranks wait for the busiest. Its load is taken to be above its share by so much usually, and in the worst layer.
 _USUAL_EXCESS, _WORST_EXCESS = 0.1, 1.0
@@ -89,6 +90,16 @@ class Experts(Layer):
             if self.limit:
                 yield Parameter(f"{self.name}.{name}_bias", (router.experts, sides[0]), "bias", split="experts")
 
+    def adapters(self, rank: int) -> Iterator[Parameter]:
+        """Each expert has its own pair for each of its two matmuls."""
+        count, hidden, share = self.router.experts, self.router.hidden_size, self.router.top_k / self.router.experts
+        for name, outputs, inputs in (("gate_up_proj", 2 * self.width, hidden), ("down_proj", hidden, self.width)):
+            down = Parameter(
+                f"{self.name}.{name}.lora_A.weight", (count, rank, inputs), "adapter", "uniform", inputs**-0.5
+            )
+            up = Parameter(f"{self.name}.{name}.lora_B.weight", (count, outputs, rank), "adapter")
+            yield from (replace(each, split="experts", multiplied=share) for each in (down, up))
+
     def obstacles(self, ranks: Ranks) -> Iterator[Obstacle]:
         yield from super().obstacles(ranks)
         if self.router.experts % ranks.tensor:
@@ -143,8 +154,14 @@ class Experts(Layer):
             launches=2,
         )
         one_pass = matmuls + Load(streamed_bytes=(choices + tokens) * hidden * element, launches=3)
-        if self.limit:
-            one_pass += Load(streamed_bytes=rows * (8 * hidden + 24 * width) * element, launches=6)
+        kept = 2 * width
+        if (adapter := usage.parameters.get(f"{self.name}.down_proj.lora_A.weight")) or self.limit:
+            passes = 24 if self.limit else 6
+            one_pass += Load(streamed_bytes=rows * (8 * hidden + passes * width) * element, launches=6)
+            kept = 2 * hidden + (7 if self.limit else 3) * width
+        if adapter:
+            one_pass += Load(streamed_bytes=rows * (6 * hidden + 12 * width) * element, launches=8)
+            kept += 2 * adapter.shape[1]
         trained = any(not usage.parameters[p.name].frozen for p in self.parameters() if p.split == "experts")
         room, output = most_rows(int(most_choices), own) * element, int(tokens) * hidden * element
         indices = 4 * room // element + int(8 * tokens * self.router.top_k)
@@ -152,7 +169,7 @@ class Experts(Layer):
             forward=one_pass,
             backward=one_pass,
             weight_gradient=matmuls + Load(operand_bytes=(8 - element) * weights) if trained else Load(),
-            kept=room * (2 * hidden + 7 * width if self.limit else 2 * width) + indices,
+            kept=room * kept + indices,
             deferred=(3 * room * width + output) * trained,
             passing=room * (hidden + width) + output,
         )
