@@ -9,11 +9,12 @@ from broadloom.errors import ConfigError
 from broadloom.ops import norm
 from broadloom.training import setup
 from tests.ranks import run_ranks
-from tests.training.harness import assert_same_tensors, make_config, merge, run_alone, take_steps
+from tests.training.harness import GEMMA3, QWEN3_5, assert_same_tensors, make_config, merge, run_alone, take_steps
 from tests.training.test_layouts import BIASED, FROZEN, LORA, ON_GPU, RECOMPUTED, Layout, hostile_slots
 
 FP8 = "training.precision=fp8"
 WIDE = {"head_dim": 16, "hidden_size": 64, "intermediate_size": 96}
+HYBRID = QWEN3_5 | {"linear_num_value_heads": 16}
 
 
 def take_emulated_steps(*configs):
@@ -53,6 +54,7 @@ def test_fp8_layouts_take_the_steps_of_one_rank():
         Layout(3, "zero: 3, breadth: 2", (), WIDE | {"model_type": "qwen3"}),
         Layout(3, "zero: 3", LORA, WIDE),
         Layout(3, "pipeline: 3", (), WIDE),
+        Layout(3, "zero: 3", (), WIDE | HYBRID),
     ]
     ranks = run_ranks(take_hostile_steps, 3, *(layout.config(FP8) for layout in layouts))
     for layout, records in zip(layouts, zip(*ranks, strict=True), strict=True):
@@ -91,3 +93,11 @@ def test_recomputing_activations_changes_no_gradient(settings):
         recomputed = run_alone(make_config(*settings, "training.recompute_activations=true"))
     assert norms.call_count > 2 * calls
     assert_same_tensors(recomputed.gradients[-1], kept.gradients[-1], tolerance=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [GEMMA3 | {"query_pre_attn_scalar": 64}, HYBRID], ids=["gemma3", "qwen3.5"])
+def test_other_mixers_and_norms_follow_the_exact_gradient_in_fp8(family):
+    shape = family | ON_GPU | {"num_hidden_layers": 2}
+    exact, narrow = run_alone(make_config(**shape)), merge(take_emulated_steps(make_config(FP8, **shape)))
+    assert 0.04 < distance(narrow.gradients[0], exact.gradients[0]) < 0.2
