@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 
-from broadloom.attention import BlockPattern, KVCache, LocalStride
+from broadloom.attention import BlockPattern, KVCache, LocalStride, attention
 from broadloom.errors import BroadloomError
 from tests.attention.oracle import Case, defined_mask, random_blocks
 
@@ -69,6 +69,22 @@ def test_the_kernels_match_full_attention(name, splits, monkeypatch):
     case, cache = CASES[name], cache_for(CASES[name], device=device)
     cache._paged.implementation, cache._splits = kernels, splits
     check(case, cache, [127, 0, 47][: case.batch], steps=2, chunk=200, device=device)
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+def test_the_kernels_count_a_sink_once(splits):
+    kernels = pytest.importorskip("broadloom.attention.decode_kernels")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(1, 41, heads, 16, generator=generator).to(device) for heads in (4, 2, 2))
+    cache, sinks = (
+        KVCache(batch=1, max_tokens=64, kv_heads=2, head_dim=16, dtype=q.dtype, device=device),
+        q[0, 0, :, 0] + 3,
+    )
+    cache.prefill(q[:, :40], k[:, :40], v[:, :40])
+    step = kernels.Step(cache._paged.table, *torch.tensor([[0], [40]], device=device), splits)
+    output = step(cache._paged.pools[0], q[:, 40], k[:, 40], v[:, 40], 0.25, None, sinks)
+    torch.testing.assert_close(output, attention(q, k, v, sinks=sinks)[:, 40])
 
 
 @pytest.mark.gpu

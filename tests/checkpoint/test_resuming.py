@@ -16,6 +16,7 @@ from tests.checkpoint.runs import (
     write_data,
 )
 from tests.ranks import run_ranks
+from tests.training.harness import GLM
 
 LORA = "model.lora={rank: 4, alpha: 8, dropout: 0.2}"
 TIED = "model.architecture.tie_word_embeddings=true"
@@ -96,6 +97,10 @@ def test_each_step_on_another_layout(tmp_path):
         for name, model in models.items()
         for layout in layouts
     ]
+    models["experts"] = [f"model.architecture.{key}={value}" for key, value in GLM.items()]
+    for layout in ("{expert: 4}", "{expert: 2, tensor: 2}", "{zero: 2}", "{expert: 2, pipeline: 2}", "{expert: 2}"):
+        settings = *models["experts"], "training.steps=5", STOP_AT_ONCE, f"parallel={layout}"
+        configs.append(make_config(tmp_path / "experts", *settings))
     run_ranks(train_each, 4, configs)
     for name, model in models.items():
         assert_same_run(tmp_path / name, train(tmp_path / f"{name}-alone", *model, "training.steps=5"), 1e-5)

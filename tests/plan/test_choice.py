@@ -8,10 +8,12 @@ import torch
 import broadloom
 from broadloom.errors import BroadloomError
 from broadloom.plan.choice import fastest_fit, fits, out_of_memory_advice, remedies
+from broadloom.plan.estimate.formulas import Scope
 from broadloom.plan.estimate.hardware import GIB, HARDWARE, hardware_of, named_hardware
 from broadloom.plan.estimate.memory import peak_memory
 from broadloom.plan.estimate.timing import time_step
 from broadloom.plan.job import Choice
+from broadloom.plan.layout.grid import Grid
 from broadloom.plan.search import search
 from broadloom.training.trainer import Trainer
 from tests.commands import write_small_run
@@ -89,6 +91,14 @@ def test_training_turns_running_out_of_memory_into_advice(tmp_path, monkeypatch)
     failure = patch.object(Trainer, "step", side_effect=torch.OutOfMemoryError("CUDA out of memory."))
     with failure, pytest.raises(BroadloomError, match=r"out of memory.\nWith training.micro_batch_size=\d+"):
         broadloom.train("run.yaml")
+
+
+def test_the_search_sends_tokens_where_gathering_the_experts_would_take_longer():
+    experts = {"model_type": "qwen3_moe", "num_experts": 128, "moe_intermediate_size": 768, "num_hidden_layers": 4}
+    job = job_of(changed(LLAMA_8B, **experts), "training.batch_size=4", "data.sequence_length=2048", ranks=4)
+    found = {each.job.grid: each for each in search(job, HARDWARE["h100"], count=20, scope=Scope((None,)))}
+    plain, split = (found[Grid(data=4, shards=4, expert=expert)] for expert in (1, 4))
+    assert split.job.parallel.expert == 4 and split.seconds < plain.seconds
 
 
 def test_the_search_comes_close_to_the_best_of_an_exhaustive_one():

@@ -5,6 +5,7 @@ import pytest
 from broadloom.config import load_config
 from broadloom.training.rehearsal import rehearse
 from tests.commands import run, write_small_run
+from tests.training.harness import MIXTURE
 
 ARCHITECTURE = {
     "model_type": "llama",
@@ -47,6 +48,7 @@ def test_a_zero_3_step_sends_what_its_gathers_and_reduces_hold():
         (3, ["parallel.pipeline=4"]),
         (7, ["parallel.pipeline=2", "parallel.tensor=2", "parallel.context=2"]),
         (2, ["objective=dpo", "parallel.shard_ranks=2", "parallel.zero=2"]),
+        (5, ["parallel.expert=4", *(f"model.architecture.{key}={value}" for key, value in MIXTURE.items())]),
     ],
 )
 def test_any_rank_of_any_layout_stays_finite(rank, overrides, device, caplog):
