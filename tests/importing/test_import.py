@@ -147,6 +147,22 @@ def test_axolotls_defaults_and_adapter_are_carried_and_its_batch_is_each_ranks(i
     assert imported(AXOLOTL + "context_parallel_size: 2", ranks=8)[0].training.batch_size == 24
 
 
+@pytest.mark.parametrize(
+    ("text", "quantised", "earlier"),
+    [
+        (AXOLOTL, "load_in_4bit: true", "lora_model_dir: earlier"),
+        (LLAMA_FACTORY + "finetuning_type: lora\n", "quantization_bit: 4", "adapter_name_or_path: earlier"),
+    ],
+    ids=["axolotl", "llama-factory"],
+)
+def test_qlora_and_an_earlier_adapter(imported, text, quantised, earlier):
+    peft = pytest.importorskip("peft")
+    assert imported(text + quantised)[0].model.quantize == "nf4"
+    peft.get_peft_model(tiny_model("llama"), peft.LoraConfig(r=5)).save_pretrained("earlier")
+    model = imported(text + earlier)[0].model
+    assert (model.adapter, model.lora.rank) == ("earlier", 5)
+
+
 def test_fast_llms_versions_give_one_model_and_its_global_batch_stays(imported):
     (today, notes), (before, more) = (imported(FAST_LLM + text) for text in (FAST_LLM_TODAY, FAST_LLM_BEFORE))
     assert today == before and not notes + more

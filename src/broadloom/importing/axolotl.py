@@ -79,6 +79,13 @@ def _model(t: Translation) -> None:
     if adapter is None:
         t.drop("lora_* peft_*")
         return
+    if t.take("load_in_4bit", bool):
+        t.put("model.quantize", "nf4")
+        t.drop("bnb_config_kwargs.bnb_4bit_use_double_quant bnb_config_kwargs.bnb_4bit_quant_storage")
+    if earlier := t.take("lora_model_dir"):
+        t.put("model.adapter", earlier)
+        t.drop("lora_*")  # the adapter's own config counts
+        return
     t.carry("model.lora.rank", "lora_r", int, 8)
     t.carry("model.lora.alpha", "lora_alpha", int | float, 8)
     t.put("model.lora.dropout", t.take("lora_dropout", float) or None)

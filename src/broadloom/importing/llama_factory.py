@@ -71,15 +71,31 @@ def _model(t: Translation) -> None:
     t.put("model.special_tokens", t.take_list("add_special_tokens new_special_tokens") + t.take_list("add_tokens"))
     method = t.take("finetuning_type", str, "lora")
     if method == "lora":
-        t.put("model.lora.rank", rank := t.take("lora_rank", int, 8))
-        t.carry("model.lora.alpha", "lora_alpha", int | float, 2 * rank)
-        t.put("model.lora.dropout", t.take("lora_dropout", float) or None)
-        lora_modules(t, "lora_target", "additional_target")
+        _lora(t)
     elif method == "freeze":
         _freeze(t)
     elif method != "full":
         raise ConfigError("finetuning_type", "Broadloom has no such method. It imports lora, freeze and full.")
     t.drop("lora_*" if method != "lora" else "")
+
+
+def _lora(t: Translation) -> None:
+    if (bits := t.take("quantization_bit", int)) == 4 and t.take("quantization_type", str, "nf4") == "nf4":
+        t.put("model.quantize", "nf4")
+        t.drop("quantization_method", when=("bnb", "bitsandbytes"))
+    elif bits:
+        t.note("quantization_bit", "The frozen weights aren't quantised. Broadloom has only `model.quantize: nf4`.")
+    earlier = t.take_list("adapter_name_or_path")
+    if len(earlier) == 1 and not t.take("create_new_adapter", bool):
+        t.put("model.adapter", earlier[0])
+        t.drop("lora_* additional_target")  # the adapter's own config counts
+        return
+    if earlier:
+        t.note("adapter_name_or_path", "Merge the adapters into the model, and name the result as model.pretrained.")
+    t.put("model.lora.rank", rank := t.take("lora_rank", int, 8))
+    t.carry("model.lora.alpha", "lora_alpha", int | float, 2 * rank)
+    t.put("model.lora.dropout", t.take("lora_dropout", float) or None)
+    lora_modules(t, "lora_target", "additional_target")
 
 
 def _freeze(t: Translation) -> None:
