@@ -22,7 +22,7 @@ def page() -> str:
     sections = {Config: ("Top level", None)}
     for key, field in all_keys():
         if section := section_in(field.annotation):
-            title = "A source" if get_origin(field.annotation) is tuple else f"`{key}`"
+            title = f"A {noun(section)}" if get_origin(field.annotation) is tuple else f"`{key}`"
             sections.setdefault(section, (title, field.description if "`" in title else None))
     tables = ["\n".join(table(section, *heading)) for section, heading in sections.items()]
     return "\n\n".join([PAGE.read_text().partition(MARKER)[0] + MARKER, *tables]) + "\n"
@@ -39,12 +39,16 @@ def table(section: type[Section], title: str, description: str | None) -> Iterat
             yield f"| `{name}` | {kind(field.annotation)} | {default(field)} | {meaning} |"
 
 
+def noun(section: type[Section]) -> str:
+    return section.__name__.removesuffix("Config").lower()
+
+
 def kind(annotation: Any) -> str:
     origin, arguments = get_origin(annotation), get_args(annotation)
-    if noun := NOUNS.get(origin or annotation):
-        return noun
+    if plain := NOUNS.get(origin or annotation):
+        return plain
     if origin is None:
-        return "[source](#a-source)"
+        return f"[{noun(annotation)}](#a-{noun(annotation)})"
     if origin is Annotated:
         return kind(arguments[0])
     if origin is Literal:

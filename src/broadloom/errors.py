@@ -36,6 +36,10 @@ class NotFiniteError(BroadloomError):
     """Training gives no finite gradient any more."""
 
 
+class RewardError(BroadloomError):
+    """A reward function failed, on all ranks together. The weights aren't at fault."""
+
+
 def summary(error: BaseException) -> str:
     """The message of an error, with its type unless the message was written for users."""
     return str(error) if isinstance(error, BroadloomError) else f"{type(error).__name__}: {error}"

@@ -93,6 +93,23 @@ def test_huge_logits_stay_finite(bench):
     assert weight.grad.isfinite().all()
 
 
+@pytest.mark.parametrize(("size", "temperature"), [(259, 0.7), (20_001, 1.0)])
+def test_the_policy_gradient_and_the_entropy_match_torch(bench, size, temperature):
+    tokens, rows = 11 if size == 259 else 3, -(-size // 64) * 64
+    hidden, weight = bench.random(tokens, WIDTH), bench.weight(rows, WIDTH, std=0.5)
+    (labels, scale), vocabulary = draw_targets(tokens, size, bench.device), Vocabulary(weight, 0, size)
+    entropies, gradient = ops.policy_gradient(hidden, vocabulary, labels, temperature, lambda at, x: scale[at] * x / 8)
+
+    exact_hidden, exact_weight = bench.exact(hidden), bench.exact(weight.data)
+    logits = exact_logits(exact_hidden, exact_weight, size, bench.dtype) / temperature
+    losses = F.cross_entropy(logits, labels, reduction="none")
+    (losses**2 / 16).backward(scale.double())
+    bench.check(token_losses(hidden, vocabulary, labels, temperature), losses)
+    bench.check(entropies, torch.distributions.Categorical(logits=logits).entropy() * (labels != -100))
+    bench.check(gradient, exact_hidden.grad)
+    bench.check(weight.grad, exact_weight.grad)
+
+
 @pytest.mark.parametrize(("size", "temperature", "label_weight"), [(259, 2.0, 0.3), (20_001, 1.0, 0.0)])
 def test_distillation_matches_torch(bench, size, temperature, label_weight):
     tokens, rows = 11 if size == 259 else 3, -(-size // 64) * 64

@@ -10,7 +10,7 @@ from broadloom.checkpoint.reading import Checkpoint, is_checkpoint
 from broadloom.config.hub import checkpoint_folders, described_in, holds_model
 from broadloom.config.schema import Config, ModelConfig
 from broadloom.errors import BroadloomError, ConfigError
-from broadloom.spec.objectives import OBJECTIVES
+from broadloom.spec.objectives import objective_of
 from broadloom.text import Tokenizer, load_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -99,11 +99,12 @@ def check_branching(config: Config, start: Checkpoint, changes: Changes, steps: 
             "To take only its weights, give it as model.pretrained.",
         )
     other_start = "objective" in changes.settings or "model.pretrained" in changes.contents
-    if OBJECTIVES[config.objective].second_model == "reference" and other_start:
+    if objective_of(config).second_model == "reference" and other_start:
+        name = config.objective.upper()
         raise ConfigError(
             BRANCH,
-            "a DPO branch needs a DPO run with the same model.pretrained, since that is its reference. "
-            f"To start DPO from {start.folder}, give it as model.pretrained.",
+            f"a {name} branch needs a {name} run with the same model.pretrained, since that is its reference. "
+            f"To start {name} from {start.folder}, give it as model.pretrained.",
         )
     if start.manifest.step >= steps:
         raise ConfigError(

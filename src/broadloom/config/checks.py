@@ -1,12 +1,16 @@
 """Rules that span keys, so that no setting is accepted and then ignored."""
 
 import math
+import re
 from collections.abc import Iterator
 from functools import reduce
 from typing import Any
 
-from broadloom.config.schema import Config
-from broadloom.errors import ConfigError
+from broadloom.config.schema import Config, GrpoConfig, RewardConfig
+from broadloom.errors import ConfigError, suggestion
+
+# Each with the key that it reads.
+_BUILT_IN_REWARDS = {"number": "field", "exact": "field", "pattern": "pattern", "length": "tokens"}
 
 
 def contradictions(config: Config) -> Iterator[ConfigError]:
@@ -45,17 +49,53 @@ def contradictions(config: Config) -> Iterator[ConfigError]:
         yield ConfigError("distill", "only applies with `objective: distill`. Set that, or remove this section.")
     if config.objective != "dpo" and _is_changed(config, "dpo.beta"):
         yield ConfigError("dpo.beta", "only applies with `objective: dpo`. Set that, or remove this key.")
-    if training.z_loss and config.objective in ("dpo", "distill"):
+    if training.z_loss and config.objective not in ("pretrain", "sft"):
         yield ConfigError("training.z_loss", f"only applies to pretrain and sft, not {config.objective}. Remove it.")
     for key in ("tensor", "pipeline", "expert"):
         if config.samples and getattr(config.parallel, key) > 1:
             problem = f"needs the whole model on a rank, but parallel.{key} splits it."
             yield ConfigError("samples", f"{problem} Remove one, or run `broadloom generate` on a checkpoint.")
+    if config.objective == "grpo":
+        yield from _grpo_contradictions(config)
+    elif config.grpo != GrpoConfig():
+        yield ConfigError("grpo", "only applies with `objective: grpo`. Set that, or remove this section.")
     yield from _source_contradictions(config)
 
 
 def keys_that_need_validation(config: Config) -> list[str]:
     return [key for key in ("training.patience", "checkpoint.export") if _is_changed(config, key)]
+
+
+def _grpo_contradictions(config: Config) -> Iterator[ConfigError]:
+    for key in ("tensor", "pipeline", "expert"):
+        if getattr(config.parallel, key) > 1:
+            problem = "splits the model, and grpo needs it whole on a rank to sample from."
+            yield ConfigError(f"parallel.{key}", f"{problem} Remove it, and save memory with parallel.zero.")
+    if config.model.lora and config.model.lora.dropout:
+        yield ConfigError("model.lora.dropout", "would make grpo train other probabilities than it sampled. Remove it.")
+    if config.data.too_long == "truncate":
+        yield ConfigError("data.too_long", "`truncate` is for sft and distill, since grpo answers a prompt whole.")
+    if config.grpo.max_new_tokens >= (length := config.data.sequence_length):
+        problem = f"leaves no room for a prompt in a row of {length} tokens."
+        yield ConfigError("grpo.max_new_tokens", f"{problem} Lower it, or raise data.sequence_length.")
+    for index, reward in enumerate(config.grpo.rewards):
+        yield from _reward_contradictions(reward, f"grpo.rewards.{index}")
+
+
+def _reward_contradictions(reward: RewardConfig, place: str) -> Iterator[ConfigError]:
+    name, wanted = reward.function, _BUILT_IN_REWARDS.get(reward.function)
+    if not wanted and not re.fullmatch(r".+:\w+", name):
+        choices = f"Give `file.py:function`, or one of {', '.join(_BUILT_IN_REWARDS)}."
+        yield ConfigError(place, f"there is no reward `{name}`.{suggestion(name, _BUILT_IN_REWARDS)} {choices}")
+    if wanted and getattr(reward, wanted) is None:
+        yield ConfigError(place, f"needs `{wanted}`, as in `{{function: {name}, {wanted}: ...}}`.")
+    for key in ("field", "pattern", "tokens"):
+        if key != wanted and getattr(reward, key) != RewardConfig.model_fields[key].default:
+            yield ConfigError(f"{place}.{key}", f"means nothing to the reward {name}. Remove it.")
+    try:
+        re.compile(reward.pattern or "")
+    except re.error as error:
+        yield ConfigError(f"{place}.pattern", f"isn't a regular expression: {error}.")
 
 
 def _source_contradictions(config: Config) -> Iterator[ConfigError]:
@@ -78,6 +118,7 @@ def idle_settings(config: Config) -> Iterator[ConfigError]:
             "without parallel.pipeline",
             ["parallel.defer_weight_gradients", "parallel.stages_per_rank", "parallel.schedule"],
         ),
+        (config.grpo.updates == 1, "with one update a step", ["grpo.clip_low", "grpo.clip_high", "grpo.ratio"]),
         (parallel.pipeline > 1 and parallel.schedule == "1f1b", "with the 1f1b schedule", ["parallel.breadth"]),
         (
             min(config.logging.profile_steps, default=0) > (config.training.steps or math.inf),

@@ -13,11 +13,12 @@ from broadloom.config.values import (
     SamplePrompt,
     Section,
     named_sources,
+    reward_list,
     source_list,
 )
 
 Share = Annotated[float, Field(ge=0, lt=1)]
-Objective = Literal["pretrain", "sft", "dpo", "distill"]
+Objective = Literal["pretrain", "sft", "dpo", "distill", "grpo"]
 Precision = Literal["fp32", "bf16", "fp8"]
 PipelineSchedule = Literal["breadth_first", "depth_first", "1f1b", "gpipe"]
 RowFormat = Literal["text", "chat", "sharegpt", "alpaca", "completion", "preference", "tokenised"]
@@ -149,7 +150,7 @@ class TrainingConfig(Section):
     epochs: PositiveFloat | None = None
     """Length of the run in passes over the data."""
     batch_size: PositiveInt = 8
-    """Rows in a step, over all ranks. Any number works on any layout."""
+    """Rows in a step, over all ranks, or prompts under `grpo`. Any number works on any layout."""
     micro_batch_size: PositiveInt | None = None
     """Rows that a rank runs at once. It changes speed and memory, never the result."""
     precision: Precision | None = None
@@ -275,6 +276,48 @@ class DistillConfig(Section):
     """Share of the loss that is cross-entropy on the data's own tokens. The rest is the divergence."""
 
 
+class RewardConfig(Section):
+    function: str
+    """`number`, `exact`, `pattern`, `length`, or your own, as `file.py:function` or `package.module:function`."""
+    weight: float = 1.0
+    """A sample's reward is the sum of its scores, each times this."""
+    field: str = "answer"
+    """For `number` and `exact`, the field of a record that holds the right answer."""
+    pattern: str | None = None
+    """For `pattern`, a regular expression to find in the completion."""
+    tokens: PositiveInt | None = None
+    """For `length`, the number of tokens to aim at."""
+
+
+class GrpoConfig(Section):
+    rewards: Annotated[tuple[RewardConfig, ...], BeforeValidator(reward_list)] = ()
+    """One reward or a list of them, each a function's name or a mapping. Python may pass them as `rewards`."""
+    samples: Annotated[int, Field(ge=2)] = 8
+    """Completions of each prompt, which are compared with each other."""
+    max_new_tokens: PositiveInt = 256
+    """Cut a completion off after this many tokens."""
+    temperature: PositiveFloat = 1.0
+    """Of the sampling, and so of the probabilities in the loss."""
+    chat: bool = False
+    """Send each prompt that is plain text as the user's message, through the chat template."""
+    updates: PositiveInt = 1
+    """Updates of the weights in a step, all on the same samples."""
+    clip_low: Share = 0.2
+    """A ratio of new to old probability gains nothing from falling below 1 less this."""
+    clip_high: NonNegativeFloat | None = None
+    """A ratio gains nothing from rising above 1 plus this. By default `clip_low`."""
+    ratio: Literal["token", "sequence"] = "token"
+    """Whether each token has its own ratio, or shares its sample's geometric mean (GSPO)."""
+    scale_rewards: bool = True
+    """Divide each advantage by the standard deviation of its group's rewards."""
+    beta: NonNegativeFloat = 0.0
+    """Weight of the KL divergence from the initial model, or under LoRA from the base model."""
+    mask_truncated: bool = False
+    """Don't train on samples that were cut off. Their rewards still count in their group."""
+    reward_timeout_minutes: PositiveFloat = 10
+    """Stop the run if one call of a reward function takes longer."""
+
+
 class SamplesConfig(Section):
     prompts: Annotated[tuple[SamplePrompt, ...], Field(min_length=1)]
     """Texts to go on from, or lists of messages to answer."""
@@ -318,6 +361,8 @@ class Config(Section):
     """Settings of `objective: dpo`."""
     distill: DistillConfig | None = None
     """Settings of `objective: distill`."""
+    grpo: GrpoConfig = GrpoConfig()
+    """Settings of `objective: grpo`."""
     samples: SamplesConfig | None = None
     """Prompts that the model answers at each validation, into `samples.jsonl` and the report."""
     logging: LoggingConfig = LoggingConfig()

@@ -78,6 +78,12 @@ def source_list(value: Any) -> list[Any]:
     return [{"path": source} if isinstance(source, str | os.PathLike) else source for source in sources]
 
 
+def reward_list(value: Any) -> list[Any]:
+    """A reward may be just its function, and a list of one may be just that one."""
+    rewards = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    return [{"function": reward} if isinstance(reward, str) else reward for reward in rewards]
+
+
 def named_sources(value: Any) -> list[Any]:
     """As `source_list`, or a mapping from names to sources."""
     if not isinstance(value, dict) or "path" in value:

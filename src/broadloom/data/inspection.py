@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from broadloom.data.findings import Count, Kind
+from broadloom.data.prompts import Prompts
 from broadloom.data.rows import IGNORED, Rows
 from broadloom.data.sources import PreparedSource
 from broadloom.text import Tokenizer
@@ -31,7 +32,8 @@ class Summary:
     unused: dict[str, dict[str, object]]  # by the field's name
 
     def lines(self) -> Iterator[str]:
-        yield f"{self.path}: {self.tokens:,} tokens in {self.rows:,} rows, {self.fill:.1%} full"
+        rows = f"{self.rows:,} prompts" if self.unit == "prompts" else f"{self.rows:,} rows, {self.fill:.1%} full"
+        yield f"{self.path}: {self.tokens:,} tokens in {rows}"
         if self.count:
             lengths = ", ".join(f"{name} {length:,}" for name, length in self.lengths.items())
             yield f"  {self.unit} read: {self.count:,}; their lengths in tokens: {lengths}"
@@ -42,11 +44,7 @@ class Summary:
 
 
 def summarise(source: PreparedSource, sequence_length: int) -> Summary:
-    step = 2 if source.unit == "pairs" else 1
-    count = sum(shard.documents for shard in source.shards) // step
-    spacing = step * (count // MEASURED + 1)
-    chosen = [(shard, np.arange(0, shard.documents, spacing)) for shard in source.shards]
-    lengths = np.concatenate([shard.borders(firsts + step) - shard.borders(firsts) for shard, firsts in chosen])
+    count, lengths = _lengths(source)
     return Summary(
         path=source.path,
         unit=source.unit,
@@ -62,6 +60,17 @@ def summarise(source: PreparedSource, sequence_length: int) -> Summary:
             name: vars(one) | {"kind": Kind(one.kind).name.lower()} for name, one in source.findings.unused.items()
         },
     )
+
+
+def _lengths(source: PreparedSource) -> tuple[int, np.ndarray]:
+    """How many units it has, and the lengths of some."""
+    if isinstance(source.layout, Prompts):
+        return source.layout.length, np.array([len(prompt.tokens) for prompt in source.layout.prompts])
+    step = 2 if source.unit == "pairs" else 1
+    count = sum(shard.documents for shard in source.shards) // step
+    spacing = step * (count // MEASURED + 1)
+    chosen = [(shard, np.arange(0, shard.documents, spacing)) for shard in source.shards]
+    return count, np.concatenate([shard.borders(firsts + step) - shard.borders(firsts) for shard, firsts in chosen])
 
 
 class Stretch(NamedTuple):

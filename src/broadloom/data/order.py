@@ -23,7 +23,7 @@ class InOrder:
     """Each row of several sources once."""
 
     def __init__(self, layouts: Sequence[Layout], sequence_length: int) -> None:
-        self._layouts = layouts
+        self.layouts = layouts
         self._sequence_length = sequence_length
         self._first_rows = [0, *itertools.accumulate(layout.length for layout in layouts)]
         self._first_pairs = [0, *itertools.accumulate(layout.pairs for layout in layouts)]
@@ -48,7 +48,7 @@ class InOrder:
             used = 0
             if number < self.length:
                 source, index = self.locate(number)
-                used = self._layouts[source].fill(index, rows, row, self._first_pairs[source])
+                used = self.layouts[source].fill(index, rows, row, self._first_pairs[source])
             rows.positions[row, used:] = np.arange(self._sequence_length - used)
         return rows
 
@@ -75,7 +75,7 @@ class Shuffled(InOrder):
 
     def locate(self, number: int) -> tuple[int, int]:
         source, count = self._interleaving.locate(number - self._first)
-        length = self._layouts[source].length
+        length = self.layouts[source].length
         epoch, index = divmod(count, length)
         return source, permute(index, length, (self._seed, source, epoch))
 

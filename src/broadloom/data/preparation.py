@@ -15,7 +15,7 @@ from broadloom.data.layouts import PackingRule
 from broadloom.data.order import InOrder, Shuffled
 from broadloom.data.readers.memory import MemoryRows, RowData
 from broadloom.data.rows import RowSet
-from broadloom.data.sources import PreparedSource, prepare_blend, prepare_source
+from broadloom.data.sources import PreparedSource, prepare_blend, prepare_prompts, prepare_source
 from broadloom.data.tokens.corpus import CorpusLoader, Progress
 from broadloom.data.tokens.store import CachedShard
 from broadloom.errors import BroadloomError, ConfigError
@@ -64,7 +64,7 @@ class PreparedData:
     @property
     def largest_token(self) -> int:
         sources = self.train_sources + self.validation_sources
-        return max(shard.largest_token for source in sources for shard in source.shards)
+        return max((shard.largest_token for source in sources for shard in source.shards), default=0)
 
 
 def prepare_data(
@@ -98,8 +98,12 @@ def prepare_data(
         for index, source in enumerate(data.train)
     ]
     # Validation sets are small, so a mistake in one shows before the long work starts.
-    validation_sources = [prepare_source(source, loader, rule) for source in data.validation]
-    blends = [prepare_blend(source, loader, rule, data.validation_share) for source in data.train]
+    if OBJECTIVES[config.objective].rows == "prompts":
+        validation_sources = [prepare_prompts(source, loader, config) for source in data.validation]
+        blends = [[prepare_prompts(source, loader, config, data.validation_share)] for source in data.train]
+    else:
+        validation_sources = [prepare_source(source, loader, rule) for source in data.validation]
+        blends = [prepare_blend(source, loader, rule, data.validation_share) for source in data.train]
     train_sources = [part for blend in blends for part in blend]
 
     validation: dict[str, RowSet] = {

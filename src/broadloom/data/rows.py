@@ -19,6 +19,7 @@ class Rows:
     # Only for preferences: 2 * pair for a chosen sequence, one more for its rejected one, and -1 on padding. A pair's
     # number is fixed, below `RowSet.pairs`, and both its sequences lie in one row.
     sequences: NDArray[np.int64] | None = None
+    origins: NDArray[np.int64] | None = None  # only for sampled rows: each label's number among the step's, or -1
 
     def document_lengths(self) -> NDArray[np.int64]:
         """Of the documents that have a target, which leaves out the padding."""

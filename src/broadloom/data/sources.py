@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from broadloom.config.schema import Source
+from broadloom.config.schema import Config, Source
 from broadloom.data.findings import TOO_LONG, Findings
 from broadloom.data.layouts import Layout, Packed, PackingRule, Stream
+from broadloom.data.prompts import Prompts, read_prompts
 from broadloom.data.spans import Chain, Span
 from broadloom.data.tokens.corpus import CorpusLoader
 from broadloom.data.tokens.in_place import random_tokens
@@ -25,7 +26,7 @@ SAME_WEIGHT = 0.01  # Fast-LLM weights its shards by their tokens, but counts a 
 @dataclass(frozen=True)
 class PreparedSource:
     path: str
-    unit: str  # "documents", "examples" or "pairs"
+    unit: str  # "documents", "examples", "pairs" or "prompts"
     shards: list[Shard]
     layout: Layout
     held_out: Layout | None
@@ -57,6 +58,20 @@ def prepare_blend(source: Source, loader: CorpusLoader, rule: PackingRule, share
     return prepared
 
 
+def prepare_prompts(source: Source, loader: CorpusLoader, config: Config, share: float = 0.0) -> PreparedSource:
+    """The held-out ones are evenly spaced. A completion's last token is only a label, and takes no slot."""
+    longest = config.data.sequence_length + 1 - config.grpo.max_new_tokens
+    prompts, findings = read_prompts(source, loader, longest, config.grpo.chat)
+    count = _held_count(len(prompts), share)
+    held = {(2 * number + 1) * len(prompts) // (2 * count) for number in range(count)}
+    kept, held_out = (
+        Prompts([one for index, one in enumerate(prompts) if (index in held) is side], loader.tokenizer.end_token)
+        for side in (False, True)
+    )
+    _report(source, kept, findings)
+    return PreparedSource(source.path, "prompts", [], kept, held_out if share else None, findings)
+
+
 def _density(shard: Shard) -> float:
     return shard.weight / max(len(shard.tokens), 1)
 
@@ -72,7 +87,7 @@ def _lay_out(
     if _holds_examples(shards, loader, source):
         unit = "pairs" if rule.paired else "examples"
         whole = Chain([Span(shard, 0, shard.records) for shard in shards])
-        chains = whole.hold_out(_held_count(whole, share))
+        chains = whole.hold_out(_held_count(whole.length, share))
         packed = [Packed(chain, rule, loader.cache, source.path) for chain in chains[: 2 if share else 1]]
         if truncated := sum(layout.truncated for layout in packed):
             logger.warning("%s: cut %d examples down to %d tokens.", source.path, truncated, rule.sequence_length)
@@ -99,8 +114,8 @@ def _holds_examples(shards: list[Shard], loader: CorpusLoader, source: Source) -
     return bool(formats - {"text", "tokenised"}) or any(shard.masked for shard in shards)
 
 
-def _held_count(whole: Chain, share: float) -> int:
-    return min(max(round(whole.length * share), 1), max(whole.length - 1, 0)) if share else 0
+def _held_count(count: int, share: float) -> int:
+    return min(max(round(count * share), 1), max(count - 1, 0)) if share else 0
 
 
 def _split_stream(shards: list[Shard], share: float, source: Source) -> list[Chain]:
@@ -111,10 +126,10 @@ def _split_stream(shards: list[Shard], share: float, source: Source) -> list[Cha
     documents = Chain([Span(shard, 0, shard.documents) for shard in shards])
     if documents.length * share < 1 or not all(span.shard.documents for span in tokens.spans):
         logger.info("%s: holding out its last tokens, since it has too few known documents to share.", source.path)
-        return list(tokens.hold_out(_held_count(tokens, share), stripes=1))
+        return list(tokens.hold_out(_held_count(tokens.length, share), stripes=1))
     return [
         Chain([Span(shard, *shard.borders(np.array([first, last])).tolist()) for shard, first, last in part.spans])
-        for part in documents.hold_out(_held_count(documents, share))
+        for part in documents.hold_out(_held_count(documents.length, share))
     ]
 
 

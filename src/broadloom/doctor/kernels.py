@@ -148,6 +148,7 @@ def _losses(make: Inputs, s: Sizes) -> list[Tensor]:
     results = (
         *ops.cross_entropy(hidden, head, labels, scale),
         *ops.cross_entropy(hidden[few], head, labels[few], scale[few], z_loss=1e-4),
+        *ops.policy_gradient(hidden[few], head, labels[few], 0.7, lambda chunk, _: scale[few][chunk]),
         *ops.distillation(hidden[few], head, hidden[few], teacher, labels[few], scale[few], 2.0, 0.5),
     )
     return [*(result for result in results if result is not None), head.weight.running_sum()]

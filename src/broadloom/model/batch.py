@@ -120,6 +120,7 @@ class Batch:
     rows: Tensor | None = None  # bool [rows, tokens], for routers: the row that each token is in; padding is in none
     ledger: Ledger | None = None  # only in a training step
     recur: Recur = within_documents  # or from the states that a decoder keeps
+    adapters: bool = True  # False runs the base model under LoRA, forwards only
     _rotations: dict[Rope, Rotation] = field(default_factory=dict)
 
     def rotation(self, rope: Rope) -> Rotation:

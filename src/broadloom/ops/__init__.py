@@ -10,7 +10,7 @@ from broadloom.ops.experts import gated_experts
 from broadloom.ops.feed_forward import gated_feed_forward
 from broadloom.ops.gated_norm import gated_norm
 from broadloom.ops.grouped import Groups, combine, group_by_expert, grouped_linear, spread
-from broadloom.ops.head import Vocabulary, cross_entropy, custom_losses, distillation, token_losses
+from broadloom.ops.head import Vocabulary, cross_entropy, custom_losses, distillation, policy_gradient, token_losses
 from broadloom.ops.norm import add_norm
 from broadloom.ops.offloaded import halve_master, offloaded_adamw, restore_master
 from broadloom.ops.optimizer import AdamWStep, adamw, squared_norm
@@ -52,6 +52,7 @@ __all__ = [
     "nesterov",
     "offloaded_adamw",
     "orthogonalise",
+    "policy_gradient",
     "recomputing_activations",
     "restore_master",
     "rotated_heads",

@@ -12,7 +12,12 @@ from torch import Tensor
 
 from broadloom.comm.group import ALONE, Group
 from broadloom.ops.head_product import logit_gradient, scale_rows
-from broadloom.ops.softmax import cross_entropy_in_place, distillation_in_place, softmax_statistics
+from broadloom.ops.softmax import (
+    cross_entropy_in_place,
+    distillation_in_place,
+    policy_gradient_in_place,
+    softmax_statistics,
+)
 from broadloom.ops.weight import Weight
 
 IGNORED = -100
@@ -43,13 +48,13 @@ class Vocabulary:
 
 
 @torch.no_grad()
-def token_losses(hidden: Tensor, vocabulary: Vocabulary, labels: Tensor) -> Tensor:
+def token_losses(hidden: Tensor, vocabulary: Vocabulary, labels: Tensor, temperature: float = 1.0) -> Tensor:
     """Each token's cross-entropy in fp32, and 0 where its label is -100."""
     columns = labels - vocabulary.first_id
     losses = hidden.new_empty(len(hidden), dtype=torch.float32)
     for chunk, logits in _chunks(hidden, vocabulary):
-        log_sum, picked = _statistics(logits, vocabulary, columns[chunk])
-        losses[chunk] = log_sum - picked
+        log_sum, picked = _statistics(logits, vocabulary, columns[chunk], temperature)
+        losses[chunk] = log_sum.sub(picked, alpha=1 / temperature)
     return losses.masked_fill_(labels == IGNORED, 0)
 
 
@@ -114,6 +119,30 @@ def distillation(
         if gradient is not None:
             _pass_back(logits, slope, hidden[chunk], vocabulary, gradient[chunk])
     return losses.masked_fill_(ignored, 0), gradient
+
+
+@torch.no_grad()
+def policy_gradient(
+    hidden: Tensor,
+    vocabulary: Vocabulary,
+    labels: Tensor,
+    temperature: float,
+    slopes: Callable[[slice, Tensor], Tensor],
+) -> tuple[Tensor, Tensor]:
+    """Each token's entropy, and the gradient of any loss of the labels' log-probabilities, both at the temperature.
+
+    `slopes` is given a chunk's tokens and their log-probabilities, and returns the loss's derivative by each.
+    """
+    columns, ignored = labels - vocabulary.first_id, labels == IGNORED
+    entropies, gradient = hidden.new_empty(len(hidden), dtype=torch.float32), hidden.new_empty(hidden.shape)
+    for chunk, logits in _chunks(hidden, vocabulary):
+        slope = _slope(logits, vocabulary)
+        log_sum, picked = _statistics(logits, vocabulary, columns[chunk], temperature)
+        scale = slopes(chunk, picked / temperature - log_sum).div(-temperature).masked_fill_(ignored[chunk], 0)
+        own = policy_gradient_in_place(logits, vocabulary.size, columns[chunk], scale, log_sum, temperature)
+        entropies[chunk] = vocabulary.group.sum(own)
+        _pass_back(logits, slope, hidden[chunk], vocabulary, gradient[chunk])
+    return entropies.masked_fill_(ignored, 0), gradient
 
 
 @torch.no_grad()

@@ -59,6 +59,18 @@ def distillation_in_place(
     return divergence
 
 
+@has_kernel
+def policy_gradient_in_place(
+    logits: Tensor, size: int, columns: Tensor, scale: Tensor, log_sum: Tensor, temperature: float
+) -> Tensor:
+    """Replace the logits with `scale * (probabilities - labels)`, and return these columns' part of the entropy."""
+    logprobs = (widened(logits) / temperature).sub_(log_sum[:, None])
+    probabilities = logprobs.exp()
+    entropy = -logprobs.mul_(probabilities)[:, :size].sum(-1).float()
+    _store_gradient(logits, probabilities.mul_(scale[:, None]), size, columns, scale[:, None])
+    return entropy
+
+
 def _label_places(columns: Tensor, size: int) -> tuple[Tensor, Tensor]:
     held = (columns >= 0) & (columns < size)
     return columns.where(held, 0).long()[:, None], held[:, None]

@@ -16,7 +16,7 @@ from broadloom.plan.schedule.order import waves_of
 from broadloom.spec.architecture import Architecture
 from broadloom.spec.balancing import balancing_of
 from broadloom.spec.cost import Cost, Usage
-from broadloom.spec.objectives import OBJECTIVES, ObjectiveSpec
+from broadloom.spec.objectives import ObjectiveSpec, objective_of
 from broadloom.spec.optimizers import OptimizerSpec, UpdateCost
 from broadloom.spec.parameters import round_up
 from broadloom.spec.quantization import quantized_names
@@ -72,7 +72,8 @@ class Job:
         teacher: Architecture | None = None,
     ) -> "Job":
         """What the config leaves open starts out as one row at a time, with no recomputation."""
-        training = config.training
+        training, objective = config.training, objective_of(config)
+        teacher = architecture if objective.copies_model else teacher
         balancing_of(config, architecture)  # refuses what the model can't do
         if not architecture.is_native:
             _check_modules(config, architecture)
@@ -83,7 +84,7 @@ class Job:
             training.precision or default_precision,
             grid,
             config.parallel,
-            training.batch_size,
+            training.batch_size * (objective.samples or 1),  # at most, since short samples share a row
             training.micro_batch_size or 1,
             architecture.layers if training.recompute_layers == "all" else training.recompute_layers or 0,
             bool(training.recompute_activations),
@@ -99,9 +100,9 @@ class Job:
     def units(self) -> tuple[Unit, ...]:
         return self.model.units
 
-    @property
+    @cached_property
     def objective(self) -> ObjectiveSpec:
-        return OBJECTIVES[self.config.objective]
+        return objective_of(self.config)
 
     @property
     def optimizer(self) -> OptimizerSpec:

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from broadloom.errors import BroadloomError
 
 METRICS_FILE = "metrics.jsonl"
+ROLLOUTS_FILE = "rollouts.jsonl"
 SAMPLES_FILE = "samples.jsonl"
 LOADS_FILE = "experts.jsonl"
 STARTS_FILE = "starts.jsonl"
@@ -38,11 +39,12 @@ class Answer:
     prompt: str | list[dict[str, str]]  # a text, or messages
     text: str
     finish: str
+    reward: float | None = None
 
 
 @dataclass(frozen=True)
 class Answers:
-    """What the model wrote at one validation."""
+    """What the model wrote at one validation, or some of what it sampled in one step."""
 
     step: int
     samples: list[Answer]
@@ -63,8 +65,8 @@ def read_starts(folder: Path) -> list[Start]:
     return starts
 
 
-def read_samples(folder: Path) -> list[Answers]:
-    return _read_lines(folder / SAMPLES_FILE, Answers)
+def read_samples(folder: Path, name: str = SAMPLES_FILE) -> list[Answers]:
+    return _read_lines(folder / name, Answers)
 
 
 def read_loads(folder: Path) -> list[Loads]:

@@ -18,10 +18,19 @@ from broadloom.config.document import read_yaml, write_yaml
 from broadloom.errors import BroadloomError
 from broadloom.report.curves import Column, read_metrics, thin
 from broadloom.report.experts import LoadMaps, draw_loads
-from broadloom.report.history import METRICS_FILE, Answer, Start, read_loads, read_samples, read_starts
+from broadloom.report.history import (
+    METRICS_FILE,
+    ROLLOUTS_FILE,
+    SAMPLES_FILE,
+    Answer,
+    Start,
+    read_loads,
+    read_samples,
+    read_starts,
+)
 from broadloom.report.pictures import Pictures, draw_pictures
 
-MAX_VALIDATIONS = 20  # whose samples are shown
+MAX_SAMPLED_STEPS = 20  # whose samples are shown
 
 
 @dataclass(frozen=True)
@@ -31,7 +40,7 @@ class _Run:
     starts: list[Start]
     settings: Any  # the resolved config, as plain values
     pictures: Pictures
-    samples: dict[str, list[tuple[int, Answer]]]  # by prompt, each with its step
+    samples: dict[str, list[tuple[int, Answer]]]  # by prompt, each with its step; rollouts come last
     loads: LoadMaps | None
 
     def values(self, key: str) -> Column:
@@ -73,13 +82,15 @@ def _read_run(folder: Path, name: str) -> _Run:
 
 
 def _samples(folder: Path) -> dict[str, list[tuple[int, Answer]]]:
-    """The latest first. A long run shows evenly spaced validations, its first and last among them."""
-    validations, samples = read_samples(folder)[::-1], defaultdict(list)
-    for index in np.linspace(0, len(validations) - 1, min(len(validations), MAX_VALIDATIONS)).round().astype(int):
-        for answer in validations[index].samples:
-            prompt = answer.prompt
-            title = prompt if isinstance(prompt, str) else "\n".join(f"{m['role']}: {m['content']}" for m in prompt)
-            samples[title].append((validations[index].step, answer))
+    """The latest first. A long run shows evenly spaced steps, its first and last among them."""
+    samples = defaultdict(list)
+    for name in (SAMPLES_FILE, ROLLOUTS_FILE):
+        steps = read_samples(folder, name)[::-1]
+        for index in np.linspace(0, len(steps) - 1, min(len(steps), MAX_SAMPLED_STEPS)).round().astype(int):
+            for answer in steps[index].samples:
+                prompt = answer.prompt
+                title = prompt if isinstance(prompt, str) else "\n".join(f"{m['role']}: {m['content']}" for m in prompt)
+                samples[title].append((steps[index].step, answer))
     return samples
 
 

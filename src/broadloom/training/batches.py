@@ -36,6 +36,7 @@ class MicroBatch:
     scored: Tensor | None  # the tokens that go through the head; None is all
     labels: Tensor  # of those tokens
     pairs: Pairs | None
+    origins: Tensor | None = None  # of those labels, as in `Rows`
 
     def picked(self, features: Tensor) -> Tensor:
         return features if self.scored is None else features[self.scored]
@@ -116,7 +117,8 @@ class DataLoader:
             local = np.where(sequences < 0, 2 * len(numbers), 2 * (opens.cumsum() - 1) + sequences % 2)
             pairs = Pairs(self._move(numbers), self._move(local[own][scored]))
         picked = None if isinstance(scored, slice) else self._move(scored)
-        return MicroBatch(inputs, picked, self._move(labels[scored]), pairs)
+        origins = None if rows.origins is None else self._move(flat(rows.origins, -1)[own][scored])
+        return MicroBatch(inputs, picked, self._move(labels[scored]), pairs, origins)
 
     def _documents(self, starts: Array, rows: int, total: int) -> Documents:
         count, lengths = len(starts), tuple(np.diff(starts, append=total).tolist())

@@ -7,7 +7,7 @@ a checkpoint only when its state has given a finite gradient: in the next step, 
 from typing import TYPE_CHECKING, Self
 
 from broadloom.checkpoint import Run
-from broadloom.errors import NotFiniteError
+from broadloom.errors import NotFiniteError, RewardError
 from broadloom.training.logs.metrics import Metrics
 
 if TYPE_CHECKING:
@@ -27,8 +27,8 @@ class Checkpointing:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        # Bad rows can stop a run too, and then the save before them is worth keeping.
-        if isinstance(error, NotFiniteError) and self._run.unproven:
+        # Bad rows or rewards can stop a run too, and then the save before them is worth keeping.
+        if isinstance(error, NotFiniteError | RewardError) and self._run.unproven:
             self._run.settle(sound=self._metrics.last_finite_step > self._run.step or self._passes_trial())
 
     def after_step(self, step: int, validation_loss: float | None, final: bool) -> None:

@@ -1,8 +1,4 @@
-"""Scoring rows without training on them."""
-
-from dataclasses import dataclass
-
-import torch
+"""Scoring a model without training it."""
 
 from broadloom.checkpoint.weights import open_frozen
 from broadloom.comm.connect import connect
@@ -18,33 +14,11 @@ from broadloom.plan.layout.grid import Grid
 from broadloom.plan.layout.placement import place
 from broadloom.text import load_tokenizer
 from broadloom.training.batches import DataLoader
-from broadloom.training.objectives import NextToken, Task, run_objective
+from broadloom.training.objectives import NextToken
+from broadloom.training.objectives.base import Score
 
 _TOKENS_AT_ONCE = 8192
 _LONGEST_DEFAULT_ROW = 2048
-
-
-@dataclass(frozen=True)
-class Score:
-    means: dict[str, float]  # of each of the objective's metrics
-    target_tokens: int
-
-    @property
-    def loss(self) -> float:
-        return self.means["loss"]
-
-
-def score_rows(engine: Engine, loader: DataLoader, task: Task, batch_size: int, limit: int | None = None) -> Score:
-    """Every rank calls this together. It writes no gradient."""
-    objective, rows = task.objective, range(task.rows.length)[:limit]
-    sums = torch.zeros(len(objective.spec.metrics), dtype=torch.float64, device=engine.world.device)
-    divisor = targets = 0
-    for start in rows[::batch_size]:
-        micro_batches, counts = loader.load(task.rows, rows[start : start + batch_size])
-        sums += run_objective(engine, objective, micro_batches, scale=None)
-        divisor, targets = divisor + objective.divisor(counts), targets + counts.targets
-    means = (engine.world.everyone.sum(sums) / divisor).tolist()
-    return Score(dict(zip(objective.spec.metrics, means, strict=True)), targets)
 
 
 def evaluate(
@@ -68,4 +42,4 @@ def evaluate(
         )
         engine.load(source)
         rows_at_once = max(1, _TOKENS_AT_ONCE // length)
-        return score_rows(engine, DataLoader(units, world, rows_at_once), Task(rows, NextToken()), rows_at_once)
+        return NextToken().evaluate(engine, DataLoader(units, world, rows_at_once), rows, rows_at_once, None)

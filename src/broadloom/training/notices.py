@@ -28,7 +28,8 @@ def announce(job: Job, device: torch.device, steps: int, rows_per_epoch: int) ->
     rows, length = config.training.batch_size, config.data.sequence_length
     share = "" if trained == total else f", {trained:,} trained"
     logger.info(f"Model: {job.architecture.model_type}, {total:,} parameters{share}, in {job.precision}.")
-    logger.info(f"Data: {steps:,} steps of {rows} x {length} tokens, {steps * rows / rows_per_epoch:.3g} epochs.")
+    shape = f"prompts x {job.objective.samples} samples" if job.objective.samples else f"x {length} tokens"
+    logger.info(f"Data: {steps:,} steps of {rows} {shape}, {steps * rows / rows_per_epoch:.3g} epochs.")
     logger.info(f"Layout: {_layout(job, device)}.")
     logger.info(f"Path: {_path(job, device)}.")
     _warn(job, steps)

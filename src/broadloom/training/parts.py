@@ -1,7 +1,7 @@
 """What a Python user brings to a run beside its config, and what the run gives back. No torch."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -58,12 +58,23 @@ class Parts:
     callbacks: Sequence[Callable[[Event], object]] = ()
     train_data: Any = None
     validation_data: Any = None
+    rewards: Sequence[Any] = ()  # as they were given, and after `with_rewards` each a `Reward`
 
     def __post_init__(self) -> None:
         if not isinstance(self.objective, TokenObjective | None):
             raise BroadloomError("objective= takes the name of an objective, or broadloom.token_objective(function).")
         if not isinstance(self.callbacks, Sequence) or not all(map(callable, self.callbacks)):
             raise BroadloomError("callbacks= takes a list of functions, each of which is called with an event.")
+
+    def with_rewards(self, config: Config) -> "Parts":
+        """This runs the files of rewards that the config names, so it is only for a run that the user asked for."""
+        if OBJECTIVES[config.objective].rows == "prompts":
+            from broadloom.training.rewards import load_rewards  # which brings in the data readers
+
+            return replace(self, rewards=load_rewards(config.grpo, self.rewards))
+        if self.rewards:
+            raise ConfigError("objective", f"{config.objective} has no use for rewards=. Use grpo.")
+        return self
 
     def applied_to(self, config: Config) -> Config:
         """The config with what follows from these parts. Refuses what they can't be combined with."""
@@ -79,7 +90,7 @@ NO_PARTS = Parts()
 
 
 def _for_own_loss(config: Config) -> Config:
-    if OBJECTIVES[config.objective].second_model:
+    if (spec := OBJECTIVES[config.objective]).second_model or spec.rows == "prompts":
         raise ConfigError(
             "objective", f"{config.objective} has a loss of its own. With objective=, use pretrain or sft."
         )

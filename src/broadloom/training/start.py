@@ -83,18 +83,22 @@ def _start(
     announce(job, connection.device, steps, data.rows_per_epoch)
     trainer = Trainer(job, connection)
 
-    @cache
-    def load_initial_weights() -> Callable[[], dict[str, Tensor]]:
+    def initial_weights() -> tuple[WeightSource, Callable[[], dict[str, Tensor]]]:
         if run.step > 0:
             run.require_initial_weights()
-        source, carried = _initial_weights(job, connection)
+        return _initial_weights(job, connection)
+
+    @cache
+    def load_initial_weights() -> Callable[[], dict[str, Tensor]]:
+        source, carried = initial_weights()
         trainer.load(source)
         if run.step == 0:
             warn_of_frozen_tokens(job, inputs.tokenizer, source, data.has_chats)
         return carried
 
     carried = load_initial_weights() if run.needs_initial_weights else dict
-    objective_for = OBJECTIVES[config.objective].for_run(Start(trainer, load_initial_weights, run.step > 0, parts))
+    start = Start(trainer, load_initial_weights, run.step > 0, parts, inputs.tokenizer, lambda: initial_weights()[0])
+    objective_for = OBJECTIVES[config.objective].for_run(start)
     training = Task(data.train, objective_for(data.train_once))
     validation = {name: Task(rows, objective_for(rows)) for name, rows in data.validation.items()}
     run.attach(trainer.pieces(), trainer.targets(), carried)

@@ -18,9 +18,8 @@ from broadloom.plan.job import Job
 from broadloom.spec.layers import Router
 from broadloom.training.balance import Balancer
 from broadloom.training.batches import Counts, DataLoader
-from broadloom.training.evaluation import Score, score_rows
 from broadloom.training.graph import GraphedPass
-from broadloom.training.objectives import Task, run_objective
+from broadloom.training.objectives.base import Objective, Score, StepData, Task, run_objective
 from broadloom.training.setup import job_world, own_hardware
 
 
@@ -53,20 +52,18 @@ class Trainer:
 
     def step(self, task: Task, step: int, lr: float, before_update: Callable[[], None] | None = None) -> StepResult:
         """Steps count from 1. The update is left running beside what comes next: see `Optimizer.finish`."""
-        means, norm, counts = self._backward(task, step, self.config.training.batch_size)
-        if before_update:
-            before_update()
-        # With no targets there is nothing to learn, and momentum and decay must not move the weights either.
-        self.optimizer.step(lr, norm if task.objective.divisor(counts) else norm * math.nan, self.engine.note_update)
-        values = dict(zip(task.objective.spec.metrics, means, strict=True))
-        if self.balancer:
-            values |= self.balancer.finish_step(norm)
-        return StepResult({**values, "grad_norm": norm, "lr": lr, "target_tokens": counts.targets}, counts)
+        data = self._load(task, step, self.config.training.batch_size)
+        objective, counts = task.objective, data.counts
+        updates = [self._update(objective, data, lr, before_update) for _ in range(objective.spec.updates)]
+        means = {key: sum(each[key] for each in updates) / len(updates) for key in updates[0]} if updates[1:] else {}
+        values = {**updates[0], **means, "lr": lr, "target_tokens": counts.targets, **data.values}
+        return StepResult(values, counts._replace(flops=counts.flops * len(updates)))
 
     def has_finite_gradient(self, task: Task, step: int, whole_step: bool) -> bool:
         """On a step's rows, or only its first micro-batches. Nothing is updated, and this waits for the device."""
         rows = self.config.training.batch_size if whole_step else self.job.micro_batch_size * self.job.grid.data
-        return bool(self._backward(task, step, rows)[1].isfinite())
+        trial = Task(task.rows, task.objective.for_trial())
+        return bool(self._backward(trial.objective, self._load(trial, step, rows))[1].isfinite())
 
     def has_weights_below(self, limit: float) -> bool:
         """Of the trained weights on all ranks. Call it after `optimizer.finish`; it waits for the device."""
@@ -74,21 +71,36 @@ class Trainer:
         below = all(torch.stack(torch.aminmax(shadow)).abs().max() < limit for shadow in shadows)
         return not self.world.host.max(torch.tensor(int(not below)))
 
-    def _backward(self, task: Task, step: int, most_rows: int) -> tuple[Tensor, Tensor, Counts]:
-        """Leaves the gradient in the shards. Returns the metrics' means and the gradient's norm, over all ranks."""
+    def _load(self, task: Task, step: int, most_rows: int) -> StepData:
         size = self.config.training.batch_size
         noise_key = (self.config.seed, step) if self.config.model.lora or not self.job.architecture.is_native else None
-        rows = range((step - 1) * size, step * size)[:most_rows]
-        micro_batches, counts = self.loader.load(task.rows, rows, noise_key)
-        scale = torch.full((), 1 / max(1, task.objective.divisor(counts)), device=self.world.device)
+        return task.objective.load(self.loader, task.rows, range((step - 1) * size, step * size)[:most_rows], noise_key)
+
+    def _update(
+        self, objective: Objective, data: StepData, lr: float, before_update: Callable[[], None] | None
+    ) -> dict[str, Tensor]:
+        means, norm = self._backward(objective, data)
+        if before_update:
+            before_update()
+        # With no targets there is nothing to learn, and momentum and decay must not move the weights either.
+        self.optimizer.step(lr, norm if objective.divisor(data.counts) else norm * math.nan, self.engine.note_update)
+        values = dict(zip(objective.spec.metrics, means, strict=True))
+        if self.balancer:
+            values |= self.balancer.finish_step(norm)
+        return values | {"grad_norm": norm}
+
+    def _backward(self, objective: Objective, data: StepData) -> tuple[Tensor, Tensor]:
+        """Leaves the gradient in the shards. Returns the metrics' means and the gradient's norm, over all ranks."""
+        micro_batches, counts, _ = data
+        scale = torch.full((), 1 / max(1, objective.divisor(counts)), device=self.world.device)
         if self.balancer:
             micro_batches = self.balancer.open_ledgers(micro_batches, counts.tokens)
         if self._graphed:
             self.optimizer.wait()  # a graph can't wait for each unit's update
-        sums = (self._graphed or run_objective)(self.engine, task.objective, micro_batches, scale)
+        sums = (self._graphed or run_objective)(self.engine, objective, micro_batches, scale)
         self.gradients.sum_copies()
         totals = self.world.everyone.sum(torch.cat([sums * scale, self.gradients.squared_norm()[None]]))
-        return totals[:-1], totals[-1].sqrt(), counts
+        return totals[:-1], totals[-1].sqrt()
 
     def evaluate(self, task: Task, limit: int | None = None) -> Score:
-        return score_rows(self.engine, self.loader, task, self.config.training.batch_size, limit)
+        return task.objective.evaluate(self.engine, self.loader, task.rows, self.config.training.batch_size, limit)

@@ -27,7 +27,7 @@ FORMATS: dict[str, tuple[RowFormat, ...]] = {
     "pairs": ("preference",),
     "text or answers": (*EXAMPLES, "text", "tokenised"),
 }
-ACCEPTED = {objective: FORMATS[spec.rows] for objective, spec in OBJECTIVES.items()}
+ACCEPTED = {objective: FORMATS[spec.rows] for objective, spec in OBJECTIVES.items() if spec.rows in FORMATS}
 LARGEST_EXAMPLE = 2**22  # characters, about a million tokens. An example is tokenised whole, at 200 bytes a token.
 TRIAL_RECORDS = 20
 PLAIN_FIELDS = {*MARKING_FIELDS, "system", "input", "labels"}

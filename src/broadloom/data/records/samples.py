@@ -19,6 +19,16 @@ EMPTY = Refusal("empty text or answer")
 MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios")
 MEDIA_PLACEHOLDER = re.compile(r"<\|?(image|video|audio)")
 CHAT_FIELDS = ("system", "tools", "reasoning_content", "chat_template_kwargs")  # which only a template can place
+# Where a prompt to sample from may be, in each format or in any.
+PROMPT_FIELDS: dict[RowFormat | None, tuple[str, ...]] = {
+    None: ("prompt", "messages", "conversations", "instruction", "question", "text", "chosen"),
+    "text": ("text",),
+    "chat": ("messages",),
+    "sharegpt": ("conversations",),
+    "alpaca": ("instruction",),
+    "completion": ("prompt",),
+    "preference": ("prompt", "instruction", "conversations", "messages", "question", "chosen"),
+}
 
 Exchange = Conversation | Completion
 Pair = tuple[Exchange, Exchange]  # chosen, rejected
@@ -47,6 +57,29 @@ def to_samples(fields: Fields, format: RowFormat, templated: bool = False) -> Se
             Refusal(f"the text refers to `{media[0]}`, and only text can be trained. To go on without, `ignore` it")
         ]
     return [sample]
+
+
+def to_prompt(fields: Fields, format: RowFormat | None, templated: bool) -> tuple[str | Conversation, Any]:
+    """What a record asks, and the answer with which its chat ends, if it does."""
+    names = PROMPT_FIELDS.get(format, ()) if format else PROMPT_FIELDS[None]
+    names = sorted(names, key=lambda name: name not in fields.mapping)
+    field = next((name for name in names if not is_blank(fields.peek(name))), None) or next(
+        filter(fields.has, names), None
+    )
+    if field is None:
+        wanted = ", ".join(f"`{name}`" for name in names or PROMPT_FIELDS[None])
+        raise RecordError(
+            f"the record's fields are {fields.listing()}, and a prompt is one of {wanted}. Map one in `fields`."
+        )
+    if field in ("messages", "conversations", "chosen"):
+        turns = _turns(fields, field)
+    else:
+        turns = _history(fields) + _question(fields, field)
+    checked_size(turns)
+    if field in ("prompt", "text") and not templated and _is_plain(fields, field, "history"):
+        return turns[-1]["content"] if turns else "", None
+    answer = turns.pop()["content"] if turns and turns[-1]["role"] == "assistant" else None
+    return _conversation(fields, turns, []) if any(turn["content"] for turn in turns) else "", answer
 
 
 def checked_size(value: Any, depth: int = 0) -> int:

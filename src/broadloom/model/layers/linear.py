@@ -61,7 +61,7 @@ class Matmul:
         return float8.inputs if float8 and not self._adapters else None
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        if self._adapters:
+        if self._adapters and batch.adapters:
             return _Adapted.apply(x, *self._parts[0], self._adapters, batch.noise)
         outputs = [ops.linear(x, weight, bias) for weight, bias in self._parts]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)

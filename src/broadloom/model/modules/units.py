@@ -92,7 +92,10 @@ class _Block(_Unit):
         with self._running(batch), torch._dynamo.config.patch(recompile_limit=_MOST_COMPILATIONS):
             # A pipeline's later ranks work the layers' arguments out for themselves. No weight goes into those.
             groups = hidden.carried or self._stages.before_layers(batch, {})[1]
-            stream = self._stages.layer(self._index, hidden.stream, groups, self._tensors(self._layer, hidden.stream))
+            tensors = self._tensors(self._layer, hidden.stream)
+            if not batch.adapters:
+                tensors |= {name: torch.zeros_like(x) for name, x in tensors.items() if name.endswith(".lora_B.weight")}
+            stream = self._stages.layer(self._index, hidden.stream, groups, tensors)
         return Hidden(stream, carried=groups)
 
 

@@ -53,6 +53,14 @@ def distillation_in_place(
     return divergence
 
 
+def policy_gradient_in_place(
+    logits: Tensor, size: int, columns: Tensor, scale: Tensor, log_sum: Tensor, temperature: float
+) -> Tensor:
+    entropy = logits.new_empty(len(logits), dtype=torch.float32)
+    _policy_gradient[(len(logits),)](logits, size, columns, scale, log_sum, entropy, 1 / temperature, **_shape(logits))
+    return entropy
+
+
 def _shape(logits: Tensor, largest_block: int | None = None) -> dict[str, int]:
     padded = logits.shape[1]
     block = min(max(next_power_of_2(padded), 512), largest_block or BLOCK)
@@ -150,3 +158,20 @@ def _distillation(
         gradient += label_weight * (tl.exp(values - plain) - tl.where(column == label, 1.0, 0.0))
         tl.store(row + column, tl.where(column < size, gradient * scale, 0.0), column < PADDED)
     tl.store(divergence + token, tl.sum(total))
+
+
+@triton.jit(do_not_specialize=["size"], do_not_specialize_on_alignment=["columns", "scales", "log_sums"])
+def _policy_gradient(
+    logits, size, columns, scales, log_sums, entropy, coolness, PADDED: tl.constexpr, BLOCK: tl.constexpr
+):
+    token = tl.program_id(0).to(tl.int64)
+    row, label = logits + token * PADDED, tl.load(columns + token).to(tl.int32)
+    scale, log_sum, total = tl.load(scales + token), tl.load(log_sums + token), tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, PADDED, BLOCK):
+        column = start + tl.arange(0, BLOCK)
+        logprobs = tl.load(row + column, column < PADDED, 0.0).to(tl.float32) * coolness - log_sum
+        probabilities = tl.exp(logprobs)
+        total -= tl.where(column < size, probabilities * logprobs, 0.0)
+        gradient = (probabilities - tl.where(column == label, 1.0, 0.0)) * scale
+        tl.store(row + column, tl.where(column < size, gradient, 0.0), column < PADDED)
+    tl.store(entropy + token, tl.sum(total))

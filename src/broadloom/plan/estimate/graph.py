@@ -30,7 +30,7 @@ def _obstacle(job: Job, hardware: Hardware, has_kernels: bool) -> str | None:
         "native layers": job.architecture.is_native,
         "a single rank": job.grid.ranks == 1,
         "training.precision bf16": job.precision == "bf16",
-        "the objective pretrain or sft": job.objective.second_model is None,
+        "the objective pretrain or sft": not (job.objective.second_model or job.objective.samples),
         "a model without experts": not any(job.architecture.find(Router)),
         "LoRA without dropout": not (lora and lora.dropout),
         "optimizer.offload to be off": not job.config.optimizer.offload,

@@ -2,6 +2,9 @@
 
 // Charts come in this order. Any other metric gets one of its own after them.
 const KNOWN = [
+  { title: "Reward", keys: /^reward($|\/)/ },
+  { title: "Validation reward", keys: /^validation_reward/ },
+  { title: "Standard deviation of the reward", keys: /^reward_std/, fromZero: true },
   { title: "Loss", keys: /^loss$/, mayBeLogarithmic: true },
   { title: "Validation loss", keys: /^validation_loss/, mayBeLogarithmic: true },
   { title: "Gradient norm", keys: /^grad_norm$/, mayBeLogarithmic: true },
@@ -206,7 +209,7 @@ function drawCurve(pen, curve, points, toY) {
 }
 
 function label(key) {
-  return key.replace(/^(memory|validation_loss)./, "").replace(/^validation_loss$/, "all");
+  return key.replace(/^(memory_|(validation_loss|(validation_)?reward(_std)?)\/)/, "").replace(/^(validation_loss|(validation_)?reward(_std)?)$/, "all");
 }
 
 function extent() {

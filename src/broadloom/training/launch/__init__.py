@@ -22,6 +22,7 @@ def train(
     callbacks: Sequence[Callable[[Event], object]] = (),
     train_data: Any = None,
     validation_data: Any = None,
+    rewards: Sequence[Callable[..., Any] | tuple[Callable[..., Any], float]] = (),
 ) -> Result:
     """Train as a YAML file, a dict or a `Config` says, or resume that run. A keyword wins over the config.
 
@@ -35,12 +36,14 @@ def train(
         callbacks: Each is called with an `Event` after every step.
         train_data: A list of dicts, or a `datasets.Dataset`.
         validation_data: The same, or a mapping from names to such sets.
+        rewards: Functions that score completions, each alone or with its weight. They make the objective `grpo`.
     """
     if not logging.getLogger("broadloom").hasHandlers():
         show_log()
+    objective = objective or ("grpo" if rewards else None)
     if isinstance(objective, str):
         overrides, objective = [*overrides, f"objective={objective}"], None
-    parts = Parts(model, objective, callbacks, train_data, validation_data)
+    parts = Parts(model, objective, callbacks, train_data, validation_data, rewards)
     with open_config(config, overrides) as checked:
         return _train(checked, parts)
 
@@ -65,6 +68,7 @@ def on_ranks(job: Callable[[], object], ranks: int | None) -> None:
 def _train(config: Config, parts: Parts) -> Result:
     check_trackers(config.logging)
     config = parts.applied_to(config)
+    parts = parts.with_rewards(config)
 
     from broadloom.training import loop
 

@@ -44,7 +44,8 @@ class Progress:
         if self._bar.disable and (now - self._last_line > _SECONDS_BETWEEN_LINES or step == self._steps):
             self._last_line = now
             logger.info(f"step {step}/{self._steps}  {status}")
-        if scores := [f"{key} {_loss(value)}" for key, value in row.items() if key.startswith("validation_loss")]:
+        shown = "validation_reward" if "validation_reward" in row else "validation_loss"
+        if scores := [f"{key} {_loss(value)}" for key, value in row.items() if key.startswith(shown)]:
             logger.info(f"step {step}/{self._steps}  {'  '.join(scores)}")
 
     def close(self) -> None:
@@ -60,7 +61,8 @@ class Progress:
 
 
 def _figures(row: Mapping[str, float | None]) -> list[str]:
-    figures = [f"loss {_loss(row['loss'])}", f"{row['tokens_per_s']:,.0f} tokens/s"]
+    first = "reward" if "reward" in row else "loss"
+    figures = [f"{first} {_loss(row[first])}", f"{row['tokens_per_s']:,.0f} tokens/s"]
     if (mfu := row["mfu"]) is not None:
         figures.append(f"MFU {mfu:.1%}")
     figures.append(f"{(row['memory_allocated'] or 0) / 2**30:.1f} GiB")

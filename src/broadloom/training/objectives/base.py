@@ -1,9 +1,9 @@
 """An objective turns final features into sums of its metrics, and into their gradient."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,10 +11,11 @@ from torch import Tensor
 from broadloom import ops
 from broadloom.data.rows import RowSet
 from broadloom.engine.engine import Engine
+from broadloom.model.weights import WeightSource
 from broadloom.plan.job import Job
 from broadloom.spec.objectives import ObjectiveSpec
 from broadloom.text import Tokenizer
-from broadloom.training.batches import Counts, MicroBatch
+from broadloom.training.batches import Counts, DataLoader, MicroBatch
 from broadloom.training.parts import NO_PARTS, Parts
 
 if TYPE_CHECKING:
@@ -28,6 +29,24 @@ class Start(NamedTuple):
     load_initial_weights: Callable[[], object]  # into the trainer; those of a checkpoint come later
     resumed: bool
     parts: Parts = NO_PARTS
+    tokenizer: Tokenizer | None = None
+    initial_weights: Callable[[], WeightSource] | None = None
+
+
+class StepData(NamedTuple):
+    micro_batches: list[MicroBatch]
+    counts: Counts
+    values: Mapping[str, float] = {}  # metrics of the rows themselves, the same on every rank
+
+
+@dataclass(frozen=True)
+class Score:
+    means: dict[str, float]  # of each of the objective's metrics
+    target_tokens: int
+
+    @property
+    def loss(self) -> float:
+        return self.means["loss"]
 
 
 class Outcome(NamedTuple):
@@ -36,7 +55,7 @@ class Outcome(NamedTuple):
 
 
 class Objective(ABC):
-    spec: ClassVar[ObjectiveSpec]
+    spec: ObjectiveSpec
 
     @classmethod  # noqa: B027
     def check(cls, job: Job, tokenizer: Tokenizer) -> None:
@@ -51,6 +70,25 @@ class Objective(ABC):
     def for_rehearsal(cls, trainer: "Trainer", rows: RowSet) -> "Objective":
         """With stand-ins for whatever a run would read."""
         return cls.for_run(Start(trainer, lambda: None, resumed=False))(rows)
+
+    def for_trial(self) -> "Objective":
+        """What shows whether some weights still give a finite gradient."""
+        return self
+
+    def load(self, loader: DataLoader, rows: RowSet, span: range, noise_key: tuple[int, int] | None) -> StepData:
+        """What a step trains on. Every rank calls this together."""
+        return StepData(*loader.load(rows, span, noise_key))
+
+    def evaluate(self, engine: Engine, loader: DataLoader, rows: RowSet, batch_size: int, limit: int | None) -> Score:
+        """Every rank calls this together. It writes no gradient."""
+        numbers, divisor, targets = range(rows.length)[:limit], 0, 0
+        sums = torch.zeros(len(self.spec.metrics), dtype=torch.float64, device=engine.world.device)
+        for start in numbers[::batch_size]:
+            micro_batches, counts = loader.load(rows, numbers[start : start + batch_size])
+            sums += run_objective(engine, self, micro_batches, scale=None)
+            divisor, targets = divisor + self.divisor(counts), targets + counts.targets
+        means = (engine.world.everyone.sum(sums) / divisor).tolist()
+        return Score(dict(zip(self.spec.metrics, means, strict=True)), targets)
 
     def divisor(self, counts: Counts) -> int:
         """What the metrics are means over."""
