@@ -1,6 +1,8 @@
 """The kernels in which a program owns a tile of queries and walks their keys: the output, and the gradient of q.
 
 A tile stacks the same tokens of several query heads that share a KV head, so that each key is loaded once for all.
+The scores' gradient is worked out again here. Storing it saves 0.5% of a step on an H100, but takes 1 GiB, and is 6 to
+8% slower on short documents.
 """
 
 import triton
