@@ -1,6 +1,7 @@
 """Pretraining speed and memory through the real trainer, beside compiled transformers.
 
 bf16, fp8, transformers   one document in each row
+flash                     transformers on FlashAttention-2, which skips what a sliding window hides
 modules                   bf16, on transformers' layers in this engine
 packed                    bf16, on packed real text; with --steps 50 it shows whether memory fragments
 floor                     only the step's products and attention
@@ -13,7 +14,8 @@ from benchmarks.cases import Case, Figures, argument_parser, print_ratios, run_c
 from benchmarks.runs import speed_case, train_broadloom, train_transformers, workload_config
 from benchmarks.workloads import WORKLOADS, Workload
 
-KINDS = ["bf16", "fp8", "modules", "packed", "transformers", "floor"]
+PEERS = {"transformers": "sdpa", "flash": "padding_free"}
+KINDS = ["bf16", "fp8", "modules", "packed", *PEERS, "floor"]
 
 
 def measure_floor(workload: Workload) -> Figures:
@@ -27,8 +29,9 @@ def make_case(workload: Workload, kind: str, steps: int, overrides: list[str], p
         return Case(partial(measure_floor, workload))
     data = corpus.training_text() if kind == "packed" else corpus.full_rows(workload.sequence_length)
     overrides = [f"model.tokenizer={corpus.tokenizer()}", *overrides]
-    if kind == "transformers":
-        return speed_case(train_transformers, workload_config(workload, data, steps, overrides))
+    if kind in PEERS:
+        peer = partial(train_transformers, attention=PEERS[kind])
+        return speed_case(peer, workload_config(workload, data, steps, overrides))
     if kind == "fp8":
         overrides = ["training.precision=fp8", *overrides]
     if kind == "modules":
@@ -51,6 +54,7 @@ def main() -> None:
     results = run_cases(cases, given.output)
     pairs = [
         ("bf16", "transformers"),
+        ("bf16", "flash"),
         ("fp8", "transformers"),
         ("modules", "transformers"),
         ("packed", "bf16"),
