@@ -192,6 +192,7 @@ def test_two_ranks_take_the_steps_of_one(model, tmp_path, device):
         (GEMMA2, []),
         (MIXTURE, []),
         (QWEN3_5, [LORA]),
+        ({"hidden_size": 64, "intermediate_size": 64}, [LORA, "model.quantize=nf4"]),
         (
             {},
             [
@@ -203,16 +204,16 @@ def test_two_ranks_take_the_steps_of_one(model, tmp_path, device):
         pytest.param({}, ["model.implementation=transformers"], marks=pytest.mark.slow),
         pytest.param({}, ["model.implementation=transformers", LORA], marks=pytest.mark.slow),
     ],
-    ids=["soft caps", "experts", "DeltaNet", "S2", "transformers", "transformers under LoRA"],
+    ids=["soft caps", "experts", "DeltaNet", "QLoRA", "S2", "transformers", "transformers under LoRA"],
 )
 def test_the_trainer_has_the_samplers_probabilities_and_leaves_its_reference_behind(tmp_path, architecture, overrides):
-    sizes = json.dumps(LLAMA | {"num_hidden_layers": 2} | architecture)
+    sizes = json.dumps(LLAMA | {"num_hidden_layers": 2, "initializer_range": 0.1} | architecture)
     shared = [
         f"model.architecture={sizes}",
         "grpo.temperature=0.7",
         "grpo.beta=0.1",
         "grpo.samples=2",
-        "optimizer.lr=0.2",
+        "optimizer.eps=1e-8",
     ]
     config = settings(None, tmp_path, *shared, *overrides)
     first, second = record(config, 2, [lambda completion_ids: [ids[0] for ids in completion_ids]])[0].metrics
