@@ -98,7 +98,9 @@ class Step:
                 **start, num_warps=TUNING.warps, num_stages=TUNING.stages,
             )  # fmt: skip
             if splits > 1:
-                _combine[(batch * heads,)](parts, sums, out, splits, MAX_SPLITS, dim, _padded(pool), **early)
+                _combine[(batch * heads,)](
+                    parts, sums, out, splits, next_power_of_2(splits), dim, _padded(pool), **early
+                )
         return out
 
 

@@ -19,7 +19,7 @@ def rotation_at(positions: Tensor, rope: Rope, lengths: Callable[[], Tensor]) ->
     frequencies = _frequencies(rope, positions.device)
     if rope.kind == "longrope":
         frequencies = frequencies[(lengths() > rope.original_positions).long()]
-    angles = positions[:, None].float() * frequencies
+    angles = positions[:, None] * frequencies
     cos, sin, factor = angles.cos(), angles.sin(), rope.attention_factor
     return Rotation(cos, sin) if factor == 1 else Rotation(cos.mul_(factor), sin.mul_(factor))
 

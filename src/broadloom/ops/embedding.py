@@ -24,9 +24,7 @@ class _Embed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, _: Tensor, tokens: Tensor, weight: Weight, first_id: int, padding: int | None) -> Tensor:
         ctx.tokens, ctx.weight, ctx.first_id, ctx.padding = tokens, weight, first_id, padding
-        rows = tokens - first_id
-        held = rows.clamp(0, len(weight.data) - 1)
-        return F.embedding(held, weight.data).masked_fill_((held != rows).unsqueeze(-1), 0)
+        return take_rows(tokens, weight.data, first_id)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
@@ -34,6 +32,13 @@ class _Embed(torch.autograd.Function):
             tokens = ctx.tokens if ctx.padding is None else ctx.tokens.masked_fill(ctx.tokens == ctx.padding, -1)
             add_rows(gradient.contiguous(), tokens - ctx.first_id, ctx.weight.running_sum())
         return (None,) * 5
+
+
+@has_kernel
+def take_rows(tokens: Tensor, table: Tensor, first_id: int) -> Tensor:
+    rows = tokens - first_id
+    held = rows.clamp(0, len(table) - 1)
+    return F.embedding(held, table).masked_fill_((held != rows).unsqueeze(-1), 0)
 
 
 @has_kernel

@@ -1,4 +1,4 @@
-"""Kernel of `ops.embedding`. It sorts instead of adding atomically, so its sums are in fp32 and repeatable."""
+"""Kernels of `ops.embedding`. Gradients are sorted instead of added atomically, so sums are in fp32 and repeatable."""
 
 import triton
 import triton.language as tl
@@ -7,6 +7,15 @@ from torch import Tensor
 from broadloom.ops.kernels.launch import cdiv
 
 ROWS, COLUMNS = 8, 1024
+
+
+def take_rows(tokens: Tensor, table: Tensor, first_id: int) -> Tensor:
+    width = table.shape[1]
+    out = table.new_empty((*tokens.shape, width))
+    _take_rows[tokens.numel(), cdiv(width, COLUMNS)](
+        tokens.contiguous(), table, out, first_id, len(table), width, COLUMNS
+    )
+    return out
 
 
 def add_rows(gradient: Tensor, rows: Tensor, total: Tensor) -> None:
@@ -35,3 +44,11 @@ def _add_rows(
             start += ROWS
         target = total + row.to(tl.int64) * WIDTH + column
         tl.store(target, tl.load(target, column < WIDTH) + tl.sum(sums, 0), column < WIDTH)
+
+
+@triton.jit(do_not_specialize=["first_id", "height"], do_not_specialize_on_alignment=["tokens"])
+def _take_rows(tokens, table, out, first_id, height, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    place, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    row = tl.load(tokens + place).to(tl.int64) - first_id
+    values = tl.load(table + row * WIDTH + column, (column < WIDTH) & (row >= 0) & (row < height), 0.0)
+    tl.store(out + place * WIDTH + column, values, column < WIDTH)
