@@ -4,6 +4,7 @@ import torch
 from broadloom.ops.nf4 import dequantize, quantize
 
 
+@pytest.mark.slow
 def test_codes_scales_and_values_are_those_of_bitsandbytes(bench):
     oracle = pytest.importorskip("bitsandbytes.functional")
     weights = bench.random(70, 128)
@@ -21,4 +22,5 @@ def test_codes_scales_and_values_are_those_of_bitsandbytes(bench):
 
 def test_dequantised_values_give_the_same_blocks_again(bench):
     blocks = quantize(bench.random(70, 128))
+    assert torch.equal(dequantize(blocks, bench.dtype).cpu(), dequantize.__wrapped__(blocks.cpu(), bench.dtype))
     assert torch.equal(quantize(dequantize(blocks, torch.float32)), blocks)

@@ -193,9 +193,13 @@ def test_other_state_takes_the_same_steps_offloaded(device, optimizer):
 def test_slices_and_inputs_on_the_host_change_no_gradient(device, model, monkeypatch):
     monkeypatch.setattr("broadloom.plan.job.SLICE_TOKENS", 10)
     settings = (f"training.device={device}", "training.precision=fp32", "parallel.breadth=2", *model)
-    thrift = ("training.recompute_layers=2", "training.offload_inputs=true", "training.slice_feed_forward=true")
-    actual, expected = run_alone(make_config(*settings, *thrift), steps=1), run_alone(make_config(*settings), steps=1)
-    assert_same_tensors(actual.gradients[0], expected.gradients[0])
+    on_host = ("training.recompute_layers=2", "training.offload_inputs=true")
+    expected, sent, sliced = (
+        run_alone(make_config(*settings, *more), steps=1).gradients[0]
+        for more in ((), on_host, (*on_host, "training.slice_feed_forward=true"))
+    )
+    assert_same_tensors(sent, expected, tolerance=0)
+    assert_same_tensors(sliced, expected)
 
 
 def test_muon_takes_the_gate_and_the_up_of_each_expert_alone():
@@ -204,3 +208,10 @@ def test_muon_takes_the_gate_and_the_up_of_each_expert_alone():
     change = LivelyWeights().state_dict(config)[name] - record.weights[name]
     expected = orthogonalise(record.gradients[0][name].reshape(16, 24, 32)) * 0.2 * 32**0.5 * config.optimizer.lr
     assert_same_tensors({name: change.view_as(expected)}, {name: expected}, tolerance=1e-3)
+
+
+@pytest.mark.gpu
+def test_qlora_on_a_gpu_takes_the_steps_of_the_cpu():
+    settings = ("model.lora={rank: 4, alpha: 4}", "model.quantize=nf4", "training.precision=fp32")
+    actual, expected = (run_alone(make_config(*settings, f"training.device={on}")) for on in ("cuda", "cpu"))
+    assert_same_tensors(actual.gradients[1], expected.gradients[1])
