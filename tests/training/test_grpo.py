@@ -221,6 +221,24 @@ def test_the_trainer_has_the_samplers_probabilities_and_leaves_its_reference_beh
     assert first["kl"] < 1e-10 and second["kl"] > 1e-6
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "gap"), [("fp32", 1e-4), ("bf16", 0.02), ("fp8", 0.1)])
+def test_a_gpu_trains_what_it_sampled(tmp_path, precision, gap):
+    sizes = json.dumps(LLAMA | {"hidden_size": 256, "intermediate_size": 256})
+    config = settings(
+        None,
+        tmp_path,
+        f"model.architecture={sizes}",
+        "training.device=cuda",
+        f"training.precision={precision}",
+        "grpo.updates=2",
+        "grpo.beta=0.1",
+        "optimizer.lr=1e-3",
+    )
+    for step in record(config, 2, [lambda completion_ids: [ids[0] for ids in completion_ids]])[0].metrics:
+        assert step["logprob_gap"] < gap and 0 < step["grad_norm"] < float("inf")
+
+
 def test_samples_that_score_alike_or_are_all_masked_give_no_gradient(model, tmp_path):
     (alike,) = record(settings(model, tmp_path, "grpo.samples=3"), rewards=[lambda prompts: [0.1] * len(prompts)])[
         0

@@ -73,6 +73,8 @@ def _grpo_contradictions(config: Config) -> Iterator[ConfigError]:
             yield ConfigError(f"parallel.{key}", f"{problem} Remove it, and save memory with parallel.zero.")
     if config.model.lora and config.model.lora.dropout:
         yield ConfigError("model.lora.dropout", "would make grpo train other probabilities than it sampled. Remove it.")
+    if config.grpo.beta and config.model.quantize and (not config.model.lora or config.model.lora.train_embeddings):
+        yield ConfigError("grpo.beta", "with model.quantize needs a run that trains only adapters. Remove one of them.")
     if config.data.too_long == "truncate":
         yield ConfigError("data.too_long", "`truncate` is for sft and distill, since grpo answers a prompt whole.")
     if config.grpo.max_new_tokens >= (length := config.data.sequence_length):

@@ -41,6 +41,12 @@ def describe_forecast(forecast: Forecast, hardware: Hardware, site: Site) -> Ite
     )
     if forecast.host_memory:
         yield Text(f"Each rank also pins {forecast.host_memory / GIB:.1f} GiB of host memory.")
+    if forecast.sampling_memory:
+        yield Text(
+            f"Sampling takes turns with the activations. Decoding all samples at once needs up to "
+            f"{forecast.sampling_memory / GIB:.1f} GiB, and with less room fewer run at a time. "
+            "The times below are of one update in which each sample fills a row, and leave the sampling out."
+        )
 
     speed = f"{forecast.tokens_per_s:,.0f} tokens/s, {forecast.tokens_per_s / grid.ranks:,.0f} a GPU"
     yield Text(f"\nA step takes {_duration(step.seconds)}: {speed}, MFU {forecast.mfu:.1%}.", style="bold")

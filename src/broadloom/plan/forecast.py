@@ -8,7 +8,7 @@ from broadloom.errors import BroadloomError, ConfigError
 from broadloom.plan.choice import fits, remedies
 from broadloom.plan.estimate.graph import uses_graph
 from broadloom.plan.estimate.hardware import Hardware
-from broadloom.plan.estimate.memory import Memory, memory_by_rank, offloaded_bytes, usable_bytes
+from broadloom.plan.estimate.memory import Memory, memory_by_rank, offloaded_bytes, sampling_bytes, usable_bytes
 from broadloom.plan.estimate.simulator import Timing
 from broadloom.plan.estimate.timing import time_step
 from broadloom.plan.estimate.work import step_flops
@@ -46,10 +46,11 @@ class Forecast:
     usable_memory: float
     memory: tuple[Memory, ...]  # for each pipeline rank
     host_memory: int  # pinned by one rank, for offloaded state and inputs
+    sampling_memory: int  # to decode all of a rank's samples at once, if the objective samples
     step: Timing
     tokens_per_s: float
     mfu: float
-    run: Bill | None  # None if the run is given in epochs, since the planner reads no data
+    run: Bill | None  # None if the run is given in epochs, since the planner reads no data, or if it samples
     billion_tokens: Bill
     estimated: bool  # its layers are transformers', whose memory and time are only roughly known
 
@@ -95,10 +96,11 @@ def forecast(job: Job, hardware: Hardware, site: Site) -> Forecast:
         peak_memory=max(rank.total for rank in memory),
         memory=tuple(memory),
         host_memory=max(offloaded_bytes(job, rank) for rank in range(job.grid.pipeline)),
+        sampling_memory=sampling_bytes(job, job.rows if job.objective.samples else 0),
         step=step,
         tokens_per_s=tokens_per_s,
         mfu=flops / step.seconds / (ranks * hardware.peak_tflops * 1e12),
-        run=None if steps is None else bill(steps * job.batch_size * length),
+        run=None if steps is None or job.objective.samples else bill(steps * job.batch_size * length),
         billion_tokens=bill(10**9),
         estimated=not job.architecture.is_native,
     )

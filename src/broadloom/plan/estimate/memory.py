@@ -1,7 +1,7 @@
 """A rank's peak device memory, by kind. It counts the buffers that the engine and the ops really keep."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass
 from typing import NamedTuple
@@ -10,7 +10,8 @@ from broadloom.plan.estimate.hardware import GIB, Hardware
 from broadloom.plan.job import Job
 from broadloom.plan.schedule.actions import COMPUTATIONS, Kind
 from broadloom.plan.schedule.order import order_tasks
-from broadloom.spec.layers import Attention
+from broadloom.spec.layers import Attention, DeltaNet
+from broadloom.spec.objectives import MOST_DECODED
 
 _LIBRARY_WORKSPACES = 64 * 2**20  # cuBLAS and cuBLASLt
 _SENDS_IN_FLIGHT = 4
@@ -57,11 +58,28 @@ def peak_memory(job: Job) -> int:
 
 def memory_by_rank(job: Job) -> list[Memory]:
     """For each pipeline rank."""
-    activations, workspace = _Activations(job), job.update_cost().workspace
+    # The optimizer and the sampler take turns in the activations' memory. The sampler needs room for one group.
+    activations, workspace = (
+        _Activations(job),
+        max(job.update_cost().workspace, sampling_bytes(job, job.objective.samples)),
+    )
     return [
         Memory(*_state(job, rank), max(activations.peak(rank), workspace), _teacher(job, rank), _other(job, rank))
         for rank in range(job.grid.pipeline)
     ]
+
+
+def sampling_bytes(job: Job, samples: int) -> int:
+    """To decode so many samples at once, each as long as a row: their cache and logits, and a copy under ZeRO-3."""
+    a, length, slots = job.architecture, job.config.data.sequence_length, job.placement.holdings[0].weight_slots
+    if not samples:
+        return 0
+    attention = (each for block in a.blocks for each in block.find(Attention))
+    cache = sum(2 * each.kv_heads * each.head_dim * min(length, each.window or length) for each in attention)
+    states = sum(4 * each.heads * each.key_dim * each.value_dim for block in a.blocks for each in block.find(DeltaNet))
+    tenants = Counter(slots.values())
+    gathered = sum(job.layouts[owner].size for owner, slot in slots.items() if tenants[slot] > 1)
+    return min(samples, MOST_DECODED) * ((cache + a.vocab_size) * job.element + states) + gathered * job.element
 
 
 def offloaded_bytes(job: Job, rank: int) -> int:
