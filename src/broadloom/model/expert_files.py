@@ -65,7 +65,7 @@ class StackedExperts:
         if name not in self._sources:
             return self._stored.read(name, box)
         if len(self.shapes[name]) < 3:
-            return self._stored.read(*self._sources[name], box)
+            return self._stored.read(self._sources[name][0], box)
         read = self._unpacked if name in self._packed else self._joined
         return torch.stack([read(name, expert)[box.columns.start : box.columns.stop] for expert in box.rows])
 
