@@ -44,6 +44,7 @@ CASES = {
     "context": (4, ["parallel.context=4"], {}),
     "experts": (2, ["parallel.tensor=2"], MIXTURE | {"moe_intermediate_size": 96}),
     "expert ranks": (4, ["parallel.expert=2"], MIXTURE | {"moe_intermediate_size": 96, "num_experts_per_tok": 8}),
+    "adapters on experts": (1, ["model.lora={rank: 8, targets: [experts]}"], MIXTURE | {"moe_intermediate_size": 96}),
     "pipeline": (4, ["parallel={pipeline: 2, stages_per_rank: 3}"], {}),
 }
 

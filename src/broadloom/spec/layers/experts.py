@@ -115,6 +115,9 @@ class Experts(Layer):
         own = Cost(backward=usage.streamed(2 * hidden, 1)) if remade else Cost(kept=usage.size(hidden))
         return own + self.router.cost(usage) + shared + (self._dispatched if usage.expert > 1 else self._local)(usage)
 
+    def _is_trained(self, usage: Usage) -> bool:
+        return any(not usage.parameters[p.name].frozen for p in self.parameters() if p.split == "experts")
+
     def _local(self, usage: Usage) -> Cost:
         """The host doesn't know how many tokens chose this rank's experts, so it makes room for the most."""
         top_k, own = self.router.top_k, self.router.experts // usage.tensor
@@ -129,7 +132,8 @@ class Experts(Layer):
             usage.tokens * top_k / usage.tensor / 2,
             usage.size(copies * hidden / 2),
         )
-        half = self._run(usage, rows, choices * (1 + _USUAL_EXCESS), choices) + Cost(kept=size, deferred=size)
+        arrivals = size * (self._is_trained(usage) and not self.limit)  # only the weights' gradients need them
+        half = self._run(usage, rows, choices * (1 + _USUAL_EXCESS), choices) + Cost(kept=arrivals, deferred=arrivals)
         moves = usage.streamed((3 * copies + 4) * hidden, 5)
         hidden_exchange, exposed = Exchange("expert", size, beside=half.forward), Exchange("expert", size)
         return (
@@ -162,7 +166,7 @@ class Experts(Layer):
         if adapter:
             one_pass += Load(streamed_bytes=rows * (6 * hidden + 12 * width) * element, launches=8)
             kept += 2 * adapter.shape[1]
-        trained = any(not usage.parameters[p.name].frozen for p in self.parameters() if p.split == "experts")
+        trained = self._is_trained(usage)
         room, output = most_rows(int(most_choices), own) * element, int(tokens) * hidden * element
         indices = 4 * room // element + int(8 * tokens * self.router.top_k)
         return Cost(
