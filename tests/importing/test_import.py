@@ -22,6 +22,7 @@ sample_packing: true
 adapter: lora
 lora_r: 4
 lora_alpha: 6
+peft_use_rslora: true
 lora_target_modules: [self_attn.q_proj, v_proj]
 lora_model_dir:
 micro_batch_size: 2
@@ -142,6 +143,7 @@ def test_axolotls_defaults_and_adapter_are_carried_and_its_batch_is_each_ranks(i
     assert (config.training.batch_size, config.seed, config.objective, notes) == (48, 42, "sft", [])
     assert (config.optimizer.betas, config.optimizer.weight_decay) == ((0.9, 0.999), 0)
     assert (config.model.lora.rank, config.model.lora.alpha, config.model.lora.targets) == (4, 6, ("q_proj", "v_proj"))
+    assert config.model.lora.rslora
     assert imported(AXOLOTL + "optimizer: paged_adamw_8bit")[0].optimizer.state == "compact"
     assert imported(AXOLOTL + "optimizer: muon")[0].optimizer.name == "muon"
     assert imported(AXOLOTL + "context_parallel_size: 2", ranks=8)[0].training.batch_size == 24
@@ -210,6 +212,7 @@ def test_what_would_change_the_result_is_named_in_a_comment_and_a_warning(import
         ("- 1", "isn't a training config"),
         (AXOLOTL + "micro_batch_size: two", r"yaml:\d+: micro_batch_size: should be a valid integer"),
         (AXOLOTL + "rl: kto", "no such objective"),
+        (AXOLOTL + "rl: grpo", "with `objective: grpo`"),
         (AXOLOTL + "lora_r: -1", "model.lora.rank"),
         (LLAMA_FACTORY + "dataset: pair", "Did you mean pairs"),
         (FAST_LLM + FAST_LLM_TODAY.replace("gated: true", "activation: relu"), "no family"),

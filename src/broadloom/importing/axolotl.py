@@ -89,6 +89,7 @@ def _model(t: Translation) -> None:
     t.carry("model.lora.rank", "lora_r", int, 8)
     t.carry("model.lora.alpha", "lora_alpha", int | float, 8)
     t.put("model.lora.dropout", t.take("lora_dropout", float) or None)
+    t.put("model.lora.rslora", t.take("peft_use_rslora", bool) or None)
     t.put("model.lora.layers", t.take_list("peft_layers_to_transform", int))
     everywhere = t.take("lora_target_linear", bool)
     lora_modules(t, "" if everywhere else "lora_target_modules", "lora_modules_to_save")
@@ -97,6 +98,8 @@ def _model(t: Translation) -> None:
 
 def _data(t: Translation) -> None:
     method = t.take("rl")
+    if method == "grpo":
+        raise ConfigError("rl", "GRPO's rewards can't be imported. Write this run by hand, with `objective: grpo`.")
     if method not in (None, "dpo", "ipo", "orpo", "simpo") or t.take("reward_model process_reward_model", bool):
         raise ConfigError(
             "rl" if method else "reward_model", "Broadloom has no such objective, so it can't be imported."

@@ -95,6 +95,7 @@ def _lora(t: Translation) -> None:
     t.put("model.lora.rank", rank := t.take("lora_rank", int, 8))
     t.carry("model.lora.alpha", "lora_alpha", int | float, 2 * rank)
     t.put("model.lora.dropout", t.take("lora_dropout", float) or None)
+    t.put("model.lora.rslora", t.take("use_rslora", bool) or None)
     lora_modules(t, "lora_target", "additional_target")
 
 
