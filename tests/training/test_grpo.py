@@ -81,6 +81,9 @@ def record(config, steps=1, rewards=REWARDS):
 
         results = [work.trainer.step(work.training, step + 1, config.optimizer.lr, keep) for step in range(steps)]
     metrics = [{key: float(value) for key, value in result.values.items()} for result in results]
+    grpo = work.training.objective
+    if engine.world.host.size == 1 and not config.grpo.mask_truncated:
+        metrics[-1]["largest_gap"] = (grpo._old - grpo._sampled)[: -config.grpo.max_new_tokens].abs().max().item()
     return Record(metrics, gradients, weights[-1]), weights
 
 
@@ -173,12 +176,24 @@ def test_two_ranks_take_the_steps_of_one(model, tmp_path, device):
         "grpo.beta=0.1",
         "grpo.ratio=sequence",
         f"training.device={device}",
+        "seed=2",  # the first prompt gives a gradient
         "training.precision=fp32",
     ]
-    expected = merge([record(settings(model, tmp_path / "one", *shared), steps=2)[0]])
-    layouts = ["parallel.zero=1", "parallel.zero=2", "parallel.zero=3", "parallel.context=2"]
+    lone = "training.batch_size=1"  # which leaves a rank with nothing to sample
+    usual, few = (
+        record(settings(model, tmp_path, *shared, size), steps=2)[0] for size in ("training.batch_size=3", lone)
+    )
+    layouts = {
+        "parallel.zero=1": usual,
+        "parallel.zero=2": usual,
+        "parallel.zero=3": usual,
+        "parallel.context=2": usual,
+        lone: few,
+    }
     configs = [settings(model, tmp_path / layout, *shared, layout) for layout in layouts]
-    for ranks in zip(*run_ranks(on_each_layout, 2, configs, configs[0], device=device), strict=True):
+    outcomes = run_ranks(on_each_layout, 2, configs, configs[0], device=device)
+    for alone, *ranks in zip(layouts.values(), *outcomes, strict=True):
+        expected = merge([alone])
         found = merge(ranks)
         for gradient, wanted in zip(found.gradients, expected.gradients, strict=True):
             assert_same_tensors(gradient, wanted)
@@ -217,7 +232,7 @@ def test_the_trainer_has_the_samplers_probabilities_and_leaves_its_reference_beh
     ]
     config = settings(None, tmp_path, *shared, *overrides)
     first, second = record(config, 2, [lambda completion_ids: [ids[0] for ids in completion_ids]])[0].metrics
-    assert max(first["logprob_gap"], second["logprob_gap"]) < 1e-5
+    assert max(first["logprob_gap"], second["logprob_gap"]) < 1e-5 and second["largest_gap"] < 1e-4
     assert first["kl"] < 1e-10 and second["kl"] > 1e-6
 
 

@@ -41,8 +41,18 @@ class Rollouts:
     def metrics(self) -> dict[str, float]:
         """Means over the samples."""
         each = {f"reward/{name}": scores for name, scores in self.scores.items()}
-        columns = {"reward": self.rewards, **each, "completion_tokens": self.lengths, "cut_off": self.cut_off}
+        columns: dict[str, NDArray[Any]] = {
+            "reward": self.rewards,
+            **each,
+            "completion_tokens": self.lengths,
+            "cut_off": self.cut_off,
+        }
         return {name: float(np.mean(column)) for name, column in columns.items()}
+
+    def spreads(self) -> dict[str, float]:
+        columns = {"reward_std": self.rewards} | {f"reward_std/{name}": each for name, each in self.scores.items()}
+        deviations = {name: float(column.std(ddof=1)) for name, column in columns.items()}
+        return deviations | {"longest_completion": int(self.lengths.max())}
 
 
 class RolloutSampler:
@@ -61,7 +71,7 @@ class RolloutSampler:
         own = [prompt for prompt in prompts[start : start + share] for _ in range(each)]
         sampling = Sampling(max_new_tokens=width, temperature=temperature, seed=self._seed)
         generator = Generator(whole_model(self._engine), self._tokenizer)
-        results, outcome = [], {}
+        results: list[Generation] = []
         with unhurried(host):  # no collective runs until every rank has ended
             try:
                 results, outcome = self._draw_and_score(generator, own, sampling, (first + start) * each)

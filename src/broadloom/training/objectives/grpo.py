@@ -69,28 +69,20 @@ class Grpo(Objective):
 
     def load(self, loader: DataLoader, rows: RowSet, span: range, noise_key: tuple[int, int] | None) -> StepData:
         """Dropout stays off, as it is in the sampler."""
-        settings = self._settings
+        settings, device = self._settings, self._world.device
         rollouts = self._sampler.sample(prompts_at(rows, span), span.start, settings.samples, settings.temperature)
         if self._world.host.rank == 0:
             self._log(1 + span.start // self._config.training.batch_size, rollouts)
         groups = rollouts.rewards.reshape(-1, settings.samples)
-        self._advantages = upload(
-            np.append(advantages(groups, settings.scale_rewards), 0).astype(np.float32), self._world.device
-        )
-        self._sampled = upload(np.pad(rollouts.logprobs, ((0, 1), (0, 0))).ravel(), self._world.device)
-        self._lengths = upload(np.append(rollouts.lengths, 1), self._world.device)
+        self._advantages = upload(np.append(advantages(groups, settings.scale_rewards), 0).astype(np.float32), device)
+        self._sampled = upload(np.pad(rollouts.logprobs, ((0, 1), (0, 0))).ravel(), device)
+        self._lengths = upload(np.append(rollouts.lengths, 1), device)
         self._old, self._reference, self._updates = torch.zeros_like(self._sampled), torch.zeros_like(self._sampled), 0
 
         kept = np.flatnonzero(~(rollouts.cut_off & settings.mask_truncated))
         packed = PackedRollouts(rollouts, kept.tolist(), self._config.data.sequence_length)
-        spreads = {f"reward_std/{name}": float(scores.std(ddof=1)) for name, scores in rollouts.scores.items()}
-        values = {
-            "reward_std": float(rollouts.rewards.std(ddof=1)),
-            **spreads,
-            "no_signal": float(_alike(groups).mean()),
-        }
-        values |= {"longest_completion": int(rollouts.lengths.max())} | rollouts.seconds
-        return StepData(*loader.load(packed, range(packed.length)), rollouts.metrics() | values)
+        values = rollouts.metrics() | rollouts.spreads() | {"no_signal": float(_alike(groups).mean())}
+        return StepData(*loader.load(packed, range(packed.length)), values | rollouts.seconds)
 
     def prepare(self, micro_batches: list[MicroBatch]) -> None:
         self._updates += 1
