@@ -145,4 +145,4 @@ def _problems(ranks: list[Rank], usual: dict[str, float]) -> Iterator[str]:
         for name, rate in rank.rates.items():
             if rate < SLOW * usual[name]:
                 label, unit = RATES[name]
-                yield f"{who} is slow in {label}: {rate:.3g} {unit}, where the others reach {usual[name]:.3g}."
+                yield f"{who} is slow in {label}: {rate:.4g} {unit}, where the others reach {usual[name]:.4g}."

@@ -203,7 +203,7 @@ def attend(make: Inputs, s: Sizes, pattern: Pattern | None = None, cap: float | 
 
 
 def _decoding(make: Inputs, s: Sizes) -> list[Tensor]:
-    cache = KVCache(batch=2, max_tokens=256, kv_heads=s.kv_heads, head_dim=s.dim, dtype=make.dtype, device=make.device)
+    cache = KVCache(batch=2, max_tokens=999, kv_heads=s.kv_heads, head_dim=s.dim, dtype=make.dtype, device=make.device)
     heads = (s.heads, s.kv_heads, s.kv_heads)
     cache.prefill(*(make.random(2, 200, count, s.dim) for count in heads))
     return [cache.decode(*(make.random(2, count, s.dim) for count in heads)) for _ in range(3)]
