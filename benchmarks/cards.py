@@ -104,6 +104,7 @@ def pose_as(name):
         "ops.kernels.launch.is_hopper_bf16": lambda device, dtype: name == "sm_90" and dtype == torch.bfloat16,
         "ops.dispatch.uses_kernels": lambda device: True,
         "attention.cache_pages.uses_kernels": lambda device: True,
+        "attention.decode_kernels.multiprocessors": lambda device: 132,
         "attention.interface._kernels_fit": lambda q: True,
         "attention.kernels.hopper.launch._multiprocessors": lambda device: 132,
     }

@@ -15,7 +15,7 @@ from broadloom.ops import compact, float8, nf4
 from broadloom.ops.cards import has_float8
 from broadloom.ops.delta_rule import delta_step
 from broadloom.ops.orthogonal import gram
-from broadloom.ops.sampling import Choice, draw, lowest_kept
+from broadloom.ops.sampling import Choice, Progress, draw, lowest_kept, move_on
 from broadloom.spec.optimizers import GROUP
 
 _THREADS = 6
@@ -212,7 +212,10 @@ def _decoding(make: Inputs, s: Sizes) -> list[Tensor]:
 def _sampling(make: Inputs, s: Sizes) -> list[Tensor]:
     rows, logits = torch.arange(8, device=make.device), make.random(8, s.vocabulary)
     choice = Choice(rows, rows, rows.double() / 4, rows * 10, 1 - rows.double() / 10)
-    return [*draw(logits, choice, lowest_kept(logits, choice))]
+    tokens, logprobs = draw(logits, choice, lowest_kept(logits, choice))
+    progress, drawn = Progress(rows * 0, rows + 1, rows % 2 + 4, rows[None]), logprobs.new_zeros(2, 8).double()
+    move_on(tokens, logprobs, progress, drawn)
+    return [tokens, logprobs, progress.position, drawn]
 
 
 CASES: dict[str, Case] = {
