@@ -22,6 +22,7 @@ SWEEP = [
     (Case(replace(STRIPES, block=128, local_blocks=3), (1, 2900), heads=2, dim=64), torch.float16),
     (Case(replace(STRIPES, block=16, dense_heads=1), RAGGED, heads=6, dim=80), torch.float16),
     (Case(replace(STRIPES, block=32), 517, kv_heads=1, dim=256, batch=2), torch.bfloat16),
+    (Case(None, 517, kv_heads=1, dim=256, window=200), torch.bfloat16),
     (Case(random_blocks(64, 21, 2), RAGGED, heads=8, dim=128), torch.bfloat16),
     (Case(None, 2100, heads=8, dim=128, window=2099, batch=2), torch.bfloat16),
     (Case(replace(STRIPES, dense_heads=1), (1700, 5), heads=2, dim=96), torch.bfloat16),

@@ -31,13 +31,16 @@ SPECIALIZED: dict[tuple[Kernel, int], Tiling] = {
 HOPPER: dict[tuple[Kernel, int], Tiling] = {
     ("forward", 64): Tiling(64, 128, 4, 2),
     ("forward", 128): Tiling(64, 64, 4, 3),
+    ("forward", 256): Tiling(128, 32, 8, 4),
     ("queries", 64): Tiling(64, 64, 4, 3),
     ("queries", 128): Tiling(128, 64, 8, 3),
+    ("queries", 256): Tiling(128, 32, 8, 3),
     ("keys", 64): Tiling(64, 64, 4, 3),
     ("keys", 128): Tiling(64, 64, 4, 2),
+    ("keys", 256): Tiling(32, 64, 8, 2),
 }
 
-# For every other card, and for wide heads. These fit the 99 KiB of shared memory of the smallest Ampere cards.
+# For every other card, and for the widest heads. These fit the 99 KiB of shared memory of the smallest Ampere cards.
 PORTABLE: dict[tuple[Kernel, int], Tiling] = {
     ("forward", 64): Tiling(128, 64, 4, 3),
     ("forward", 128): Tiling(128, 32, 8, 3),

@@ -13,6 +13,7 @@ from broadloom.spec.layers.experts import TILE_ROWS
 
 ROWS = tl.constexpr(TILE_ROWS)
 _CHOICES_AT_ONCE = tl.constexpr(4096)
+_SHORT_SUM = 2048  # rows of an expert. With 1,024, narrower tiles take 16% less time on an H100
 
 
 def tile_settings(x: Tensor) -> dict[str, Any]:
@@ -50,6 +51,8 @@ def grouped_outer_product(
     result: Tensor, left: Tensor, right: Tensor, groups: Groups, by_token: str, accumulate: bool
 ) -> None:
     settings, (experts, height, width) = tile_settings(left), result.shape
+    if is_hopper_bf16(left.device, left.dtype) and len(groups.choices) <= _SHORT_SUM * experts:
+        settings |= {"COLUMNS": 128, "num_stages": 3}  # two programs then hide each other's stores
     step, columns, left, right = settings["STEP"], settings["COLUMNS"], left.contiguous(), right.contiguous()
     _grouped_outer_product[(cdiv(height, TILE_ROWS) * cdiv(width, columns), experts)](
         left if by_token == "left" else tiled(left, step, ROWS),

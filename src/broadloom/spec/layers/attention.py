@@ -119,9 +119,10 @@ class Attention(Layer):
         pairs = usage.tokens * keys / usage.tensor
         dense = self.sparse is None and not self.cap and (self.window is None or self.window >= length)
         copies, more_launches = (2, 4) if usage.context > 1 else (0, 0)  # context ranks reorder what they trade
+        slowness = 2 if self.head_dim > 128 else 1  # such heads leave room for only small tiles
 
         def one_pass(matmuls: int, softmaxes: int, sweeps: int, launches: int) -> Load:
-            flops = 2 * matmuls * self.head_dim * pairs
+            flops = 2 * matmuls * self.head_dim * pairs * slowness
             arithmetic = Load(dense_attention_flops=flops) if dense else Load(sparse_attention_flops=flops)
             traffic = usage.streamed((sweeps + copies) * width, launches + more_launches)
             return arithmetic + traffic + Load(pairs=softmaxes * pairs)
