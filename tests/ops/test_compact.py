@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from broadloom.ops import AdamWStep, descend, nesterov, stored_adamw
-from broadloom.ops.compact import Master, Moment
+from broadloom.ops.optim.compact import Master, Moment
 
 
 def step_of(count, device, lr=1e-3, betas=(0.9, 0.95)):

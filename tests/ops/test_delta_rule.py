@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from broadloom.ops import convolve, delta_rule, gated_norm
-from broadloom.ops.delta_rule import delta_step, states_after
+from broadloom.ops.recurrent.delta_rule import delta_step, states_after
 
 
 def positions_of(lengths, device, start=0):

@@ -2,9 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from broadloom.ops import add_norm, float8, gated_feed_forward, linear
-from broadloom.ops.float8 import GRADIENTS, VALUES, Float8Weight, ScaleGuess
-from broadloom.ops.float8_norm import narrowing_of
+from broadloom.ops import add_norm, gated_feed_forward, linear
+from broadloom.ops.quantised import float8
+from broadloom.ops.quantised.float8 import GRADIENTS, VALUES, Float8Weight, ScaleGuess
+from broadloom.ops.quantised.float8_norm import narrowing_of
 from tests.ops.test_activation import CURVES
 
 

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 
 from broadloom import ops
 from broadloom.comm.group import Group
-from broadloom.ops import Vocabulary, Weight, cross_entropy, distillation, head, head_product, token_losses
+from broadloom.ops import Vocabulary, Weight, cross_entropy, distillation, token_losses
+from broadloom.ops.logits import head, head_product
 from tests.ranks import run_ranks
 
 WIDTH = 32

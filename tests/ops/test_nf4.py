@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from broadloom.ops.nf4 import dequantize, quantize
+from broadloom.ops.quantised.nf4 import dequantize, quantize
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from broadloom.ops import orthogonalise
-from broadloom.ops.orthogonal import gram
+from broadloom.ops.optim.orthogonal import gram
 
 
 @pytest.mark.parametrize("shape", [(24, 56), (56, 24)])
@@ -19,7 +19,7 @@ def test_each_matrix_of_a_stack_gets_the_update_of_torch(shape):
 
 def test_symmetric_products(bench, monkeypatch):
     if bench.way != "reference":
-        monkeypatch.setattr("broadloom.ops.kernels.orthogonal._LEAST_TILES", 1)
+        monkeypatch.setattr("broadloom.ops.kernels.optim.orthogonal._LEAST_TILES", 1)
     x = bench.random(2, 136, 72) / 8
     square = gram(x, False)
     bench.check(square, x.double() @ x.double().mT)

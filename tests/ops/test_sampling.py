@@ -2,8 +2,8 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from broadloom.ops import sampling
-from broadloom.ops.sampling import IDLE, Choice, Progress, draw, lowest_kept, move_on
+from broadloom.ops.logits import sampling
+from broadloom.ops.logits.sampling import IDLE, Choice, Progress, draw, lowest_kept, move_on
 
 SETTINGS = [(0.7, 0, 1.0), (1.0, 5, 1.0), (0.7, 0, 0.7), (1.5, 900, 0.8), (1.0, 9999, 1e-6)]
 SIZE = 2 * sampling.CHUNK + 300

@@ -11,11 +11,12 @@ from torch import Tensor
 from broadloom import ops
 from broadloom.attention import KVCache, LocalStride, Pattern, attention
 from broadloom.comm.group import ALONE
-from broadloom.ops import compact, float8, nf4
 from broadloom.ops.cards import has_float8
-from broadloom.ops.delta_rule import delta_step
-from broadloom.ops.orthogonal import gram
-from broadloom.ops.sampling import Choice, Progress, draw, lowest_kept, move_on
+from broadloom.ops.logits.sampling import Choice, Progress, draw, lowest_kept, move_on
+from broadloom.ops.optim import compact
+from broadloom.ops.optim.orthogonal import gram
+from broadloom.ops.quantised import float8, nf4
+from broadloom.ops.recurrent.delta_rule import delta_step
 from broadloom.spec.optimizers import GROUP
 
 _THREADS = 6

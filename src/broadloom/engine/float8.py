@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from broadloom.engine.state import State, UnitState
-from broadloom.ops.float8 import VALUES, Float8Weight, narrow_into, scale_for
+from broadloom.ops.quantised.float8 import VALUES, Float8Weight, narrow_into, scale_for
 from broadloom.plan.layout.buffers import FlatLayout
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from broadloom.generation.decoder import Decoder
 from broadloom.generation.sampling import MAX_ALTERNATIVES, Sample, Score
 from broadloom.ops.dispatch import upload
-from broadloom.ops.sampling import IDLE, Choice, Progress, draw, lowest_kept, move_on
+from broadloom.ops.logits.sampling import IDLE, Choice, Progress, draw, lowest_kept, move_on
 
 # A row's state is a column of int64, so that one copy moves it. Two fields hold float64 bits. Stop tokens come last.
 ROW, TOKEN, POSITION, LAST_POSITION, KEY, TOP_K, TEMPERATURE, TOP_P, STOPS = range(9)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from broadloom import ops
 from broadloom.model.recurrence import DeltaInputs
-from broadloom.ops.delta_rule import delta_step, states_after
+from broadloom.ops.recurrent.delta_rule import delta_step, states_after
 from broadloom.spec.layers import DeltaNet
 
 

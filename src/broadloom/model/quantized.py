@@ -11,7 +11,7 @@ from torch import Tensor
 from broadloom.errors import BroadloomError
 from broadloom.model.pretrained import StoredWeights, whole
 from broadloom.model.weights import WeightSource
-from broadloom.ops import nf4
+from broadloom.ops.quantised import nf4
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.parameters import NF4_BLOCK, Parameter, round_up
 

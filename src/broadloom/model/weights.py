@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from broadloom.ops import nf4
+from broadloom.ops.quantised import nf4
 from broadloom.ops.weight import Backlog, Weight
 from broadloom.plan.layout.buffers import Box, Entry, FlatLayout, UnitLayout
 from broadloom.spec.parameters import NF4_BLOCK, NF4_ELEMENTS, Parameter

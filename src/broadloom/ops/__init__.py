@@ -1,22 +1,29 @@
 """Fused operations. Each module holds an op and its plain reference; `kernels` holds its namesake in Triton."""
 
 from broadloom.ops.activation import gelu, swiglu
-from broadloom.ops.compact import descend, nesterov, stored_adamw
-from broadloom.ops.convolution import convolve
-from broadloom.ops.delta_rule import delta_rule
 from broadloom.ops.dispatch import uses_kernels
 from broadloom.ops.embedding import embed
-from broadloom.ops.experts import gated_experts
 from broadloom.ops.feed_forward import gated_feed_forward
-from broadloom.ops.gated_norm import gated_norm
-from broadloom.ops.grouped import Groups, combine, group_by_expert, grouped_linear, spread
-from broadloom.ops.head import Vocabulary, cross_entropy, custom_losses, distillation, policy_gradient, token_losses
+from broadloom.ops.logits.head import (
+    Vocabulary,
+    cross_entropy,
+    custom_losses,
+    distillation,
+    policy_gradient,
+    token_losses,
+)
+from broadloom.ops.mixture.experts import gated_experts
+from broadloom.ops.mixture.grouped import Groups, combine, group_by_expert, grouped_linear, spread
 from broadloom.ops.norm import add_norm
-from broadloom.ops.offloaded import halve_master, offloaded_adamw, restore_master
-from broadloom.ops.optimizer import AdamWStep, adamw, squared_norm
-from broadloom.ops.orthogonal import orthogonalise
+from broadloom.ops.optim.compact import descend, nesterov, stored_adamw
+from broadloom.ops.optim.offloaded import halve_master, offloaded_adamw, restore_master
+from broadloom.ops.optim.optimizer import AdamWStep, adamw, squared_norm
+from broadloom.ops.optim.orthogonal import orthogonalise
 from broadloom.ops.products import linear
 from broadloom.ops.recomputation import recomputing_activations
+from broadloom.ops.recurrent.convolution import convolve
+from broadloom.ops.recurrent.delta_rule import delta_rule
+from broadloom.ops.recurrent.gated_norm import gated_norm
 from broadloom.ops.rotary import HeadNorms, Rotation, split_and_rotate
 from broadloom.ops.rotated_product import rotated_heads
 from broadloom.ops.weight import Backlog, Gain, OnePlus, Weight

@@ -29,11 +29,11 @@ def has_kernel(
     reference: Callable[Concatenate[Tensor, Arguments], Result],
 ) -> Callable[Concatenate[Tensor, Arguments], Result]:
     """Pair `ops.NAME.function` with `ops.kernels.NAME.function`, which is imported when a GPU first needs it."""
-    package, _, name = reference.__module__.rpartition(".")
+    module = reference.__module__.replace(".ops.", ".ops.kernels.")
 
     @functools.cache
     def kernel() -> Callable[Concatenate[Tensor, Arguments], Result]:
-        return getattr(importlib.import_module(f"{package}.kernels.{name}"), reference.__name__)
+        return getattr(importlib.import_module(module), reference.__name__)
 
     @functools.wraps(reference)
     def run(first: Tensor, /, *rest: Arguments.args, **named: Arguments.kwargs) -> Result:

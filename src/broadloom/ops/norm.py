@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from broadloom.ops.dispatch import has_kernel
-from broadloom.ops.float8 import ScaleGuess
-from broadloom.ops.float8_norm import add_norm_in_float8
+from broadloom.ops.quantised.float8 import ScaleGuess
+from broadloom.ops.quantised.float8_norm import add_norm_in_float8
 from broadloom.ops.recomputation import cheap
 from broadloom.ops.standardising import norm_gradients, standardised
 from broadloom.ops.weight import Gain, Weight

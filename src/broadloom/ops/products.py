@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from broadloom.ops.dispatch import has_kernel
-from broadloom.ops.float8_products import Float8Linear
+from broadloom.ops.quantised.float8_products import Float8Linear
 from broadloom.ops.weight import Weight
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from broadloom.ops.dispatch import widened
-from broadloom.ops.float8 import Float8Weight
+from broadloom.ops.quantised.float8 import Float8Weight
 
 
 @dataclass

@@ -15,7 +15,7 @@ from broadloom.engine.pinned import host_memory_per_rank
 from broadloom.errors import BroadloomError, ConfigError
 from broadloom.model.precision import default_precision
 from broadloom.ops.cards import has_bf16, has_float8
-from broadloom.ops.float8 import MULTIPLE
+from broadloom.ops.quantised.float8 import MULTIPLE
 from broadloom.plan.choice import configured, out_of_memory_advice
 from broadloom.plan.estimate.graph import uses_graph
 from broadloom.plan.estimate.hardware import Hardware, hardware_of

@@ -18,7 +18,7 @@ from broadloom import ops
 from broadloom.comm.group import Group
 from broadloom.comm.world import World
 from broadloom.engine.optim.segments import Segment
-from broadloom.ops.compact import Master
+from broadloom.ops.optim.compact import Master
 from broadloom.plan.layout.buffers import Entry, FlatLayout
 from broadloom.spec.optimizers import STACK, OptimizerSpec
 from broadloom.spec.parameters import round_up

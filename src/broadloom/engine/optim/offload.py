@@ -18,7 +18,7 @@ from broadloom.engine.optim.segments import Segment
 from broadloom.engine.pinned import host_memory_per_rank, pinned_zeros
 from broadloom.engine.state import State
 from broadloom.errors import BroadloomError
-from broadloom.ops.compact import Master, Moment
+from broadloom.ops.optim.compact import Master, Moment
 from broadloom.spec.optimizers import ADAMW
 
 CHUNK = 1 << 24  # of what visits the device, so that it fits between other allocations
@@ -39,7 +39,7 @@ class _Parked(NamedTuple):
 
 
 class Offload:
-    """From the first update until `restore_masters`, `moments` holds master weights halved: see `ops.offloaded`."""
+    """From the first update until `restore_masters`, `moments` holds master weights halved (`ops.optim.offloaded`)."""
 
     def __init__(self, state: State, early: Mapping[int, int]) -> None:
         """`early` says, by owner, how many first moments arrive during the backward pass."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from broadloom.engine.expansion import CHUNK, Expansion
 from broadloom.engine.state import Stretch, UnitState
-from broadloom.ops.compact import Master, Moment
+from broadloom.ops.optim.compact import Master, Moment
 from broadloom.plan.layout.buffers import FlatLayout
 from broadloom.spec.optimizers import GROUP, OptimizerSpec, Rule
 

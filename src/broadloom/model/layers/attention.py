@@ -11,7 +11,7 @@ from broadloom.model.batch import Batch, Heads
 from broadloom.model.layers.base import Layer, Scope
 from broadloom.model.layers.linear import Matmul
 from broadloom.model.layers.norm import gain_of
-from broadloom.ops.float8 import ScaleGuess
+from broadloom.ops.quantised.float8 import ScaleGuess
 from broadloom.spec import layers as specs
 
 

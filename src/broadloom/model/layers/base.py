@@ -9,7 +9,7 @@ from broadloom.model.batch import Batch
 from broadloom.model.splits import Splits
 from broadloom.model.weights import UnitWeights
 from broadloom.ops import Vocabulary, Weight
-from broadloom.ops.float8 import ScaleGuess
+from broadloom.ops.quantised.float8 import ScaleGuess
 from broadloom.spec.units import Unit
 
 

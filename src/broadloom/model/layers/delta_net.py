@@ -10,7 +10,7 @@ from broadloom.model.batch import Batch
 from broadloom.model.layers.base import Layer, Scope
 from broadloom.model.layers.linear import Matmul
 from broadloom.model.recurrence import DeltaInputs
-from broadloom.ops.float8 import ScaleGuess
+from broadloom.ops.quantised.float8 import ScaleGuess
 from broadloom.spec import layers as specs
 
 

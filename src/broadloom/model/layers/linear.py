@@ -11,8 +11,8 @@ from broadloom.model.batch import Batch, Noise
 from broadloom.model.hashing import random_bits
 from broadloom.model.layers.base import Scope
 from broadloom.ops.activation import Curve
-from broadloom.ops.float8 import ScaleGuess
-from broadloom.ops.float8_products import frozen_input_gradient, frozen_output
+from broadloom.ops.quantised.float8 import ScaleGuess
+from broadloom.ops.quantised.float8_products import frozen_input_gradient, frozen_output
 from broadloom.ops.weight import Weight
 from broadloom.spec import layers as specs
 from broadloom.spec.layers.feed_forward import Activation

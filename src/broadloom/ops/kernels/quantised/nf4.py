@@ -1,4 +1,4 @@
-"""The kernel of `ops.nf4`."""
+"""The kernel of `ops.quantised.nf4`."""
 
 import torch
 import triton
@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from broadloom.ops.kernels.launch import cdiv
-from broadloom.ops.nf4 import levels
+from broadloom.ops.quantised.nf4 import levels
 from broadloom.spec.parameters import NF4_BLOCK
 
 ROWS = 64

@@ -1,15 +1,15 @@
-"""Kernels of `ops.float8`. One kernel makes a tensor, measures it, casts it and transposes it."""
+"""Kernels of `ops.quantised.float8`. One kernel makes a tensor, measures it, casts it and transposes it."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from broadloom.ops import float8
 from broadloom.ops.activation import Curve
-from broadloom.ops.float8 import GRADIENTS, MULTIPLE, VALUES, Format, Narrowed, ScaleGuess
 from broadloom.ops.kernels.activation import gated, gated_gradients
 from broadloom.ops.kernels.launch import cdiv, multiprocessors
+from broadloom.ops.quantised import float8
+from broadloom.ops.quantised.float8 import GRADIENTS, MULTIPLE, VALUES, Format, Narrowed, ScaleGuess
 
 COPY, SWIGLU, SWIGLU_BACKWARD = (tl.constexpr(kind) for kind in range(3))
 LEAST_EXPONENT = tl.constexpr(float8.LEAST_EXPONENT)

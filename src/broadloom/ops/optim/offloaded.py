@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from broadloom.ops.dispatch import has_kernel
-from broadloom.ops.optimizer import AdamWStep, adamw
+from broadloom.ops.optim.optimizer import AdamWStep, adamw
 
 
 def halve_master(master: Tensor, exp_avg_sq: Tensor, shadow: Tensor) -> tuple[Tensor, Tensor]:

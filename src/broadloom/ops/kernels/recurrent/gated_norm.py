@@ -1,4 +1,4 @@
-"""Kernel of `ops.gated_norm`. A program takes some tokens of one head."""
+"""Kernel of `ops.recurrent.gated_norm`. A program takes some tokens of one head."""
 
 from typing import Any
 

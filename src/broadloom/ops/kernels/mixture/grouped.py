@@ -1,4 +1,4 @@
-"""Kernels of `ops.grouped`. Only the device knows how many rows are in use, and each result has one writer."""
+"""Kernels of `ops.mixture.grouped`. Only the device knows how many rows are in use, and each result has one writer."""
 
 from typing import Any
 
@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from broadloom.ops.grouped import Groups
 from broadloom.ops.kernels.launch import cdiv, is_hopper_bf16, multiprocessors, next_power_of_2
 from broadloom.ops.kernels.tiling import tile_place, tiled
+from broadloom.ops.mixture.grouped import Groups
 from broadloom.spec.layers.experts import TILE_ROWS
 
 ROWS = tl.constexpr(TILE_ROWS)

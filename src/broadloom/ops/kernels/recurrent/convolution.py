@@ -1,4 +1,4 @@
-"""Kernels of `ops.convolution`. A program takes some tokens of one head, and finds the earlier ones in the cache."""
+"""The convolution's kernels. A program takes some tokens of one head, and finds the earlier ones in the cache."""
 
 from typing import Any
 
@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from broadloom.ops import convolution
 from broadloom.ops.kernels.activation import gated, gated_gradients
 from broadloom.ops.kernels.launch import cdiv, next_power_of_2, warps_for, with_whole_heads
+from broadloom.ops.recurrent import convolution
 
 EPS = tl.constexpr(convolution.EPS)
 ROWS = 32

@@ -1,4 +1,4 @@
-"""Kernels of `ops.optimizer`."""
+"""Kernels of `ops.optim.optimizer`."""
 
 import math
 
@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from broadloom.ops.kernels.launch import cdiv
-from broadloom.ops.optimizer import AdamWStep
+from broadloom.ops.optim.optimizer import AdamWStep
 
 NORM_TILE = 16384
 UPDATE_TILE = 1024

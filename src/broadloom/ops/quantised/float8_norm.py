@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from broadloom.ops.dispatch import has_kernel
-from broadloom.ops.float8 import VALUES, Narrowed, ScaleGuess, in_columns, narrow
+from broadloom.ops.quantised.float8 import VALUES, Narrowed, ScaleGuess, in_columns, narrow
 from broadloom.ops.standardising import standardised
 from broadloom.ops.weight import Gain
 

@@ -1,4 +1,4 @@
-"""Kernels of `ops.compact`. Each row of a tile is a group."""
+"""Kernels of `ops.optim.compact`. Each row of a tile is a group."""
 
 from typing import Any
 
@@ -6,13 +6,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from broadloom.ops import compact
 from broadloom.ops.cards import most_warps
-from broadloom.ops.compact import Master, Moment
 from broadloom.ops.kernels.launch import cdiv
-from broadloom.ops.kernels.offloaded import PROGRAMS
-from broadloom.ops.kernels.optimizer import step_arguments, updated
-from broadloom.ops.optimizer import AdamWStep
+from broadloom.ops.kernels.optim.offloaded import PROGRAMS
+from broadloom.ops.kernels.optim.optimizer import step_arguments, updated
+from broadloom.ops.optim import compact
+from broadloom.ops.optim.compact import Master, Moment
+from broadloom.ops.optim.optimizer import AdamWStep
 from broadloom.spec import optimizers
 
 GROUP, GOLDEN = tl.constexpr(optimizers.GROUP), tl.constexpr(compact.GOLDEN)

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from broadloom.ops import cublas
 from broadloom.ops.activation import Curve
-from broadloom.ops.float8 import (
+from broadloom.ops.quantised import cublas
+from broadloom.ops.quantised.float8 import (
     GRADIENTS,
     VALUES,
     Narrowed,
@@ -18,7 +18,7 @@ from broadloom.ops.float8 import (
     narrow_swiglu_backward,
     transposed,
 )
-from broadloom.ops.float8_norm import narrowing_of
+from broadloom.ops.quantised.float8_norm import narrowing_of
 from broadloom.ops.weight import Weight
 
 

@@ -1,4 +1,4 @@
-"""Kernels of `ops.delta_rule`. Only the two scans take chunks in turn, and each document has a scan of its own.
+"""The delta rule's kernels. Only the two scans take chunks in turn, and each document has a scan of its own.
 
 In a chunk that the state S enters, with `entering`, `leaving` and `between` the decays from its start, to its end and
 from token to token:

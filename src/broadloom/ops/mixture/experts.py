@@ -12,7 +12,7 @@ from torch import Tensor
 
 from broadloom.ops.activation import swiglu_backward, swiglu_forward
 from broadloom.ops.dispatch import has_kernel, widened
-from broadloom.ops.grouped import Groups, add_grouped_products, grouped_product, sum_rows
+from broadloom.ops.mixture.grouped import Groups, add_grouped_products, grouped_product, sum_rows
 from broadloom.ops.weight import Weight
 
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from broadloom.comm.group import ALONE, Group
-from broadloom.ops.head_product import logit_gradient, scale_rows
-from broadloom.ops.softmax import (
+from broadloom.ops.logits.head_product import logit_gradient, scale_rows
+from broadloom.ops.logits.softmax import (
     cross_entropy_in_place,
     distillation_in_place,
     policy_gradient_in_place,

@@ -1,14 +1,14 @@
-"""Kernels of `ops.experts`: persistent matmuls that gather their rows as they load, with SwiGLU as their epilogue."""
+"""Kernels of experts: persistent matmuls that gather their rows as they load, with SwiGLU as their epilogue."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from broadloom.ops.grouped import Groups
 from broadloom.ops.kernels.activation import gated, gated_gradients
-from broadloom.ops.kernels.grouped import ROWS, gather, product, split_columns, tile_settings, token_of
 from broadloom.ops.kernels.launch import cdiv, multiprocessors
+from broadloom.ops.kernels.mixture.grouped import ROWS, gather, product, split_columns, tile_settings, token_of
 from broadloom.ops.kernels.tiling import tile_place, tiled
+from broadloom.ops.mixture.grouped import Groups
 
 
 def gather_then_swiglu(x: Tensor, up: Tensor, weights: Tensor, groups: Groups) -> tuple[Tensor, Tensor]:

@@ -1,14 +1,21 @@
-"""Kernels of `ops.float8_norm`."""
+"""Kernels of `ops.quantised.float8_norm`."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from broadloom.ops.float8 import VALUES, Narrowed, ScaleGuess
-from broadloom.ops.kernels.float8 import COPY, TILES, empty_narrowed, padded_tokens, scale_factor, store_narrowed
 from broadloom.ops.kernels.launch import cdiv, multiprocessors, warps_for
 from broadloom.ops.kernels.norm import row_tile, summed_rows
+from broadloom.ops.kernels.quantised.float8 import (
+    COPY,
+    TILES,
+    empty_narrowed,
+    padded_tokens,
+    scale_factor,
+    store_narrowed,
+)
+from broadloom.ops.quantised.float8 import VALUES, Narrowed, ScaleGuess
 
 
 def narrow_add_norm(

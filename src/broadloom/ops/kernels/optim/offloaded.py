@@ -1,4 +1,4 @@
-"""Kernels of `ops.offloaded`."""
+"""Kernels of `ops.optim.offloaded`."""
 
 import triton
 import triton.language as tl
@@ -6,8 +6,8 @@ from torch import Tensor
 
 from broadloom.ops.cards import most_warps
 from broadloom.ops.kernels.launch import cdiv
-from broadloom.ops.kernels.optimizer import step_arguments, updated
-from broadloom.ops.optimizer import AdamWStep
+from broadloom.ops.kernels.optim.optimizer import step_arguments, updated
+from broadloom.ops.optim.optimizer import AdamWStep
 
 PROGRAMS = 16  # enough to fill the bus; the other multiprocessors run the next forward pass
 TILE, WARPS = 4096, most_warps()  # four elements a thread, so that each fp32 access is of whole sectors

@@ -1,4 +1,4 @@
-"""Kernels of `ops.head_product`. The logits never leave the product's registers.
+"""Kernels of `ops.logits.head_product`. The logits never leave the product's registers.
 
 A softmax usually needs a whole row before it can write any of it. Here a tile writes `exp(logit - shift)` at once, and
 the division by the row's sum is left to the two products that follow. The shift is the label's own logit, so no sum can
@@ -13,9 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from broadloom.ops import head_product
 from broadloom.ops.kernels.launch import cdiv, multiprocessors, next_power_of_2, warps_for
 from broadloom.ops.kernels.tiling import COLUMNS, HALF, ROWS, STEP, halves, pays, tile_place, tiled
+from broadloom.ops.logits import head_product
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 LARGEST_EXPONENT = tl.constexpr(60.0)  # of two; leaves room for the sum, and for its inverse times a small scale

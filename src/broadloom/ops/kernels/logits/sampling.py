@@ -1,13 +1,13 @@
-"""Kernels of `ops.sampling`. A draw reads the logits once, and top-k and top-p search for a bound with no sorting."""
+"""Sampling kernels. A draw reads the logits once, and top-k and top-p search for a bound with no sorting."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from broadloom.ops import sampling
 from broadloom.ops.kernels.launch import cdiv, next_power_of_2
-from broadloom.ops.sampling import Choice, Progress
+from broadloom.ops.logits import sampling
+from broadloom.ops.logits.sampling import Choice, Progress
 
 CHUNK, COLDEST, IDLE = map(tl.constexpr, (sampling.CHUNK, sampling.COLDEST, sampling.IDLE))
 STRIDE, FIRST_MIXER, SECOND_MIXER = (tl.constexpr(number + 2**64) for number in (sampling.STRIDE, *sampling.MIXERS))

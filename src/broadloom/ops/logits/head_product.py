@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from broadloom.ops.dispatch import has_kernel, widened
-from broadloom.ops.softmax import cross_entropy_in_place
+from broadloom.ops.logits.softmax import cross_entropy_in_place
 
 
 @has_kernel

@@ -1,4 +1,4 @@
-"""Kernels of `ops.softmax`. A program takes one token's logits, a block at a time."""
+"""Kernels of `ops.logits.softmax`. A program takes one token's logits, a block at a time."""
 
 import math
 

@@ -1,12 +1,12 @@
-"""The kernel of `ops.orthogonal`: a symmetric product for Hopper, which works out one triangle and mirrors it."""
+"""The kernel of `ops.optim.orthogonal`: a symmetric product for Hopper, which works out one triangle and mirrors it."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from broadloom.ops import orthogonal
 from broadloom.ops.kernels.launch import cdiv, is_hopper_bf16
 from broadloom.ops.kernels.tiling import ROWS, STEP, tiled
+from broadloom.ops.optim import orthogonal
 
 _LEAST_TILES = 4  # along a side. With fewer, the diagonal is most of the triangle.
 

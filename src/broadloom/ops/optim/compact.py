@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from broadloom.ops.dispatch import has_kernel
-from broadloom.ops.optimizer import PIECE, AdamWStep, adamw
+from broadloom.ops.optim.optimizer import PIECE, AdamWStep, adamw
 from broadloom.spec.optimizers import GROUP
 
 GOLDEN = 40503  # of 2**16. Its multiples spread evenly over any stretch of steps.

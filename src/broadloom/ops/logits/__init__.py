@@ -1,0 +1,1 @@
+"""All that reads the logits: the head's losses, and sampling."""

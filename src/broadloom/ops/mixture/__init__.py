@@ -1,0 +1,1 @@
+"""Products of tokens that are grouped by expert."""

@@ -1,0 +1,1 @@
+"""Updates of weights: AdamW in each kind of storage, and Muon's orthogonalisation."""

@@ -1,0 +1,1 @@
+"""FP8 products, and frozen weights in NF4."""
