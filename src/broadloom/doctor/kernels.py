@@ -240,6 +240,7 @@ CASES: dict[str, Case] = {
     "attention with heads of 512": lambda make, s: attend(make, replace(s, heads=4, kv_heads=1, dim=512)),
     "DeltaNet": _delta_net,
     "decoding": _decoding,
+    "products of a few rows": lambda make, s: [ops.linear(make.random(8, 1024), make.weight(s.width, 1024))],
     "sampling": _sampling,
 }
 
