@@ -72,7 +72,8 @@ def train_with_faults(command, bad_steps, ruin_from, full_disk, stop_at):
     from broadloom.cli import main
     from broadloom.training.trainer import Trainer
 
-    real_step, real_backward, limits = Trainer.step, Trainer._backward, resource.getrlimit(resource.RLIMIT_FSIZE)
+    real_step, real_load, real_backward = Trainer.step, Trainer._load, Trainer._backward
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def step(trainer, task, number, lr, *rest):
         if trainer.world.everyone.rank == full_disk[0]:
@@ -81,11 +82,15 @@ def train_with_faults(command, bad_steps, ruin_from, full_disk, stop_at):
                 os.kill(os.getpid(), signal.SIGTERM)
         return real_step(trainer, task, number, 1e30 if number >= ruin_from else lr, *rest)
 
-    def backward(trainer, task, number, rows):
-        means, norm, counts = real_backward(trainer, task, number, rows)
-        return means, norm * (math.nan if number in bad_steps else 1), counts
+    def load(trainer, task, number, rows):
+        trainer.has_bad_rows = number in bad_steps
+        return real_load(trainer, task, number, rows)
 
-    Trainer.step, Trainer._backward = step, backward
+    def backward(trainer, *arguments):
+        means, norm = real_backward(trainer, *arguments)
+        return means, norm * (math.nan if trainer.has_bad_rows else 1)
+
+    Trainer.step, Trainer._load, Trainer._backward = step, load, backward
     main(command)
 
 

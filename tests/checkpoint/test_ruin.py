@@ -47,8 +47,8 @@ def test_weights_that_overflow_into_a_gradient_of_zero_are_ruined_too(tmp_path):
 
 def test_a_save_whose_weights_are_small_but_give_no_finite_gradient_is_dropped(run, monkeypatch):
     def backward(trainer, *arguments, real=Trainer._backward):
-        means, norm, counts = real(trainer, *arguments)
-        return means, norm * (math.nan if trainer.optimizer.updates > 2 else 1), counts
+        means, norm = real(trainer, *arguments)
+        return means, norm * (math.nan if trainer.optimizer.updates > 2 else 1)
 
     monkeypatch.setattr(Trainer, "_backward", backward)
     rewind(run, 2)
@@ -59,10 +59,15 @@ def test_a_save_whose_weights_are_small_but_give_no_finite_gradient_is_dropped(r
 
 
 def test_bad_rows_cost_a_sound_state_neither_its_save_nor_its_export(tmp_path, monkeypatch):
-    def backward(trainer, task, step, rows, real=Trainer._backward):
-        means, norm, counts = real(trainer, task, step, rows)
-        return means, norm * (math.nan if step > 2 else 1), counts
+    def load(trainer, task, step, rows, real=Trainer._load):
+        trainer.has_bad_rows = step > 2
+        return real(trainer, task, step, rows)
 
+    def backward(trainer, *arguments, real=Trainer._backward):
+        means, norm = real(trainer, *arguments)
+        return means, norm * (math.nan if trainer.has_bad_rows else 1)
+
+    monkeypatch.setattr(Trainer, "_load", load)
     monkeypatch.setattr(Trainer, "_backward", backward)
     with pytest.raises(BroadloomError, match="2 steps in a row"):
         train(tmp_path / "run", "training.max_skipped_steps=2")

@@ -45,10 +45,10 @@ def test_adapter_dropout_matches_autograd_with_the_same_mask():
     x, down, up = (torch.randn(shape, requires_grad=True) for shape in ((500, 40), (4, 40), (9, 4)))
     base, places = torch.randn(9, 40), torch.arange(500, dtype=torch.int32)
     handles = [Weight(tensor.detach(), torch.empty_like(tensor)) for tensor in (down, up)]
-    adapter, noise = Adapter("layer", *handles, 2.0, 0.25, range(40), slice(0, 9)), Noise((0, 1), places)
+    adapter, noise = Adapter("layer", *handles, 2.0, 0.25, range(40), slice(0, 9)), Noise((0, 1), 0, places)
     kept = adapter.kept(noise)
     assert kept.float().mean() == pytest.approx(0.75, abs=0.01)
-    assert not torch.equal(kept, adapter.kept(Noise((0, 2), places)))
+    assert not torch.equal(kept, adapter.kept(Noise((0, 2), 0, places)))
 
     actual = _Adapted.apply(x, Weight(base), None, [adapter], noise)
     expected = x @ base.T + 2.0 * (x * kept / 0.75) @ down.T @ up.T
