@@ -1,13 +1,34 @@
 import os
+import pkgutil
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 from tests.commands import write_small_run
 
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "cli.recall.recall",
+        "cli.recall.recall_data",
+        "config.keys.all_keys",
+        "config.keys.section_in",
+        "config.schema.Config",
+        "config.values.Section",
+        "plan.check.find_faults",
+        "terminal.show_log",
+    ],
+)
+def test_what_released_docs_and_examples_import_stays_where_it_is(name):
+    assert callable(pkgutil.resolve_name(f"broadloom.{name}"))
+
+
+@pytest.mark.slow
 def test_an_installed_wheel_trains_without_triton_or_the_extras(tmp_path):
     site = tmp_path / "site"
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, ROOT], check=True)

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from broadloom.config.schema import LoraConfig
+from broadloom.plan.check import OTHER_END, find_faults
 from broadloom.plan.schedule.actions import Kind
-from broadloom.plan.schedule.check import OTHER_END, find_faults
 from tests.plan.jobs import TINY, changed, scheduled
 
 
