@@ -7,6 +7,8 @@ from broadloom.attention import LocalStride, attention, attention_backend, prefi
 from broadloom.errors import BroadloomError
 from tests.attention.oracle import Case, random_blocks, seeded_cases, with_gradients
 
+pytestmark = pytest.mark.slow
+
 STRIPES = LocalStride(block=16, local_blocks=2, stride=4)
 
 

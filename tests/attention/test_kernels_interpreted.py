@@ -16,6 +16,8 @@ if os.environ.get("TRITON_INTERPRET") != "1":
 
 from broadloom.attention.kernels import choice, launch, work
 
+pytestmark = pytest.mark.slow
+
 STRIPES = LocalStride(block=16, local_blocks=1, stride=2)
 CHOSEN = [
     Case(None, (130, 0, 3), dim=128),

@@ -18,6 +18,8 @@ from broadloom.comm.streams import SideStream
 from tests.checkpoint.runs import assert_same_run, attach_zeros, open_run, rewind, saved_steps, train
 from tests.ranks import run_ranks
 
+pytestmark = pytest.mark.slow
+
 
 def changing(pieces):
     return [tensor for piece in pieces if not piece.parameter.frozen for tensor in piece.tensors.values()]

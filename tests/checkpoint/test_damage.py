@@ -24,6 +24,8 @@ from tests.checkpoint.runs import (
 from tests.commands import Job
 from tests.ranks import run_ranks
 
+pytestmark = pytest.mark.slow
+
 LAST = "checkpoints/step-000004"
 
 

@@ -19,6 +19,8 @@ from tests.checkpoint.runs import ARCHITECTURE, contents, metric, train, weights
 from tests.data.fixtures import write_lines
 from tests.text.folders import write_folder
 
+pytestmark = pytest.mark.slow
+
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "beta_fast": 16.0}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64}
 MODELS = {

@@ -18,6 +18,8 @@ from tests.checkpoint.runs import (
 from tests.ranks import run_ranks
 from tests.training.harness import GLM
 
+pytestmark = pytest.mark.slow
+
 LORA = "model.lora={rank: 4, alpha: 8, dropout: 0.2}"
 TIED = "model.architecture.tie_word_embeddings=true"
 STOP_AT_ONCE = "training.time_limit_minutes=1e-9"

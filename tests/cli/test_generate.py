@@ -6,6 +6,8 @@ import broadloom
 from tests.commands import run
 from tests.generation.models import save_llama
 
+pytestmark = pytest.mark.slow
+
 GREEDY = ("--temperature", 0, "--max-new-tokens", 6, "--device", "cpu")
 
 

@@ -8,6 +8,8 @@ from broadloom.doctor.examination import Findings, Rank
 from broadloom.plan.estimate import measured
 from tests.commands import run
 
+pytestmark = pytest.mark.slow
+
 LLAMA_8B = {
     "hidden_size": 4096,
     "intermediate_size": 14336,

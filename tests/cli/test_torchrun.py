@@ -12,6 +12,8 @@ from broadloom.comm.connect import RENDEZVOUS_VARIABLE
 from broadloom.report.history import read_starts
 from tests.commands import Job, run, write_small_run
 
+pytestmark = pytest.mark.slow
+
 COMMAND = ["train", "run.yaml", "training.steps=40"]
 
 
@@ -68,7 +70,6 @@ def node(number, store):
     main(["train", "run.yaml", "output=../run", "training.steps=2"])
 
 
-@pytest.mark.slow
 def test_separate_launchers_with_other_data_at_the_same_path_both_refuse(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for number in range(2):

@@ -12,6 +12,8 @@ import broadloom
 from benchmarks.faults import KINDS, campaign
 from tests.commands import SMALL_RUN, Job, run, start, write_small_run
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = ["training.steps=100000", "checkpoint.every=100000", "optimizer.schedule=constant"]
 
 
@@ -171,7 +173,6 @@ def test_bad_gradients_on_one_rank_stop_all_and_spare_the_good_checkpoints():
     assert checkpoints() == [3, 4]
 
 
-@pytest.mark.slow
 def test_broken_runs_end_bitwise_as_the_unbroken_one(tmp_path):
     tally = campaign(tmp_path, faults=8, seed=3, most_ranks=2)
     assert all(tally[label] for label in (*KINDS, "ranks: 1", "ranks: 2")), tally

@@ -13,6 +13,8 @@ from broadloom.terminal import print_error
 from tests.commands import Job
 from tests.ranks import run_ranks
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_lone_process_needs_no_process_group():
     with connect("cpu") as connection:

@@ -15,6 +15,8 @@ from tests.data.test_examples import answer, sharegpt, turns
 from tests.data.test_findings import TOOL_CHAT
 from tests.data.test_token_files import write_megatron
 
+pytestmark = pytest.mark.slow
+
 BESIDE = {"system": "Be brief", "tools": [{"name": "add"}], "chat_template_kwargs": {"a": 1}, "label": True, "id": 7}
 PARTS = [{"type": "reasoning", "text": "Hm"}, {"type": "text", "text": "Yes", "weight": 1}]
 RECORDS = {

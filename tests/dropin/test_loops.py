@@ -13,6 +13,8 @@ import broadloom
 from tests.dropin.loops import WIDTH, Block, Net, compare
 from tests.ranks import run_ranks
 
+pytestmark = pytest.mark.slow
+
 
 def accumulate(model, batch, step, rank):
     for row in batch.split(1):

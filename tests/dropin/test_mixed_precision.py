@@ -58,6 +58,7 @@ def errors_in_layouts(device):
 @pytest.mark.parametrize(
     ("device", "ranks"), [("cpu", 2), *(pytest.param("cuda", ranks, marks=pytest.mark.gpu) for ranks in (2, 4))]
 )
+@pytest.mark.slow
 def test_bf16_is_within_twice_a_plain_models_error(device, ranks):
     ours, theirs = torch.tensor(run_ranks(errors_in_layouts, ranks, device, device=device)).sum(0).sqrt().unbind(-1)
     assert (ours < 2 * theirs).all()

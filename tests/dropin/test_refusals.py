@@ -105,6 +105,7 @@ def skip_different_layers():
         model(tokens(0, 0), order=[0, 1 + 2 * dist.get_rank(), 4]).backward()
 
 
+@pytest.mark.slow
 def test_ranks_that_run_different_blocks_are_told():
     run_ranks(skip_different_layers, 2)
 

@@ -18,6 +18,8 @@ from broadloom.dropin.state import saving
 from tests.dropin.loops import Block, Net, adamw, assert_same_weights, tokens
 from tests.ranks import run_ranks
 
+pytestmark = pytest.mark.slow
+
 
 def train(folder, stop, resume, **options):
     """Twelve batches a step on any number of ranks. Returns the mean loss of each step that it takes."""

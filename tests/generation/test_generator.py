@@ -10,6 +10,8 @@ from broadloom.text import Conversation
 from tests import families
 from tests.generation.models import BYTES, save_llama, tiny_model
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = ["a", "the river rose slowly through the night " * 3, "naïve", "def f(x):", "a"]
 
 

@@ -157,6 +157,7 @@ def test_axolotls_defaults_and_adapter_are_carried_and_its_batch_is_each_ranks(i
     ],
     ids=["axolotl", "llama-factory"],
 )
+@pytest.mark.slow
 def test_qlora_and_an_earlier_adapter(imported, text, quantised, earlier):
     peft = pytest.importorskip("peft")
     assert imported(text + quantised)[0].model.quantize == "nf4"

@@ -11,6 +11,8 @@ from broadloom.errors import BroadloomError
 from broadloom.model.conversion import Conversion
 from tests.families import FAMILIES, auto_class, tiny_model
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("transformers")
 
 

@@ -51,6 +51,7 @@ def steps_with(module, config):
 
 
 @pytest.mark.parametrize("parallel", ["zero: 3", "pipeline: 2", "tensor: 2"])
+@pytest.mark.slow
 def test_a_layer_in_plain_torch_takes_the_fused_ones_steps(parallel):
     settings = "training.recompute_layers=1", "model.architecture.num_hidden_layers=5"
     plain = merge(run_ranks(steps_with, 2, Plain, make_config(*settings, f"parallel={{{parallel}}}")))

@@ -27,6 +27,8 @@ from tests.modules.oracle import assert_same_steps, config_for, our_steps, saved
 from tests.ranks import run_ranks
 from tests.training.harness import assert_same_tensors, make_config, merge, run_alone
 
+pytestmark = pytest.mark.slow
+
 TOKENS = torch.tensor([list(b"Plain weave, then twill.")])
 THEIRS = "model.implementation=transformers"
 
@@ -66,7 +68,6 @@ def test_recomputing_every_layer_changes_nothing(tmp_path, family):
     assert_same_steps(merge([our_steps(config)]), their_steps(model, config))
 
 
-@pytest.mark.slow
 def test_compiled_layers_take_the_same_steps(tmp_path):
     model, config = saved_model("mistral", tmp_path), config_for(tmp_path, "training.recompute_layers=0")
     graphs = []
@@ -107,7 +108,6 @@ def test_dropout_is_applied_and_a_resumed_run_draws_the_same(tmp_path):
     assert abs(calm.metrics["loss"] - whole.metrics["loss"]) > 1e-3
 
 
-@pytest.mark.slow
 def test_a_run_resumes_on_other_ranks_with_its_buffers_and_its_extra_head(tmp_path):
     saved_model("deepseek_v3", tmp_path / "base")
     extra = {"model.layers.9.eh_proj.weight": torch.randn(3, 2).half(), "model.layers.9.count": torch.tensor(2**40)}
@@ -152,7 +152,6 @@ def test_auto_says_why_it_takes_transformers_layers_and_plan_and_the_report_need
     assert "only an estimate" in " ".join(capsys.readouterr().out.split())
 
 
-@pytest.mark.slow
 def test_a_model_of_any_size_is_probed_in_little_memory():
     architecture = {"model_type": "mixtral", "num_hidden_layers": 4, "vocab_size": 128_000}  # 27 GB in fp32
     blocks = open_architecture(ModelConfig(architecture=architecture, implementation="transformers")).blocks
@@ -189,7 +188,6 @@ def test_without_transformers_the_message_names_the_extra():
 
 
 @pytest.mark.hub
-@pytest.mark.slow
 def test_the_real_gpt2_has_transformers_loss_and_fine_tunes(tmp_path):
     name, text = "openai-community/gpt2", "A loom holds the warp under tension, and the weft passes through it."
     (tmp_path / "text.txt").write_text(text)

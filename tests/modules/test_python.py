@@ -21,6 +21,8 @@ from tests.modules.oracle import lively, plain_steps, token_losses
 from tests.ranks import run_ranks
 from tests.training.harness import assert_same_tensors
 
+pytestmark = pytest.mark.slow
+
 ROWS = [{"text": f"{number} threads, and {number % 5} knots. " * (1 + number % 2)} for number in range(30)]
 SMOOTHED = partial(F.cross_entropy, label_smoothing=0.1)
 
@@ -117,7 +119,6 @@ def train_on_ranks(folder, parallel):
     return [broadloom.train(settings(folder, parallel=layout), **parts) for layout in parallel]
 
 
-@pytest.mark.slow
 def test_any_rank_may_stop_the_run_and_another_layout_resumes_it(tmp_path):
     first, second = run_ranks(train_on_ranks, 2, tmp_path, [{"zero": 3}, {"pipeline": 2}])
     assert first == second and [result.step for result in first] == [1, 4]
@@ -148,7 +149,6 @@ def test_a_loss_of_ones_own_works_on_native_layers(tmp_path):
     assert_exported(result, plain)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["own_model", "own_loss", "callback", "rows"])
 def test_an_example_learns(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -50,7 +50,7 @@ class Bench:
     params=[
         "reference",
         "reference-bf16",
-        "interpreter",
+        pytest.param("interpreter", marks=pytest.mark.slow),
         pytest.param("gpu", marks=pytest.mark.gpu),
         pytest.param("gpu-bf16", marks=pytest.mark.gpu),
     ]

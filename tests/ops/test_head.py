@@ -165,6 +165,7 @@ def losses_on_a_slice(device):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_a_split_vocabulary_gives_the_whole_one_s_results(device):
     ranks = run_ranks(losses_on_a_slice, 3, device, device=device)
     plain, entropy, entropy_gradient, distilled, distilled_gradient, weight_gradient = zip(*ranks, strict=True)

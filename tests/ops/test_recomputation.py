@@ -7,6 +7,8 @@ import torch
 
 from broadloom import ops
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("activation", "widening"), [(ops.swiglu, 2), (ops.gelu, 1)])
 def test_cheap_activations_are_dropped_and_the_gradients_stay_the_same(bench, activation, widening):

@@ -101,6 +101,7 @@ def test_the_search_sends_tokens_where_gathering_the_experts_would_take_longer()
     assert split.job.parallel.expert == 4 and split.seconds < plain.seconds
 
 
+@pytest.mark.slow
 def test_the_search_comes_close_to_the_best_of_an_exhaustive_one():
     hardware = replace(HARDWARE["h100"], memory_gib=24, node_size=2, network_gbs=10)
     keys, model = ["training.batch_size=8"], changed(LLAMA_8B, num_hidden_layers=8, vocab_size=32_000)

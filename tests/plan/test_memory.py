@@ -21,6 +21,8 @@ from broadloom.training.rehearsal import rehearsal_trainer
 from tests.plan.jobs import TINY, changed, job_of
 from tests.training.harness import MIXTURE, make_config
 
+pytestmark = pytest.mark.slow
+
 SHAPE = {"hidden_size": 64, "intermediate_size": 192, "head_dim": 16, "num_hidden_layers": 6}
 STARCODER = {"model_type": "starcoder2"}
 CASES = {

@@ -43,6 +43,7 @@ def jobs(draw):
 
 @settings(max_examples=400, deadline=None, derandomize=True, database=None)
 @given(jobs())
+@pytest.mark.slow
 def test_every_schedule_is_complete_free_of_deadlock_and_safe_in_its_slots(job):
     schedule, units = scheduled(**job)
     assert list(find_faults(schedule, units, sharded=job["data"] > 1)) == []

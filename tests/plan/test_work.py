@@ -14,6 +14,7 @@ def test_llama_1b_has_its_known_flops():
 
 
 @pytest.mark.parametrize(("lora", "headless"), [(None, 0), (None, 5), (LoraConfig(rank=4), 0)])
+@pytest.mark.slow
 def test_products_are_counted_as_torch_counts_them_in_transformers(lora, headless):
     import peft
     import transformers

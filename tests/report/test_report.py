@@ -17,6 +17,8 @@ from broadloom.report.page import write_report
 from tests.commands import run, write_small_run
 from tests.report.browser import find_chromium, open_browser
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "<img src=x onerror=alert(1)>"
 
 

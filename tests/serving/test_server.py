@@ -20,7 +20,8 @@ from tests.commands import run, start
 from tests.generation.models import BYTES, save_llama, tiny_model
 from tests.serving.servers import KEY, serving, wait_until
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls the completions route
+# The client calls the completions route deprecated.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
 
 MODEL, HELLO = "runs/tiny", [{"role": "user", "content": "Hello"}]
 SIGNED = {"Authorization": f"Bearer {KEY}"}
@@ -180,7 +181,6 @@ def test_a_full_queue_refuses_a_leaver_makes_room_and_a_failed_step_spares_later
         assert ask(max_tokens=3).json()["usage"]["completion_tokens"] == 3
 
 
-@pytest.mark.slow
 def test_200_clients_get_what_they_would_alone_and_leave_nothing_behind(address, generator):
     def request_of(number):
         return {"prompt": f"client {number} " * (1 + number % 3), "seed": number, "max_tokens": 2 + number % 5}
@@ -215,7 +215,6 @@ def test_200_clients_get_what_they_would_alone_and_leave_nothing_behind(address,
             assert text == generator.generate([prompt], temperature=1, seed=seed, max_new_tokens=new)[0].text
 
 
-@pytest.mark.slow
 def test_the_command_serves_on_this_machine_alone_until_it_is_told_to_stop(tmp_path, monkeypatch):
     save_llama(tmp_path)
     monkeypatch.setenv("BROADLOOM_API_KEY", KEY)

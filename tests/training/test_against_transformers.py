@@ -29,6 +29,8 @@ from tests.training.harness import (
     teacher_config,
 )
 
+pytestmark = pytest.mark.slow
+
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 MODELS = {
     "llama": {},

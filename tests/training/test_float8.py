@@ -12,6 +12,8 @@ from tests.ranks import run_ranks
 from tests.training.harness import GEMMA3, QWEN3_5, assert_same_tensors, make_config, merge, run_alone, take_steps
 from tests.training.test_layouts import BIASED, FROZEN, LORA, ON_GPU, RECOMPUTED, Layout, hostile_slots
 
+pytestmark = pytest.mark.slow
+
 FP8 = "training.precision=fp8"
 WIDE = {"head_dim": 16, "hidden_size": 64, "intermediate_size": 96}
 HYBRID = QWEN3_5 | {"linear_num_value_heads": 16}
@@ -95,7 +97,6 @@ def test_recomputing_activations_changes_no_gradient(settings):
     assert_same_tensors(recomputed.gradients[-1], kept.gradients[-1], tolerance=0)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", [GEMMA3 | {"query_pre_attn_scalar": 64}, HYBRID], ids=["gemma3", "qwen3.5"])
 def test_other_mixers_and_norms_follow_the_exact_gradient_in_fp8(family):
     shape = family | ON_GPU | {"num_hidden_layers": 2}

@@ -29,6 +29,8 @@ from tests.training.harness import (
     take_steps,
 )
 
+pytestmark = pytest.mark.slow
+
 TIED = {"tie_word_embeddings": True}
 DEEP = {"num_hidden_layers": 7}
 BIASED = {"model_type": "starcoder2", "sliding_window": 7}

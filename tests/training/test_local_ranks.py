@@ -16,6 +16,8 @@ from broadloom.training.launch.local_ranks import run_on_local_ranks
 from broadloom.training.launch.stopping import Stopper
 from tests.commands import Job
 
+pytestmark = pytest.mark.slow
+
 
 def launch(body, ranks, *args, device="cpu", timeout_minutes=5):
     return Job(_launch, partial(_connected, body, args, device, timeout_minutes), ranks)

@@ -57,6 +57,7 @@ def test_any_rank_of_any_layout_stays_finite(rank, overrides, device, caplog):
     assert "finite" not in caplog.text
 
 
+@pytest.mark.slow
 def test_the_command_reports_and_writes_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_small_run(tmp_path)

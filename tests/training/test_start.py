@@ -25,6 +25,8 @@ from broadloom.training.evaluation import evaluate
 from tests.commands import write_small_run
 from tests.text.folders import write_folder
 
+pytestmark = pytest.mark.slow
+
 DPO = ["objective=dpo", "data.train=pairs.jsonl", "data.sequence_length=64"]
 TEMPLATE = "{{ strftime_now('%Y') }}{% for turn in messages %}{{ turn.content }}<|im_end|>{% endfor %}"
 
