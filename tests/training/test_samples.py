@@ -20,7 +20,7 @@ from tests.training.harness import make_config, make_task, make_trainer
 
 MESSAGES = [{"role": "user", "content": "2 times 2?"}]
 PROMPTS = f"samples.prompts={json.dumps(['<b>3 times', MESSAGES])}"
-LORA = "model.lora={rank: 2}"
+LORA = "model.lora={rank: 2, alpha: 2}"  # at the default scale, random adapters magnify one rounding 5,000 times
 
 
 def samples_between_steps(layouts):

@@ -189,7 +189,9 @@ def test_other_state_takes_the_same_steps_offloaded(device, optimizer):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("model", [(), ("model.lora={rank: 4, dropout: 0.3}", "training.recompute_activations=true")])
+@pytest.mark.parametrize(
+    "model", [(), ("model.lora={rank: 4, alpha: 4, dropout: 0.3}", "training.recompute_activations=true")]
+)
 def test_slices_and_inputs_on_the_host_change_no_gradient(device, model, monkeypatch):
     monkeypatch.setattr("broadloom.plan.job.SLICE_TOKENS", 10)
     settings = (f"training.device={device}", "training.precision=fp32", "parallel.breadth=2", *model)
