@@ -21,7 +21,7 @@ from tests.checkpoint.runs import flip_byte
 from tests.commands import write_small_run
 from tests.ranks import run_ranks
 
-SHARED = ["output=../shared", "model={pretrained: base/model}", "training.steps=1"]
+SHARED = ["output=../both-nodes", "model={pretrained: base/model}", "training.steps=1"]
 
 
 def refusal(*overrides, command=broadloom.train):
@@ -45,7 +45,7 @@ def try_each_difference(root):
     }
     torch.__version__ += "rc" * rank
     found["version"], torch.__version__ = refusal(), version
-    found["wrote"] = Path("../shared/config.yaml").exists() or Path("own").exists()
+    found["wrote"] = Path("../both-nodes/config.yaml").exists() or Path("own").exists()
     dist.barrier()
     found["moved"] = refusal(f"data.train={Path('corpus.jsonl').absolute()}", f"data.cache=cache-{rank}")
 
@@ -82,4 +82,4 @@ def test_nodes_that_differ_or_share_no_disk_are_named_before_anything_is_written
         _, line, _ = found[case].splitlines()
         assert line.startswith("  node 1 (") and f"rank 1, differs in {what}" in line
     assert all("all nodes share, but node 1 (" in found[case] for case in ("disk", "doctor"))
-    assert not found["wrote"] and found["moved"] is None and (tmp_path / "shared/model").exists()
+    assert not found["wrote"] and found["moved"] is None and (tmp_path / "both-nodes/model").exists()
