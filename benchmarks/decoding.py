@@ -29,7 +29,7 @@ from broadloom.config.schema import ModelConfig, SparseAttentionConfig
 from broadloom.generation.generator import Generator
 from broadloom.generation.native_decoder import NativeDecoder
 from broadloom.generation.sampling import Sampling
-from broadloom.model.initial import InitialWeights
+from broadloom.model.sources.initial import InitialWeights
 from broadloom.model.standalone import Transformer
 from broadloom.spec.huggingface import resolve_architecture
 from broadloom.text import load_tokenizer

@@ -50,7 +50,7 @@ def measure(config: Config, cap_gib: float | None) -> Figures:
     import torch
 
     from broadloom.plan.estimate.memory import peak_memory
-    from broadloom.training import setup
+    from broadloom.training.startup import setup
 
     jobs, configured = [], setup.configured
 

@@ -50,7 +50,7 @@ def test_a_run_that_is_stopped_after_every_step_ends_bitwise_the_same(tmp_path, 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_an_fp8_run_resumes_bitwise(tmp_path, monkeypatch, device):
     """Scales follow from the weights and the data alone. What a resume does lose is the casts' guesses."""
-    monkeypatch.setattr("broadloom.training.setup.has_float8", lambda device: True)
+    monkeypatch.setattr("broadloom.training.startup.setup.has_float8", lambda device: True)
     sizes = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}
     settings = [f"model.architecture.{key}={size}" for key, size in sizes.items()]
     settings += [f"training.device={device}", "training.precision=fp8"]

@@ -4,7 +4,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from broadloom.config.schema import ModelConfig
-from broadloom.model.initial import InitialWeights
+from broadloom.model.sources.initial import InitialWeights
 from broadloom.model.standalone import Transformer
 from broadloom.spec.huggingface import resolve_architecture
 from broadloom.text import load_tokenizer

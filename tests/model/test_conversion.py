@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from broadloom.errors import BroadloomError
-from broadloom.model.conversion import Conversion
+from broadloom.model.sources.conversion import Conversion
 from tests.families import FAMILIES, auto_class, tiny_model
 
 pytestmark = pytest.mark.slow

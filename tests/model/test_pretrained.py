@@ -6,9 +6,9 @@ from safetensors.torch import save_file
 
 from broadloom import BroadloomError
 from broadloom.config.schema import LoraConfig
-from broadloom.model.initial import InitialWeights
-from broadloom.model.pretrained import PretrainedWeights, SafetensorsFolder
-from broadloom.model.tensorfile import TensorFile
+from broadloom.model.sources.initial import InitialWeights
+from broadloom.model.sources.pretrained import PretrainedWeights, SafetensorsFolder
+from broadloom.model.sources.tensorfile import TensorFile
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.huggingface import architecture_from, config_json
 from broadloom.spec.units import declare_units, parameters_of

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from broadloom.model.batch import Noise
-from broadloom.model.initial import InitialWeights
 from broadloom.model.layers.linear import Adapter, _Adapted
+from broadloom.model.sources.initial import InitialWeights
 from broadloom.ops.weight import Weight
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.parameters import Parameter

@@ -16,8 +16,8 @@ from broadloom.comm.link import emulated_link
 from broadloom.plan.estimate.hardware import HARDWARE
 from broadloom.plan.estimate.memory import memory_by_rank, usable_bytes
 from broadloom.plan.schedule.actions import Kind
-from broadloom.training import setup
 from broadloom.training.rehearsal import rehearsal_trainer
+from broadloom.training.startup import setup
 from tests.plan.jobs import TINY, changed, job_of
 from tests.training.harness import MIXTURE, make_config
 

@@ -8,13 +8,13 @@ import torch
 from broadloom.comm.connect import connect
 from broadloom.config import load_config
 from broadloom.data import IGNORED, Rows
-from broadloom.model.initial import InitialWeights
 from broadloom.model.opening import open_architecture
+from broadloom.model.sources.initial import InitialWeights
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.units import declare_units, parameters_of
 from broadloom.training.objectives import Distillation, NextToken, Preference
 from broadloom.training.objectives.preference import ReferencePass, Task
-from broadloom.training.setup import plan_job
+from broadloom.training.startup.setup import plan_job
 from broadloom.training.trainer import Trainer
 
 VOCABULARY = 259

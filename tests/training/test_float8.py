@@ -7,7 +7,7 @@ import torch
 
 from broadloom.errors import ConfigError
 from broadloom.ops import norm
-from broadloom.training import setup
+from broadloom.training.startup import setup
 from tests.ranks import run_ranks
 from tests.training.harness import GEMMA3, QWEN3_5, assert_same_tensors, make_config, merge, run_alone, take_steps
 from tests.training.test_layouts import BIASED, FROZEN, LORA, ON_GPU, RECOMPUTED, Layout, hostile_slots

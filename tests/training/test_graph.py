@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from broadloom.errors import ConfigError
-from broadloom.training import setup, trainer
+from broadloom.training import trainer
 from broadloom.training.objectives import run_objective
+from broadloom.training.startup import setup
 from tests.training.harness import RandomRows, assert_same_tensors, make_config, run_alone
 from tests.training.test_layouts import MANY_HEADS, ON_GPU, RECOMPUTED, SFT, SPARSE
 

@@ -13,7 +13,7 @@ from broadloom.config import load_config
 from broadloom.errors import BroadloomError, RewardError
 from broadloom.report.page import write_report
 from broadloom.training.parts import Parts
-from broadloom.training.start import open_run
+from broadloom.training.startup.work import open_run
 from tests.ranks import run_ranks
 from tests.training.harness import GEMMA2, LLAMA, MIXTURE, QWEN3_5, Record, _copies, assert_same_tensors, merge
 

@@ -17,7 +17,7 @@ from broadloom.spec.huggingface import resolve_architecture
 from broadloom.training.logs import profiling
 from broadloom.training.logs.journal import Journal
 from broadloom.training.logs.metrics import Metrics
-from broadloom.training.setup import plan_job
+from broadloom.training.startup.setup import plan_job
 from tests.commands import SMALL_RUN
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -15,8 +15,8 @@ from broadloom.comm.connect import Connection
 from broadloom.comm.group import Group
 from broadloom.doctor.examination import examine
 from broadloom.errors import BroadloomError
-from broadloom.training import inputs
 from broadloom.training.launch import preflight
+from broadloom.training.startup import inputs
 from tests.checkpoint.runs import flip_byte
 from tests.commands import write_small_run
 from tests.ranks import run_ranks

@@ -20,8 +20,8 @@ from broadloom.comm.link import emulated_link
 from broadloom.data import Continuation
 from broadloom.errors import BroadloomError
 from broadloom.model.opening import open_architecture
-from broadloom.training import inputs, setup
 from broadloom.training.evaluation import evaluate
+from broadloom.training.startup import inputs, setup
 from tests.commands import write_small_run
 from tests.text.folders import write_folder
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from broadloom.disk import Checksum, sync
-from broadloom.model.tensorfile import DTYPES
+from broadloom.model.sources.tensorfile import DTYPES
 
 _CHUNK = 1 << 24
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}

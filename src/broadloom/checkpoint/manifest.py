@@ -15,7 +15,7 @@ from broadloom.config.jsonfile import read_json
 from broadloom.config.schema import LoraConfig, Precision
 from broadloom.disk import Checksum
 from broadloom.errors import BroadloomError
-from broadloom.model.tensorfile import DTYPES
+from broadloom.model.sources.tensorfile import DTYPES
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.optimizers import ADAMW
 

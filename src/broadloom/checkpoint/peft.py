@@ -8,7 +8,7 @@ from torch import Tensor
 from broadloom.config.adapters import check_agreement, is_low_rank, read_adapter
 from broadloom.config.hub import ADAPTER_WEIGHTS
 from broadloom.errors import BroadloomError, ConfigError
-from broadloom.model.tensorfile import TensorFile
+from broadloom.model.sources.tensorfile import TensorFile
 from broadloom.model.weights import WeightSource
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.architecture import Architecture

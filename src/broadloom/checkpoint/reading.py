@@ -17,7 +17,7 @@ from broadloom.config.hub import MANIFEST, WEIGHTS, WEIGHTS_INDEX, checkpoint_fo
 from broadloom.disk import Checksum, checksum
 from broadloom.engine.state import Piece
 from broadloom.errors import BroadloomError
-from broadloom.model.tensorfile import DTYPES, TensorFile
+from broadloom.model.sources.tensorfile import DTYPES, TensorFile
 from broadloom.plan.layout.buffers import Box
 
 logger = logging.getLogger(__name__)

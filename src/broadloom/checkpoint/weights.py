@@ -19,11 +19,17 @@ from broadloom.config.hub import ADAPTER_WEIGHTS, holds_model, is_adapter_folder
 from broadloom.config.schema import LoraConfig
 from broadloom.disk import checksum
 from broadloom.errors import BroadloomError
-from broadloom.model.expert_files import StackedExperts
-from broadloom.model.initial import InitialWeights
 from broadloom.model.precision import DTYPES
-from broadloom.model.pretrained import ConvertedWeights, PretrainedWeights, SafetensorsFolder, StoredWeights, whole
-from broadloom.model.quantized import BitsAndBytesWeights, read_rounded
+from broadloom.model.sources.expert_files import StackedExperts
+from broadloom.model.sources.initial import InitialWeights
+from broadloom.model.sources.pretrained import (
+    ConvertedWeights,
+    PretrainedWeights,
+    SafetensorsFolder,
+    StoredWeights,
+    whole,
+)
+from broadloom.model.sources.quantized import BitsAndBytesWeights, read_rounded
 from broadloom.model.weights import WeightSource
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.architecture import Architecture

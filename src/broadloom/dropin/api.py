@@ -23,7 +23,7 @@ from broadloom.dropin.state.files import WeightFiles
 from broadloom.dropin.state.filling import Initialiser, fill_shards, require_set
 from broadloom.dropin.units import BlockChoice, Unit, find_units, keeps_own_dtype, own_parameters
 from broadloom.errors import BroadloomError
-from broadloom.model.conversion import Conversion
+from broadloom.model.sources.conversion import Conversion
 
 logger = logging.getLogger(__name__)
 

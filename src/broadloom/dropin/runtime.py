@@ -18,7 +18,7 @@ from broadloom.dropin.ranks import Ranks
 from broadloom.dropin.reducing import Reducer
 from broadloom.dropin.units import Unit, keeps_own_dtype, outside_blocks
 from broadloom.errors import BroadloomError
-from broadloom.model.conversion import Conversion
+from broadloom.model.sources.conversion import Conversion
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from broadloom.errors import NotFiniteError, RewardError
 from broadloom.training.logs.metrics import Metrics
 
 if TYPE_CHECKING:
-    from broadloom.training.start import Work
+    from broadloom.training.startup.work import Work
 
 # Far above any sound weight. Larger ones can overflow a norm, whose zeros then give a finite gradient of zero.
 _LARGEST_WEIGHT = 2.0**16

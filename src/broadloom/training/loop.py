@@ -13,7 +13,7 @@ from broadloom.training.learning_rate import learning_rate
 from broadloom.training.logs.journal import last_row
 from broadloom.training.logs.metrics import Metrics
 from broadloom.training.parts import Event, Parts, Result
-from broadloom.training.start import Work, open_run
+from broadloom.training.startup.work import Work, open_run
 
 logger = logging.getLogger(__name__)
 

@@ -17,14 +17,14 @@ from broadloom.comm.link_timing import Link, Traffic
 from broadloom.config.schema import Config
 from broadloom.data.rows import Rows
 from broadloom.errors import BroadloomError
-from broadloom.model.initial import InitialWeights
 from broadloom.model.opening import open_architecture, open_teacher
+from broadloom.model.sources.initial import InitialWeights
 from broadloom.plan.estimate.hardware import peak_flops
 from broadloom.plan.estimate.work import step_flops
 from broadloom.text import load_tokenizer
 from broadloom.training.logs.metrics import peak_memory
 from broadloom.training.objectives import OBJECTIVES, Task
-from broadloom.training.setup import device_name, plan_job
+from broadloom.training.startup.setup import device_name, plan_job
 from broadloom.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)

@@ -20,7 +20,7 @@ from broadloom.training.balance import Balancer
 from broadloom.training.batches import Counts, DataLoader
 from broadloom.training.graph import GraphedPass
 from broadloom.training.objectives.base import Objective, Score, StepData, Task, run_objective
-from broadloom.training.setup import job_world, own_hardware
+from broadloom.training.startup.setup import job_world, own_hardware
 
 
 class StepResult(NamedTuple):

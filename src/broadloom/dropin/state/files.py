@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from broadloom.config.hub import weight_files
 from broadloom.dropin.buffers import Entry
 from broadloom.errors import BroadloomError, suggestion
-from broadloom.model.conversion import Conversion
+from broadloom.model.sources.conversion import Conversion
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from broadloom.config.schema import ModelConfig
 from broadloom.errors import BroadloomError, ConfigError
-from broadloom.model.conversion import Conversion
 from broadloom.model.layers.base import Scope
 from broadloom.model.modules.attention import OURS, UnfitError
 from broadloom.model.modules.probe import probe
@@ -26,6 +25,7 @@ from broadloom.model.modules.skeleton import (
 )
 from broadloom.model.modules.units import build_units, compiles
 from broadloom.model.modules.watcher import Findings, stage_tensors
+from broadloom.model.sources.conversion import Conversion
 from broadloom.spec.architecture import Architecture
 from broadloom.spec.huggingface import SPARSE_TYPE, base_config, grown_vocabulary, located
 from broadloom.spec.layers import Linear, Module

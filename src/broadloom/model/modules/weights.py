@@ -9,9 +9,9 @@ from torch import Tensor
 
 from broadloom.errors import BroadloomError
 from broadloom.model.hashing import key_of
-from broadloom.model.initial import InitialWeights
 from broadloom.model.modules.architecture import Modules
 from broadloom.model.modules.skeleton import stored_tensors, with_tensors
+from broadloom.model.sources.initial import InitialWeights
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.parameters import Parameter
 

@@ -24,7 +24,7 @@ from broadloom.training.logs.journal import Journal, record_start
 from broadloom.training.logs.profiling import trace
 from broadloom.training.logs.progress import Progress
 from broadloom.training.logs.trackers import Trackers
-from broadloom.training.setup import device_name
+from broadloom.training.startup.setup import device_name
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from broadloom.config.schema import DistillConfig, ModelConfig
 from broadloom.data.rows import RowSet
 from broadloom.engine.engine import Engine
 from broadloom.errors import BroadloomError, ConfigError
-from broadloom.model.initial import InitialWeights
 from broadloom.model.opening import open_architecture
+from broadloom.model.sources.initial import InitialWeights
 from broadloom.plan.job import Job
 from broadloom.spec.architecture import Architecture
 from broadloom.spec.objectives import OBJECTIVES

@@ -16,18 +16,18 @@ from broadloom.comm.connect import Connection
 from broadloom.config.schema import Config
 from broadloom.data import Continuation, PreparedData
 from broadloom.errors import ConfigError
-from broadloom.model.initial import InitialWeights
 from broadloom.model.modules.weights import ModuleWeights
+from broadloom.model.sources.initial import InitialWeights
 from broadloom.model.weights import WeightSource
 from broadloom.plan.job import Job
 from broadloom.spec.units import parameters_of
-from broadloom.training.inputs import Inputs
 from broadloom.training.launch.preflight import require_shared
-from broadloom.training.notices import announce, warn_of_frozen_tokens
 from broadloom.training.objectives import OBJECTIVES, Start, Task
 from broadloom.training.parts import Event, Parts
 from broadloom.training.samples import Sampler
-from broadloom.training.setup import naming_what_fits
+from broadloom.training.startup.inputs import Inputs
+from broadloom.training.startup.notices import announce, warn_of_frozen_tokens
+from broadloom.training.startup.setup import naming_what_fits
 from broadloom.training.trainer import Trainer
 
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from broadloom.config.hub import WEIGHTS, weight_files
 from broadloom.config.jsonfile import read_json
 from broadloom.errors import BroadloomError
-from broadloom.model.conversion import Converted, Reader, Shapes
-from broadloom.model.tensorfile import TensorFile
+from broadloom.model.sources.conversion import Converted, Reader, Shapes
+from broadloom.model.sources.tensorfile import TensorFile
 from broadloom.model.weights import WeightSource
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.architecture import Architecture

@@ -12,7 +12,7 @@ from broadloom.checkpoint.weights import stored_in
 from broadloom.config.adapters import is_low_rank
 from broadloom.config.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from broadloom.config.jsonfile import json_text
-from broadloom.model.pretrained import whole
+from broadloom.model.sources.pretrained import whole
 from broadloom.spec.architecture import Architecture
 from broadloom.spec.layers import Experts, Linear
 

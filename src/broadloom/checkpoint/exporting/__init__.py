@@ -11,8 +11,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from broadloom.checkpoint.adapter import write_adapter
-from broadloom.checkpoint.card import CARD, UPLOAD, is_untouched, write_card
+from broadloom.checkpoint.exporting.adapter import write_adapter
+from broadloom.checkpoint.exporting.card import CARD, UPLOAD, is_untouched, write_card
 from broadloom.checkpoint.files import Planned, publish, write_safetensors, write_text
 from broadloom.checkpoint.reading import Checkpoint, is_checkpoint, require_checkpoint
 from broadloom.checkpoint.weights import MergedWeights, StoredModel, open_stored, stored_in
@@ -33,10 +33,10 @@ from broadloom.config.jsonfile import json_text, read_json
 from broadloom.config.schema import ModelConfig
 from broadloom.disk import sync
 from broadloom.errors import BroadloomError
-from broadloom.model.expert_files import SplitExperts
 from broadloom.model.opening import open_architecture
-from broadloom.model.pretrained import ConvertedWeights, StoredWeights
-from broadloom.model.tensorfile import DTYPES
+from broadloom.model.sources.expert_files import SplitExperts
+from broadloom.model.sources.pretrained import ConvertedWeights, StoredWeights
+from broadloom.model.sources.tensorfile import DTYPES
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.architecture import Architecture
 from broadloom.spec.huggingface import read_config

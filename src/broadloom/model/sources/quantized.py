@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from broadloom.errors import BroadloomError
-from broadloom.model.pretrained import StoredWeights, whole
+from broadloom.model.sources.pretrained import StoredWeights, whole
 from broadloom.model.weights import WeightSource
 from broadloom.ops.quantised import nf4
 from broadloom.plan.layout.buffers import Box

@@ -22,7 +22,7 @@ from broadloom.training.launch.preflight import require_same, require_same_start
 from broadloom.training.objectives import OBJECTIVES
 from broadloom.training.parts import NO_PARTS, Parts
 from broadloom.training.samples import Sampler
-from broadloom.training.setup import plan_job
+from broadloom.training.startup.setup import plan_job
 
 
 class Inputs:

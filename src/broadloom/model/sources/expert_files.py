@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from broadloom.errors import BroadloomError
-from broadloom.model.pretrained import StoredWeights, whole
+from broadloom.model.sources.pretrained import StoredWeights, whole
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.architecture import Architecture
 from broadloom.spec.parameters import Parameter
