@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from broadloom import BroadloomError
 from broadloom.checkpoint import snapshot
-from broadloom.checkpoint.agreement import wait_for_first_rank
 from broadloom.checkpoint.reading import Checkpoint
+from broadloom.comm.agreement import wait_for_first_rank
 from broadloom.comm.group import Group
 from broadloom.comm.streams import SideStream
 from tests.checkpoint.runs import assert_same_run, attach_zeros, open_run, rewind, saved_steps, train

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from broadloom.checkpoint.agreement import on_every_rank, on_first_rank
 from broadloom.checkpoint.manifest import Content, DamageError, file_name, read_manifest, tensor_name
+from broadloom.comm.agreement import on_every_rank, on_first_rank
 from broadloom.comm.group import ALONE, Group
 from broadloom.config.hub import MANIFEST, WEIGHTS, WEIGHTS_INDEX, checkpoint_folders, chosen_checkpoints, is_run_folder
 from broadloom.disk import Checksum, checksum

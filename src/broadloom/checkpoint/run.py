@@ -17,7 +17,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from broadloom.checkpoint import resuming
-from broadloom.checkpoint.agreement import exchange, on_first_rank, wait_for_first_rank
 from broadloom.checkpoint.changes import compare
 from broadloom.checkpoint.exporting import is_exported, move_added_files, write_export
 from broadloom.checkpoint.folder import claim, keep_old_metrics, retire_export, retired_exports, write_config
@@ -26,6 +25,7 @@ from broadloom.checkpoint.reading import Checkpoint, Search, require_checkpoint,
 from broadloom.checkpoint.retention import Retention, validation_sets
 from broadloom.checkpoint.saving import Destination, Saver
 from broadloom.checkpoint.weights import weights_fingerprint
+from broadloom.comm.agreement import exchange, on_first_rank, wait_for_first_rank
 from broadloom.comm.group import ALONE, Group
 from broadloom.config import Config
 from broadloom.config.hub import EXPORT, is_hub_name

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from broadloom.checkpoint.agreement import exchange, on_every_rank, on_first_rank
 from broadloom.checkpoint.files import DTYPE_NAMES, publish
 from broadloom.checkpoint.manifest import Manifest, RunSettings, StoredParameter, file_name, write_manifest
 from broadloom.checkpoint.retention import Retention
 from broadloom.checkpoint.snapshot import Snapshot
+from broadloom.comm.agreement import exchange, on_every_rank, on_first_rank
 from broadloom.comm.group import Group
 from broadloom.disk import Checksum, checksum, sync
 from broadloom.engine.state import Piece

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from broadloom.checkpoint.agreement import exchange, on_every_rank, on_first_rank, unhurried
+from broadloom.comm.agreement import exchange, on_every_rank, on_first_rank, unhurried
 from broadloom.comm.connect import Connection, connect
 from broadloom.comm.network import node_name
 from broadloom.config.schema import Config

@@ -3,7 +3,7 @@
 import logging
 
 from broadloom.checkpoint import Run
-from broadloom.checkpoint.agreement import on_first_rank
+from broadloom.comm.agreement import on_first_rank
 from broadloom.comm.connect import Connection, connect
 from broadloom.config.hub import EXPORT
 from broadloom.config.schema import Config

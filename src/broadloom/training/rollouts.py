@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from broadloom.checkpoint.agreement import exchange, unhurried
+from broadloom.comm.agreement import exchange, unhurried
 from broadloom.config.schema import Config
 from broadloom.data.prompts import Prompt
 from broadloom.data.rows import IGNORED, Rows

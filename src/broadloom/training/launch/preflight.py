@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from broadloom.checkpoint.agreement import exchange, on_first_rank
+from broadloom.comm.agreement import exchange, on_first_rank
 from broadloom.comm.group import Group
 from broadloom.comm.network import node_name
 from broadloom.config.schema import Config

@@ -5,10 +5,10 @@ import zlib
 from datetime import date
 from typing import Any
 
-from broadloom.checkpoint.agreement import on_first_rank, unhurried
 from broadloom.checkpoint.reading import Checkpoint
 from broadloom.checkpoint.resuming import tokenizer_of, with_saved_description
 from broadloom.checkpoint.weights import weights_fingerprint
+from broadloom.comm.agreement import on_first_rank, unhurried
 from broadloom.comm.connect import Connection
 from broadloom.config.checks import keys_that_need_validation
 from broadloom.config.hub import checkpoint_folders

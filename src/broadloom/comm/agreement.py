@@ -1,4 +1,4 @@
-"""File work that is spread over ranks, and succeeds or fails on all of them together."""
+"""Host work that is spread over ranks, and succeeds or fails on all of them together."""
 
 import json
 import threading
