@@ -34,12 +34,17 @@ def test_products_are_counted_as_torch_counts_them_in_transformers(lora, headles
 
 @pytest.mark.parametrize(
     ("name", "peak"),
-    [("NVIDIA H100 80GB HBM3", 989.4e12), ("NVIDIA H100 PCIe", 756e12), ("NVIDIA A100-SXM4-80GB", 312e12)],
+    [
+        ("NVIDIA H100 80GB HBM3", 989.4e12),
+        ("NVIDIA H100 PCIe", 756e12),
+        ("NVIDIA A100-SXM4-80GB", 312e12),
+        ("NVIDIA GeForce RTX 5090", 209.5e12),
+    ],
 )
 def test_a_known_device_has_a_peak(name, peak):
     assert peak_flops(name) == peak
 
 
-@pytest.mark.parametrize("name", ["cpu", "NVIDIA RTX A1000", "NVIDIA L40"])
+@pytest.mark.parametrize("name", ["cpu", "NVIDIA RTX A1000", "NVIDIA L40", "NVIDIA GeForce RTX 4090 Laptop GPU"])
 def test_a_similar_name_gives_no_peak(name):
     assert peak_flops(name) is None

@@ -67,9 +67,10 @@ class Hardware:
 
 
 def _consumer(name: str, gib: float, tflops: float, gbs: float, watts: float, price: float) -> Hardware:
-    """They have no link but PCIe 4 or 5, and FP8 from the 40 series on."""
+    """They have FP8 from the 40 series on, and no link but PCIe, which is twice as fast from the 50 series on."""
+    bus = 2 if name >= "50" else 1
     card = Hardware(f"RTX {name}", gib, tflops, gbs, name >= "40", watts, price, fp32_slowdown=2)
-    return replace(card, node_size=4, node_link_gbs=12, network_gbs=1, host_gbs=18)
+    return replace(card, node_size=4, node_link_gbs=12 * bus, network_gbs=1, host_gbs=18 * bus)
 
 
 HARDWARE = {
@@ -81,9 +82,9 @@ HARDWARE = {
     "rtx3060": _consumer("3060", 11.6, 25.5, 360, watts=170, price=0.08),
     "rtx3090": _consumer("3090", 23.5, 71.0, 936, watts=350, price=0.2),
     "rtx4070": _consumer("4070", 11.6, 58.3, 504, watts=200, price=0.12),
-    "rtx4080": _consumer("4080", 15.6, 97.5, 717, watts=320, price=0.25),
+    "rtx4080": _consumer("4080", 15.55, 97.5, 717, watts=320, price=0.25),
     "rtx4090": _consumer("4090", 23.5, 165.2, 1008, watts=450, price=0.4),
-    "rtx5080": _consumer("5080", 15.5, 112.6, 960, watts=360, price=0.3),
+    "rtx5080": _consumer("5080", 15.45, 112.6, 960, watts=360, price=0.3),
     "rtx5090": _consumer("5090", 31.3, 209.5, 1792, watts=575, price=0.7),
 }
 
@@ -101,14 +102,15 @@ _PEAKS = {
     "A800": 312.0,
     "L40S": 362.0,
     "L4": 121.0,
-    "RTX 4090": 165.2,
-    "RTX 3090": 71.0,
-}
+} | {card.name: card.peak_tflops for card in HARDWARE.values() if card.name.startswith("RTX")}
+_OTHER_CHIPS = {"TI", "SUPER", "LAPTOP", "D"}  # share a consumer card's number, but not its speed
 
 
 def peak_flops(device_name: str) -> float | None:
     """The bf16 FLOP/s of a device, by the name that its driver gives. None if it is unknown."""
     words = set(device_name.upper().replace("-", " ").split())
+    if words & _OTHER_CHIPS:
+        return None
     return next((tflops * 1e12 for name, tflops in _PEAKS.items() if words.issuperset(name.split())), None)
 
 
