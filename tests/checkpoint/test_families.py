@@ -25,6 +25,7 @@ CONFIGS |= {family["model_type"]: LLAMA | family for family in (GEMMA2, OLMO3, P
 BESIDE_A_TOWER = {"gemma3": GEMMA3, "gemma4": GEMMA4, "mistral3": MODELS["ministral3"], "qwen3_5": QWEN3_5}
 CONFIGS |= {name: LLAMA | MIXTURES[name] for name in ("mixtral", "qwen3_moe", "glm4_moe", "gpt_oss", "qwen3_next")}
 BESIDE_A_TOWER["qwen3_5_moe"] = MIXTURES["qwen3_5_moe_text"]
+BESIDE_A_TOWER["gemma4_unified"] = GEMMA4 | {"model_type": "gemma4_unified_text"}
 
 
 def saved(name, folder):

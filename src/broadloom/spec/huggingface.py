@@ -209,8 +209,9 @@ def _architecture(config: Mapping[str, Any], sparse: SparseAttentionConfig | Non
     kind = _family(config)
     for key, neutral in NEUTRAL_VALUES.items():
         if key not in kind.model_fields and config.get(key) not in (None, *neutral) and not is_nf4(config[key]):
-            remedy = " Use the model's unquantised weights, or NF4 ones." if key == "quantization_config" else ""
-            raise ConfigError(key, f"{config[key]!r:.80} isn't supported in a {config['model_type']} model.{remedy}")
+            if key == "quantization_config":
+                raise ConfigError(key, "only NF4 is read. Use the model's unquantised weights, or NF4 ones.")
+            raise ConfigError(key, f"{config[key]!r:.80} isn't supported in a {config['model_type']} model.")
     family = kind.read(config)
     if config.get("layer_types") not in (None, family.spelt_layer_types()):
         raise ConfigError("layer_types", f"a {family.model_type} model with these settings can't follow it.")

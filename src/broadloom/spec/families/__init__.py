@@ -2,7 +2,7 @@
 
 from broadloom.spec.families.base import Family
 from broadloom.spec.families.gemma import Gemma2, Gemma3
-from broadloom.spec.families.gemma4 import Gemma4
+from broadloom.spec.families.gemma4 import Gemma4, Gemma4Unified
 from broadloom.spec.families.glm import Glm4Moe
 from broadloom.spec.families.gpt_oss import GptOss
 from broadloom.spec.families.granite import Granite
@@ -21,6 +21,7 @@ FAMILIES: dict[str, type[Family]] = {
     "gemma2": Gemma2,
     "gemma3_text": Gemma3,
     "gemma4_text": Gemma4,
+    "gemma4_unified_text": Gemma4Unified,
     "glm4_moe": Glm4Moe,
     "gpt_oss": GptOss,
     "granite": Granite,

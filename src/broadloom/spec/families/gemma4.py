@@ -91,6 +91,17 @@ class Gemma4(Gemma, TwoRopes):
         return changes | {"per_layer_config": overrides.get("per_layer_config")}
 
 
+class Gemma4Unified(Gemma4):
+    """The 12B size is a type of its own, with the same text layers."""
+
+    class_name = "Gemma4UnifiedForCausalLM"
+
+    max_position_embeddings: Size = 262144
+    sliding_window: Size | None = 1024
+    use_bidirectional_attention: Literal["vision"] | None = "vision"
+    hidden_size_per_layer_input: NonNegativeInt = 0
+
+
 def _spelt_out(config: Mapping[str, Any]) -> dict[str, Any]:
     """transformers saves the two global keys as an entry of `per_layer_config` for each full-attention layer."""
     config = {**config, "rope_parameters": config.get("rope_parameters") or _ROPES}

@@ -24,6 +24,7 @@ class Multimodal(NamedTuple):
 MULTIMODAL = {
     "gemma3": Multimodal("Gemma3ForConditionalGeneration", "gemma3_text", _LLAVA_PREFIXES),
     "gemma4": Multimodal("Gemma4ForConditionalGeneration", "gemma4_text"),
+    "gemma4_unified": Multimodal("Gemma4UnifiedForConditionalGeneration", "gemma4_unified_text"),
     "mistral3": Multimodal("Mistral3ForConditionalGeneration", "mistral", _LLAVA_PREFIXES),
     "qwen3_5": Multimodal("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
     "qwen3_5_moe": Multimodal("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
