@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from datetime import date
 from pathlib import Path
 from types import NoneType
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -16,6 +17,7 @@ PAGE = Path(__file__).with_name("config.md")
 MARKER = "<!-- docs/write_config_reference.py writes the rest of this page from the schema. -->"
 
 NOUNS = {int: "integer", float: "number", str: "text", bool: "true or false", Path: "path", dict: "mapping"}
+NOUNS |= {date: "date"}
 
 
 def page() -> str:
@@ -54,7 +56,7 @@ def kind(annotation: Any) -> str:
     if origin is Literal:
         return ", ".join(f"`{choice}`" for choice in arguments)
     if origin is tuple:
-        return f"list of {kind(arguments[0])}" if Ellipsis in arguments else f"{len(arguments)} numbers"
+        return f"list of {kind(arguments[0])}" if Ellipsis in arguments else f"{len(arguments)} {kind(arguments[0])}s"
     return " or ".join(kind(argument) for argument in arguments if argument is not NoneType)
 
 
