@@ -101,6 +101,13 @@ def test_the_search_sends_tokens_where_gathering_the_experts_would_take_longer()
     assert split.job.parallel.expert == 4 and split.seconds < plain.seconds
 
 
+@pytest.mark.parametrize("generating", [["objective=grpo", "grpo.rewards=number"], ["samples.prompts=[a]"]])
+def test_the_search_keeps_the_model_whole_for_a_run_that_generates(generating):
+    job = job_of(changed(LLAMA_8B, num_hidden_layers=4), "training.batch_size=4", *generating, ranks=2)
+    grids = {each.job.grid for each in search(job, HARDWARE["h100"])}
+    assert grids == {Grid(data=2, shards=2), Grid(context=2, shards=2)}
+
+
 @pytest.mark.slow
 def test_the_search_comes_close_to_the_best_of_an_exhaustive_one():
     hardware = replace(HARDWARE["h100"], memory_gib=24, node_size=2, network_gbs=10)

@@ -79,8 +79,11 @@ def _merit(found: Found) -> tuple[float, int]:
 
 def _on_every_grid(job: Job, hardware: Hardware) -> Iterator[Job]:
     ranks, length = job.grid.ranks, job.config.data.sequence_length
+    generates = job.objective.samples or job.config.samples  # which needs the whole model on a rank
     for split in possible_splits(job.architecture, ranks):
         tensor, context, pipeline = split.tensor, split.context, split.pipeline
+        if generates and tensor * pipeline * split.expert > 1:
+            continue
         if tensor > hardware.node_size or (tensor * context > hardware.node_size and length < context * _LONG_STRETCH):
             continue
         sharing = ranks // (tensor * pipeline)
