@@ -57,17 +57,21 @@ def test_each_layout_generates_from_its_latest_weights_and_only_zero_3_copies_th
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layers", ["native", "transformers"])
-def test_prompts_are_answered_at_each_validation_as_the_export_would(tmp_path, monkeypatch, layers):
+@pytest.mark.parametrize(
+    "model",
+    [
+        [],
+        [
+            "model.implementation=transformers",
+            "model.architecture={model_type: gpt2, n_embd: 32, n_layer: 2, n_head: 4}",
+        ],
+    ],
+    ids=["native", "gpt2, whose matrices are transposed"],
+)
+def test_prompts_are_answered_at_each_validation_as_the_export_would(tmp_path, monkeypatch, model):
     monkeypatch.chdir(tmp_path)
     write_small_run(tmp_path, documents=20)
-    shared = [
-        LORA,
-        "optimizer.lr=0.05",
-        "training.steps=5",
-        "training.evaluate_every=2",
-        f"model.implementation={layers}",
-    ]
+    shared = [LORA, "optimizer.lr=0.05", "training.steps=5", "training.evaluate_every=2", *model]
 
     broadloom.train(load_config("run.yaml", [*shared, PROMPTS, "samples.max_new_tokens=8", "samples.temperature=0.3"]))
 

@@ -34,7 +34,6 @@ from broadloom.model.weights import WeightSource
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.architecture import Architecture
 from broadloom.spec.huggingface import read_config
-from broadloom.spec.layers import Experts, Linear
 from broadloom.spec.parameters import Parameter
 from broadloom.spec.quantization import quantized_names
 from broadloom.spec.units import ALL, Unit, declare_units, parameters_of
@@ -129,13 +128,7 @@ class MergedWeights:
     def __init__(self, model: StoredModel, architecture: Architecture) -> None:
         self._stored, self._lora, self.folder = model.weights, model.lora, model.weights.folder
         self.shapes = {name: shape for name, shape in model.weights.shapes.items() if not is_low_rank(name)}
-        blocks = zip(architecture.block_names, architecture.blocks, strict=True)
-        self._transposed = {
-            f"{at}.{each.name}" for at, block in blocks for each in block.find(Linear) if each.transposed
-        }
-        for at, block in zip(architecture.block_names, architecture.blocks, strict=True):
-            stacks = (experts.name for experts in block.find(Experts) if experts.limit)
-            self._transposed |= {f"{at}.{name}.{part}" for name in stacks for part in ("gate_up_proj", "down_proj")}
+        self._transposed = architecture.transposed
 
     def read(self, name: str, box: Box) -> Tensor:
         weight, layer, lora = self._stored.read(name, box), name.removesuffix(".weight"), self._lora

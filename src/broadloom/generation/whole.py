@@ -12,7 +12,6 @@ from broadloom.model.standalone import Transformer
 from broadloom.model.weights import UnitWeights
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.parameters import Parameter
-from broadloom.spec.units import Unit
 
 
 def whole_model(engine: Engine) -> Transformer | TransformersModel:
@@ -33,20 +32,23 @@ def whole_model(engine: Engine) -> Transformer | TransformersModel:
         weights[owner].buffers = unit.weights.buffers
     if engine.architecture.is_native:
         return Transformer.over(engine.architecture, engine.units, weights, engine.world.device, buffer.dtype)
-    return TransformersModel(engine.architecture, _Merged(engine.units, weights), engine.world.device, buffer.dtype)
+    return TransformersModel(engine.architecture, _Merged(engine, weights), engine.world.device, buffer.dtype)
 
 
 class _Merged:
     """Whole weights for transformers' own layers. Those know no adapters, so a matrix that has one is copied."""
 
-    def __init__(self, units: tuple[Unit, ...], weights: dict[int, UnitWeights]) -> None:
+    def __init__(self, engine: Engine, weights: dict[int, UnitWeights]) -> None:
+        units, self._transposed = engine.units, engine.architecture.transposed
         self._homes = {name: (weights[unit.owner], unit.lora) for unit in units for name in weights[unit.owner].entries}
 
     def read(self, parameter: Parameter, box: Box) -> Tensor:
         (weights, lora), layer = self._homes[parameter.name], parameter.name.removesuffix(".weight")
         weight = weights[parameter.name].data.flatten()[: box.size].view(box.shape)  # without a table's padding
         if lora and (down := weights.get(f"{layer}.lora_A.weight")):
-            return weight.addmm(weights[f"{layer}.lora_B.weight"].data, down.data, alpha=lora.scale)
+            up = weights[f"{layer}.lora_B.weight"]
+            factors = (down.data.T, up.data.T) if layer in self._transposed else (up.data, down.data)
+            return weight.addmm(*factors, alpha=lora.scale)
         return weight
 
 

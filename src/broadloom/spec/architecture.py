@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from broadloom.config.schema import SparseAttentionConfig
-from broadloom.spec.layers import Layer, Module
+from broadloom.spec.layers import Experts, Layer, Linear, Module
 from broadloom.spec.layers.base import Kind
 
 
@@ -64,6 +64,21 @@ class Architecture:
     @property
     def tied(self) -> bool:
         return self.tables[0] == self.tables[1]
+
+    @cached_property
+    def has_experts(self) -> bool:
+        """On native layers. Those inside transformers' layers are a block's weights like any other."""
+        return any(self.find(Experts))
+
+    @cached_property
+    def transposed(self) -> frozenset[str]:
+        """The layers that LoRA can adapt whose matrices are [inputs, outputs]."""
+        names: set[str] = set()
+        for prefix, block in zip(self.block_names, self.blocks, strict=True):
+            names |= {f"{prefix}.{linear.name}" for linear in block.find(Linear) if linear.transposed}
+            stacks = (experts.name for experts in block.find(Experts) if experts.limit)
+            names |= {f"{prefix}.{name}.{part}" for name in stacks for part in ("gate_up_proj", "down_proj")}
+        return frozenset(names)
 
     def name_in_files(self, name: str) -> str:
         own, stored = next((pair for pair in self.file_prefixes if name.startswith(pair[0])), ("", ""))
