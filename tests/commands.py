@@ -48,7 +48,8 @@ class Job:
 
     def __init__(self, function, *args):
         self._folder = tempfile.TemporaryDirectory()
-        job = (function, args, Path(self._folder.name), Path.cwd(), dict(os.environ))
+        self.folder = Path(self._folder.name)
+        job = (function, args, self.folder, Path.cwd(), dict(os.environ))
         self.process = multiprocessing.get_context("forkserver").Process(target=_run, args=job)
         self.process.start()
 
@@ -86,7 +87,7 @@ class Job:
             time.sleep(0.005)
 
     def _read(self, name):
-        path = Path(self._folder.name) / name
+        path = self.folder / name
         return path.read_text() if path.exists() else ""
 
 
@@ -114,6 +115,7 @@ def _run(function, args, folder, directory, environment):
     os.chdir(directory)
     os.environ.clear()
     os.environ.update(environment, OMP_NUM_THREADS="1")
+    tempfile.tempdir = str(folder)  # so that nothing stays behind when the job is killed
     torch.set_num_threads(1)
     for stream, name in ((sys.stdout, "stdout"), (sys.stderr, "stderr")):
         os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream.fileno())

@@ -149,8 +149,10 @@ def test_ranks_listen_on_loopback_and_die_with_the_launcher():
         processes = [psutil.Process(job.process.pid), *ranks]
         assert {it.laddr.ip for process in processes for it in process.net_connections()} <= {"127.0.0.1", "::1"}
         assert all(rank.net_connections() for rank in ranks)
+        assert any(job.folder.glob("broadloom-*"))
         job.process.kill()
         deadline = time.monotonic() + 60
         while any(map(is_alive, ranks)):
             assert time.monotonic() < deadline
             time.sleep(0.02)
+        assert not any(job.folder.glob("broadloom-*"))

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -52,7 +53,9 @@ def run_on_local_ranks(job: Callable[[], object], count: int) -> None:
             for number in range(count):
                 reader, writer = context.Pipe(duplex=False)
                 variables = _variables(number, count, Path(folder))
-                process = context.Process(target=_run_rank, args=(job, variables, writer), name=f"rank {number}")
+                process = context.Process(
+                    target=_run_rank, args=(job, variables, writer, folder), name=f"rank {number}"
+                )
                 process.start()
                 writer.close()
                 ranks.append(_Rank(number, process, reader))
@@ -82,11 +85,11 @@ def _variables(rank: int, count: int, folder: Path) -> dict[str, str]:
     }
 
 
-def _run_rank(job: Callable[[], object], variables: dict[str, str], pipe: Connection) -> None:
+def _run_rank(job: Callable[[], object], variables: dict[str, str], pipe: Connection, folder: str) -> None:
     os.environ.update(variables)
     # Ctrl-C reaches the whole process group. The launcher counts the presses and relays them.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    threading.Thread(target=_die_with_parent, args=(folder,), daemon=True).start()
     show_log()
     try:
         torch.set_num_threads(int(variables["OMP_NUM_THREADS"].split(",")[0]))
@@ -101,12 +104,13 @@ def _run_rank(job: Callable[[], object], variables: dict[str, str], pipe: Connec
     os._exit(1)  # a normal exit would wait for collectives that never finish
 
 
-def _die_with_parent() -> None:
+def _die_with_parent(folder: str) -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
     # Its sentinel would stay open in ranks that were forked later.
     while os.getppid() == parent.pid:
         time.sleep(0.1)
+    shutil.rmtree(folder, ignore_errors=True)  # a parent that was killed couldn't
     os._exit(1)
 
 
