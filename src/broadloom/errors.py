@@ -25,7 +25,9 @@ class UnsupportedError(ConfigError):
 
 
 class NotNativeError(BroadloomError):
-    """The same, once the key's place has been added."""
+    """The same, once the key's place has been added. `reason` is without the place."""
+
+    reason = ""
 
 
 class RankError(BroadloomError):

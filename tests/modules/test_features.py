@@ -143,7 +143,7 @@ def test_auto_says_why_it_takes_transformers_layers_and_plan_and_the_report_need
     config = run_config(tmp_path, "model.implementation=auto")
     with caplog.at_level("INFO", "broadloom"):
         broadloom.train(config)
-    assert "Taking transformers' layers" in caplog.text and "hidden_act: 'relu'" in caplog.text
+    assert "Taking transformers' layers, because of hidden_act: 'relu'" in caplog.text
     assert draw_pictures(config.output, config.model_dump(mode="json"), read_starts(config.output)).schedule.lanes
 
     (tmp_path / "run.yaml").write_text(dump_config(config))

@@ -15,6 +15,7 @@ from broadloom.plan.estimate.timing import time_step
 from broadloom.plan.job import Choice
 from broadloom.plan.layout.grid import Grid
 from broadloom.plan.search import search
+from broadloom.training.rehearsal import rehearse
 from broadloom.training.trainer import Trainer
 from tests.commands import write_small_run
 from tests.plan.jobs import LLAMA_1B, LLAMA_8B, changed, job_of
@@ -85,12 +86,15 @@ def test_a_run_that_should_have_fitted_is_told_to_use_less():
     assert re.search(r"another process.*training.micro_batch_size=2$", advice)
 
 
-def test_training_turns_running_out_of_memory_into_advice(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "command", [broadloom.train, lambda file: rehearse(broadloom.load_config(file), ranks=2)], ids=["train", "rehearse"]
+)
+def test_running_out_of_memory_turns_into_advice(tmp_path, monkeypatch, command):
     write_small_run(tmp_path)
     monkeypatch.chdir(tmp_path)
     failure = patch.object(Trainer, "step", side_effect=torch.OutOfMemoryError("CUDA out of memory."))
     with failure, pytest.raises(BroadloomError, match=r"out of memory.\nWith training.micro_batch_size=\d+"):
-        broadloom.train("run.yaml")
+        command("run.yaml")
 
 
 def test_the_search_sends_tokens_where_gathering_the_experts_would_take_longer():

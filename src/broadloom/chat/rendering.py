@@ -124,10 +124,8 @@ class _RenderedChat:
 
     def _prompt_length(self, previous: int, index: int) -> int:
         """How much of the text between two turns was given to the assistant. The quickest ways to tell come first."""
-        between, before = (
-            self._text[self._anchored.ends[previous] : self._anchored.content_start(index)],
-            self._turns[previous],
-        )
+        between = self._text[self._anchored.ends[previous] : self._anchored.content_start(index)]
+        before = self._turns[previous]
         if previous == index - 1 and before.role != "assistant":
             closing, header, rest, _ = self._dialect.opening(self._chat)
             is_plain = before.role == "user" and not before.content[-1:].isspace()

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from broadloom.disk import Checksum, sync
-from broadloom.model.sources.tensorfile import DTYPES
+from broadloom.disk import Checksum, replacing, sync
+from broadloom.model.sources.tensorfile import STORED_TYPES
 
 _CHUNK = 1 << 24
-DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+TYPE_NAMES = {dtype: name for name, dtype in STORED_TYPES.items()}
 
 
 class Planned(NamedTuple):
@@ -41,7 +41,7 @@ def write_safetensors(path: Path, planned: Sequence[Planned], values: Iterable[T
     end = 0
     for tensor in planned:
         start, end = end, end + tensor.size
-        header[tensor.name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
+        header[tensor.name] = {"dtype": TYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return _write(path, chain([struct.pack("<Q", len(text)), text], _bytes_of(values)))
@@ -52,14 +52,8 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    """Replace a small file in one step."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
+    with replacing(path) as partial:
         _write(partial, [content])
-        sync(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def unused_name(path: Path) -> Path:

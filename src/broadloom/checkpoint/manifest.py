@@ -11,11 +11,11 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationEr
 
 from broadloom.checkpoint.files import write_text
 from broadloom.config.hub import MANIFEST, MANIFEST_BYTES, is_inside
-from broadloom.config.jsonfile import read_json
+from broadloom.config.jsonfile import first_problem, read_json
 from broadloom.config.schema import LoraConfig, Precision
 from broadloom.disk import Checksum
 from broadloom.errors import BroadloomError
-from broadloom.model.sources.tensorfile import DTYPES
+from broadloom.model.sources.tensorfile import STORED_TYPES
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.optimizers import ADAMW
 
@@ -72,6 +72,11 @@ class RunSettings(BaseModel):
     native: bool = True  # its layers
     base: str | None = None  # model.pretrained, as a hub name or a whole path
 
+    @property
+    def model(self) -> dict[str, Any]:
+        """That section of the config."""
+        return self.config.get("model", {})
+
 
 class Manifest(BaseModel):
     format_version: int = 1
@@ -91,7 +96,7 @@ class Manifest(BaseModel):
         for name, parameter in self.parameters.items():
             if not (parameter.borrowed or parameter.is_covered()):
                 return f"has parts that don't cover {name}"
-            if parameter.carried not in (None, *DTYPES):
+            if parameter.carried not in (None, *STORED_TYPES):
                 return f"gives {name} an unknown type"
             used.update(product(parameter.contents, {part[0] for part in parameter.parts}))
         if not {"config.json", *(file_name(*each) for each in used)} <= set(self.files):
@@ -154,8 +159,7 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         manifest = Manifest.model_validate(body)
     except ValidationError as errors:
-        first = errors.errors()[0]
-        raise DamageError(f"{path} isn't a manifest: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
+        raise DamageError(f"{path} isn't a manifest: {first_problem(errors)}.") from None
     if fault := manifest.fault():
         raise DamageError(f"{path} {fault}.")
     return manifest

@@ -17,7 +17,7 @@ from broadloom.config.hub import MANIFEST, WEIGHTS, WEIGHTS_INDEX, checkpoint_fo
 from broadloom.disk import Checksum, checksum
 from broadloom.engine.state import Piece
 from broadloom.errors import BroadloomError
-from broadloom.model.sources.tensorfile import DTYPES, TensorFile
+from broadloom.model.sources.tensorfile import STORED_TYPES, TensorFile
 from broadloom.plan.layout.buffers import Box
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Checkpoint:
 
         def read(name: str, shape: tuple[int, ...], dtype: str) -> Tensor:
             box = Box.around(shape)
-            return self.read_into(torch.zeros(box.shape, dtype=DTYPES[dtype]), name, box).reshape(shape)
+            return self.read_into(torch.zeros(box.shape, dtype=STORED_TYPES[dtype]), name, box).reshape(shape)
 
         parameters = self.manifest.parameters.items()
         return {name: partial(read, name, each.shape, each.carried) for name, each in parameters if each.carried}

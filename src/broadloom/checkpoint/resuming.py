@@ -27,7 +27,7 @@ def with_saved_description(config: Config) -> Config:
         manifest = read_manifest(saved)
     except DamageError:
         return config
-    before = manifest.setup.config.get("model", {})
+    before = manifest.setup.model
     names = {key: getattr(config.model, key) for key in ("pretrained", "tokenizer")}
     gone = {key: name for key, name in names.items() if name and name == before.get(key) and not holds_model(name)}
     if "pretrained" in gone and manifest.borrows:

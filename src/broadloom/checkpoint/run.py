@@ -242,7 +242,7 @@ class Run:
         found = {"model.tokenizer": f"{zlib.crc32(vocabulary.encode()):08x}"}
         if start and (origin := start.manifest.fingerprint if branching else old.get(resuming.BRANCH)):
             found[resuming.BRANCH] = origin
-        if start and start.manifest.setup.config.get("model", {}).get("pretrained") == self._pretrained:
+        if start and start.manifest.setup.model.get("pretrained") == self._pretrained:
             # Only the first steps needed these weights. They may be gone, or be a run that has trained on since.
             found |= {key: value for key, value in old.items() if key == "model.pretrained"}
         elif self._pretrained:

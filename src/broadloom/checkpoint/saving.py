@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from broadloom.checkpoint.files import DTYPE_NAMES, publish
+from broadloom.checkpoint.files import TYPE_NAMES, publish
 from broadloom.checkpoint.manifest import Manifest, RunSettings, StoredParameter, file_name, write_manifest
 from broadloom.checkpoint.retention import Retention
 from broadloom.checkpoint.snapshot import Snapshot
@@ -129,10 +129,8 @@ class Saver:
             partial.mkdir(parents=True, exist_ok=True)
             writes = {paths[each].name: pool.submit(snapshot.write, each, paths[each]) for each in snapshot.changing}
         files = {name: write.result() for name, write in writes.items()}
-        if "frozen" in paths:
-            files[paths["frozen"].name] = self._link_frozen(paths["frozen"]) or snapshot.write(
-                "frozen", paths["frozen"]
-            )
+        if frozen := paths.get("frozen"):
+            files[frozen.name] = self._link_frozen(frozen) or snapshot.write("frozen", frozen)
         for path in paths.values():
             sync(path)
         return files
@@ -176,9 +174,9 @@ class Saver:
 def _gather_parameters(pieces: Sequence[Piece], group: Group) -> dict[str, StoredParameter]:
     def described(piece: Piece) -> tuple[str, dict[str, Any], tuple[int, ...]]:
         parameter, rows, columns = piece.parameter, piece.box.rows, piece.box.columns
-        frozen = parameter.is_constant or piece.carried
+        frozen = piece.is_constant
         state: dict[str, Any] = {} if frozen else {"state": [name for name in piece.tensors if name != "weight"]}
-        state = {"carried": DTYPE_NAMES[piece.tensors["weight"].dtype]} if piece.carried else state
+        state = {"carried": TYPE_NAMES[piece.tensors["weight"].dtype]} if piece.carried else state
         part = group.rank, rows.start, rows.stop, columns.start, columns.stop
         return parameter.name, {"shape": parameter.shape, "frozen": frozen, **state}, part
 

@@ -32,9 +32,7 @@ class Snapshot:
         self.tensors: dict[Content, dict[str, Tensor | Expansion]] = {}
         for piece in filter(lambda piece: piece.primary, pieces):
             for quantity, tensor in piece.tensors.items():
-                file = self.tensors.setdefault(
-                    "frozen" if piece.parameter.is_constant or piece.carried else quantity, {}
-                )
+                file = self.tensors.setdefault("frozen" if piece.is_constant else quantity, {})
                 file[tensor_name(piece.parameter.name, piece.box)] = tensor
         self.changing: list[Content] = [content for content in self.tensors if content != "frozen"]
         # Offloaded state is on the host, but the device's streams write it.

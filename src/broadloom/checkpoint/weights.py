@@ -20,10 +20,9 @@ from broadloom.config.schema import LoraConfig
 from broadloom.disk import checksum
 from broadloom.errors import BroadloomError
 from broadloom.model.precision import DTYPES
-from broadloom.model.sources.expert_files import StackedExperts
 from broadloom.model.sources.initial import InitialWeights
+from broadloom.model.sources.layouts import as_in_the_model
 from broadloom.model.sources.pretrained import (
-    ConvertedWeights,
     PretrainedWeights,
     SafetensorsFolder,
     StoredWeights,
@@ -66,9 +65,8 @@ def open_frozen(name: str | Path, architecture: Architecture) -> tuple[tuple[Uni
     model = open_stored(name, architecture)
     if model.quantized:
         units = declare_units(architecture, model.lora, ALL, model.quantized)
-        if {p.name for p in parameters_of(units) if p.role == "adapter"} == set(
-            filter(is_low_rank, model.weights.shapes)
-        ):
+        adapters = {parameter.name for parameter in parameters_of(units) if parameter.role == "adapter"}
+        if adapters == set(filter(is_low_rank, model.weights.shapes)):
             return units, PretrainedWeights(MergedWeights(replace(model, lora=None), architecture), architecture, model)
     return declare_units(architecture, freeze=ALL), PretrainedWeights(MergedWeights(model, architecture), architecture)
 
@@ -84,11 +82,7 @@ def open_stored(name: str | Path, architecture: Architecture, host: Group = ALON
     stored: StoredWeights = SafetensorsFolder(folder)
     if any(".quant_state." in weight for weight in stored.shapes):
         stored = BitsAndBytesWeights(stored)
-    if not architecture.is_native:
-        stored = ConvertedWeights(stored, architecture.modules.conversion().load)
-    else:
-        stored = StackedExperts(stored, architecture)
-    return StoredModel(stored, None, quantized_names(architecture))
+    return StoredModel(as_in_the_model(stored, architecture), None, quantized_names(architecture))
 
 
 def stored_in(checkpoint: Checkpoint, architecture: Architecture) -> StoredModel:
@@ -181,7 +175,7 @@ class _CheckpointWeights:
         setup = self._checkpoint.manifest.setup
         if setup.base is None:
             return InitialWeights(setup.config["seed"])
-        for name in filter(holds_model, (setup.base, setup.config["model"]["pretrained"])):
+        for name in filter(holds_model, (setup.base, setup.model["pretrained"])):
             if weights_fingerprint(name) == setup.fingerprints["model.pretrained"]:
                 return open_weights(name, self._architecture)
         raise BroadloomError(

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from broadloom.generation.generator import Generation, Update
     from broadloom.text import Conversation
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def generate(
@@ -125,4 +125,4 @@ def _report(results: list["Generation"], seconds: float) -> None:
     decoded = written - len(results)  # each first token comes from the prefill
     speed = f" at {decoded / max(seconds - prefill, 1e-9):,.1f} tokens/s" if decoded else ""
     cache = max(one.cache_bytes for one in results) / 2**20
-    log.info(f"{read:,} prompt tokens in {prefill:.2f} s, {written:,} new tokens{speed}, KV cache {cache:,.2f} MiB")
+    logger.info(f"{read:,} prompt tokens in {prefill:.2f} s, {written:,} new tokens{speed}, KV cache {cache:,.2f} MiB")

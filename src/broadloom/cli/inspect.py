@@ -47,9 +47,8 @@ def inspect(
     if as_json:
         print_json(facts | {"rows": [row for row, _ in shown]})
     else:
-        typer.echo(
-            "\n".join([*(line for _, lines in shown for line in (*lines, "")), text])
-        )  # no colours off a terminal
+        paragraphs = ["\n".join(lines) for _, lines in shown]
+        typer.echo("\n\n".join([*paragraphs, text]))  # which drops the colours off a terminal
 
 
 def _rows(rows: "RowSet", span: range, tokenizer: "Tokenizer") -> Iterator[tuple[dict[str, Any], list[str]]]:

@@ -9,9 +9,10 @@ from typing import Annotated
 import typer
 
 from broadloom.cli.arguments import AsJson, Device, ModelName, Precision, print_json
+from broadloom.disk import replacing
 from broadloom.errors import BroadloomError
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 Text = Annotated[
     str | None, typer.Option(metavar="DATA", help="The text to hide keys in. By default Python's own sources.")
@@ -59,14 +60,14 @@ def recall(
     for length in chosen:
         accuracy.append(measure_recall(generator, haystack, length, places, trials, batch_size))
         mean, worst = sum(accuracy[-1]) / depths, min(accuracy[-1])
-        log.info(f"{length:,} tokens: {mean:.1%} found, and {worst:.1%} at the worst depth")
+        logger.info(f"{length:,} tokens: {mean:.1%} found, and {worst:.1%} at the worst depth")
     result = HeatMap(model, chosen, places, trials, accuracy)
     if as_json:
         print_json(asdict(result))
     else:
         Console(width=max(80, 12 + 5 * depths)).print(result.table())
     heat_map.write_text(result.svg(), encoding="utf-8")
-    log.info("Wrote %s.", heat_map)
+    logger.info("Wrote %s.", heat_map)
 
 
 def recall_data(
@@ -90,14 +91,9 @@ def recall_data(
     haystack = Haystack(read_haystack(text), load_tokenizer(ModelConfig(tokenizer=tokenizer)), "train", seed)
     records = haystack.examples(length, examples)
     output.parent.mkdir(parents=True, exist_ok=True)
-    partial = output.with_name(f".{output.name}.partial")
-    try:
-        with partial.open("w") as file:
-            file.writelines(json.dumps(record) + "\n" for record in records)
-        partial.replace(output)
-    finally:
-        partial.unlink(missing_ok=True)
-    log.info(
+    with replacing(output) as partial, partial.open("w") as file:
+        file.writelines(json.dumps(record) + "\n" for record in records)
+    logger.info(
         f"Wrote {examples:,} examples to {output}. Train with `objective: sft` and `data.sequence_length: {length}`."
     )
 

@@ -13,7 +13,7 @@ import typer
 from broadloom.cli.arguments import Device, ModelName, Precision
 from broadloom.errors import BroadloomError
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 BATCH_SIZES = {"cuda": 256, "cpu": 32}
 
@@ -51,8 +51,10 @@ def serve(
         limits = Limits(rows, queue, max_body_mib * 2**20, int(cache_gib * 2**30) if cache_gib else None)
         address, port = listener.getsockname()[:2]
         if not api_key and not ipaddress.ip_address(address).is_loopback:
-            log.warning("Anyone who can reach this machine can use the model. Set BROADLOOM_API_KEY to require a key.")
-        log.info(
+            logger.warning(
+                "Anyone who can reach this machine can use the model. Set BROADLOOM_API_KEY to require a key."
+            )
+        logger.info(
             f"Serving {model} at http://{f'[{address}]' if ':' in address else address}:{port}/v1\n"
             f"Limits: a context of {generator.max_positions:,} tokens, bodies of {max_body_mib} MiB, "
             f"{rows:,} samples at once and {queue:,} waiting."
@@ -79,16 +81,8 @@ def lm_eval(
     from broadloom.serving.loading import choose_device
 
     ours = ["--model", "broadloom", "--model_args", json.dumps({"pretrained": model, "precision": precision})]
-    sys.argv = [
-        "broadloom lm-eval",
-        "run",
-        *ours,
-        "--device",
-        choose_device(device).type,
-        "--batch_size",
-        "auto",
-        *options,
-    ]
+    defaults = ["--device", choose_device(device).type, "--batch_size", "auto"]
+    sys.argv = ["broadloom lm-eval", "run", *ours, *defaults, *options]
     cli_evaluate()
 
 

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 
 from broadloom.config.hub import ADAPTER, ADAPTER_CONFIG, ADAPTER_WEIGHTS, EXPORT, is_adapter_folder, model_folder
-from broadloom.config.jsonfile import read_json
+from broadloom.config.jsonfile import first_problem, read_json
 from broadloom.config.schema import LoraConfig, ModelConfig
 from broadloom.errors import BroadloomError, ConfigError
 
@@ -77,8 +77,7 @@ def read_adapter(name: str | Path) -> PeftAdapter:
             train_embeddings=bool(settings.get("modules_to_save")),
         )
     except ValidationError as errors:
-        first = errors.errors()[0]
-        raise BroadloomError(f"{folder / ADAPTER_CONFIG}: its {first['loc'][0]} is wrong: {first['msg']}.") from None
+        raise BroadloomError(f"{folder / ADAPTER_CONFIG} has a wrong {first_problem(errors)}.") from None
     tables = (shapes[key][0] for own, key in keys.items() if not is_low_rank(own) and len(shapes[key]) == 2)
     base = settings.get("base_model_name_or_path")
     unties = lora.train_embeddings and not settings.get("ensure_weight_tying")

@@ -15,7 +15,16 @@ _BUILT_IN_REWARDS = {"number": "field", "exact": "field", "pattern": "pattern", 
 
 def contradictions(config: Config) -> Iterator[ConfigError]:
     """Settings under which the run would not be the one that the user asked for."""
-    model, training, optimizer = config.model, config.training, config.optimizer
+    for section in (_model_contradictions, _run_contradictions, _objective_contradictions, _source_contradictions):
+        yield from section(config)
+
+
+def keys_that_need_validation(config: Config) -> list[str]:
+    return [key for key in ("training.patience", "checkpoint.export") if _is_changed(config, key)]
+
+
+def _model_contradictions(config: Config) -> Iterator[ConfigError]:
+    model, training = config.model, config.training
     for key in ("targets", "layers"):
         if model.lora and getattr(model.lora, key) == ():
             yield ConfigError(f"model.lora.{key}", "is empty, so nothing gets an adapter. Leave it out for all.")
@@ -25,6 +34,10 @@ def contradictions(config: Config) -> Iterator[ConfigError]:
         yield ConfigError("model.quantize", "can't be combined with training.precision fp8. Use bf16.")
     if config.checkpoint.adapter_only and not (model.lora and model.pretrained):
         yield ConfigError("checkpoint.adapter_only", "needs model.lora and model.pretrained. Remove this key.")
+
+
+def _run_contradictions(config: Config) -> Iterator[ConfigError]:
+    training, optimizer = config.training, config.optimizer
     if training.steps is None and training.epochs is None:
         yield ConfigError("training", "give the length of the run, as training.steps or training.epochs.")
     if training.steps is not None and training.epochs is not None:
@@ -43,13 +56,16 @@ def contradictions(config: Config) -> Iterator[ConfigError]:
         yield ConfigError("checkpoint.export", "best needs that step's checkpoint. Leave checkpoint.keep_best on.")
     if optimizer.decay_steps is not None and optimizer.schedule != "wsd":
         yield ConfigError("optimizer.decay_steps", "only applies with `schedule: wsd`. Set that, or remove this key.")
+
+
+def _objective_contradictions(config: Config) -> Iterator[ConfigError]:
     if config.objective == "distill" and config.distill is None:
         yield ConfigError("objective", "distill needs a teacher. Give distill.teacher.")
     if config.objective != "distill" and config.distill is not None:
         yield ConfigError("distill", "only applies with `objective: distill`. Set that, or remove this section.")
     if config.objective != "dpo" and _is_changed(config, "dpo.beta"):
         yield ConfigError("dpo.beta", "only applies with `objective: dpo`. Set that, or remove this key.")
-    if training.z_loss and config.objective not in ("pretrain", "sft"):
+    if config.training.z_loss and config.objective not in ("pretrain", "sft"):
         yield ConfigError("training.z_loss", f"only applies to pretrain and sft, not {config.objective}. Remove it.")
     for key in ("tensor", "pipeline", "expert"):
         if config.samples and getattr(config.parallel, key) > 1:
@@ -59,11 +75,6 @@ def contradictions(config: Config) -> Iterator[ConfigError]:
         yield from _grpo_contradictions(config)
     elif config.grpo != GrpoConfig():
         yield ConfigError("grpo", "only applies with `objective: grpo`. Set that, or remove this section.")
-    yield from _source_contradictions(config)
-
-
-def keys_that_need_validation(config: Config) -> list[str]:
-    return [key for key in ("training.patience", "checkpoint.export") if _is_changed(config, key)]
 
 
 def _grpo_contradictions(config: Config) -> Iterator[ConfigError]:

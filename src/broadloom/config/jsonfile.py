@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from broadloom.errors import BroadloomError
 
 MAX_BYTES = 2**26
@@ -35,6 +37,12 @@ def read_json(path: Path, max_bytes: int = MAX_BYTES) -> dict[str, Any]:
 
 def json_text(value: Any) -> str:
     return json.dumps(value, indent=2, sort_keys=True) + "\n"
+
+
+def first_problem(errors: ValidationError) -> str:
+    """The first key of a file that its model refuses, and why."""
+    first = errors.errors()[0]
+    return f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
 
 
 def _is_too_deep(value: Any) -> bool:

@@ -42,6 +42,11 @@ class SparseAttentionConfig(Section):
     dense_layers: tuple[NonNegativeInt, ...] = ()
     """Layers that keep dense attention, counted from 0."""
 
+    def keeps(self, block: Any, head: int, kv_heads: int) -> Any:
+        """Whether a sparse head reads this block, or each of an array of them, from beyond its window."""
+        head_step = max(1, self.stride // kv_heads) if self.head_step is None else self.head_step
+        return (block < self.sink_blocks) | ((block + head * head_step + self.offset) % self.stride == 0)
+
 
 class LoraConfig(Section):
     rank: PositiveInt = 16

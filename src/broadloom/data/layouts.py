@@ -45,10 +45,8 @@ class Stream:
         self.findings = Findings()
 
     def fill(self, index: int, rows: Rows, row: int, first_pair: int) -> int:
-        slot = 0
-        for shard, start, stop in self._chain.between(
-            index * self._sequence_length, (index + 1) * self._sequence_length
-        ):
+        first, slot = index * self._sequence_length, 0
+        for shard, start, stop in self._chain.between(first, first + self._sequence_length):
             shard.copy(start, stop, rows, row, slot)
             slot += stop - start
         return slot

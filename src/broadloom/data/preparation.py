@@ -90,20 +90,12 @@ def prepare_data(
     continuation = continuation or Continuation()
     date = data.date or continuation.date
     loader = CorpusLoader(tokenizer, config.objective, cache, vocab_size, progress, in_memory, date)
-    paired = OBJECTIVES[config.objective].rows == "pairs"
-    rule = PackingRule(data.sequence_length, paired, truncate=data.too_long == "truncate")
     names = _validation_names(config)
     infillings = [
         Infilling.of(source.fim, tokenizer, f"data.train.{index}.fim") if source.fim else None
         for index, source in enumerate(data.train)
     ]
-    # Validation sets are small, so a mistake in one shows before the long work starts.
-    if OBJECTIVES[config.objective].rows == "prompts":
-        validation_sources = [prepare_prompts(source, loader, config) for source in data.validation]
-        blends = [[prepare_prompts(source, loader, config, data.validation_share)] for source in data.train]
-    else:
-        validation_sources = [prepare_source(source, loader, rule) for source in data.validation]
-        blends = [prepare_blend(source, loader, rule, data.validation_share) for source in data.train]
+    validation_sources, blends = _prepare_sources(config, loader)
     train_sources = [part for blend in blends for part in blend]
 
     validation: dict[str, RowSet] = {
@@ -141,6 +133,17 @@ def evaluation_rows(
             f"{source.path} has token {largest}, but the model has only {vocab_size}. Tokenise it for this model."
         )
     return InOrder([prepared.layout], sequence_length)
+
+
+def _prepare_sources(config: Config, loader: CorpusLoader) -> tuple[list[PreparedSource], list[list[PreparedSource]]]:
+    """The validation sets, which are small, so a mistake in one shows early. Then each training source's parts."""
+    data, rows = config.data, OBJECTIVES[config.objective].rows
+    if rows == "prompts":
+        validation = [prepare_prompts(source, loader, config) for source in data.validation]
+        return validation, [[prepare_prompts(source, loader, config, data.validation_share)] for source in data.train]
+    rule = PackingRule(data.sequence_length, paired=rows == "pairs", truncate=data.too_long == "truncate")
+    validation = [prepare_source(source, loader, rule) for source in data.validation]
+    return validation, [prepare_blend(source, loader, rule, data.validation_share) for source in data.train]
 
 
 def _mixed(

@@ -33,9 +33,8 @@ class Rows:
 
     def _documents(self) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         starts = np.flatnonzero(self.positions == 0)
-        return np.diff(starts, append=self.positions.size), np.logical_or.reduceat(
-            self.labels.ravel() != IGNORED, starts
-        )
+        trained = np.logical_or.reduceat(self.labels.ravel() != IGNORED, starts)
+        return np.diff(starts, append=self.positions.size), trained
 
 
 class RowSet(Protocol):

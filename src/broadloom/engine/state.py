@@ -55,6 +55,10 @@ class Piece:
     primary: bool  # over all ranks, the primary pieces cover each parameter exactly once
     carried: bool = False  # the model doesn't use it, and it is only kept for the export
 
+    @property
+    def is_constant(self) -> bool:
+        return self.parameter.is_constant or self.carried
+
 
 class State:
     def __init__(

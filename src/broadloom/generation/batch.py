@@ -32,7 +32,7 @@ class Draws:
         return self._values.numpy().transpose(2, 0, 1)
 
 
-class Batch:
+class RunningBatch:
     def __init__(self, decoder: Decoder, rows: int) -> None:
         self._decoder, self._device = decoder, decoder.device
         self._state = torch.zeros(STOPS, rows, dtype=torch.int64, device=self._device)  # by row

@@ -18,7 +18,7 @@ from broadloom.generation.transformers_decoder import TransformersDecoder, Trans
 from broadloom.model.standalone import Transformer
 from broadloom.text import Conversation, Tokenizer
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Generator:
 
     def _result(self, reader: Reader, finish: Finish, cache_bytes: int) -> Generation:
         if finish == "context":
-            log.warning("Generation stopped at the model's limit of %d positions.", self.max_positions)
+            logger.warning("Generation stopped at the model's limit of %d positions.", self.max_positions)
         sample, count = reader.sample, reader.count
         times = sample.prefill_seconds, sample.last_time - sample.first_time
         tokens, logprobs = sample.tokens[:count], sample.logprobs[:count]

@@ -19,7 +19,7 @@ from broadloom.text import Tokenizer
 if TYPE_CHECKING:
     from broadloom.generation.generator import Generator
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 FACT = "\nThe pass key is {}.\n"
 QUESTION = "\nWhat is the pass key? The pass key is"
@@ -64,7 +64,7 @@ class Haystack:
                 f"A length of {length} can't hold the fact and the question. Use {self.shortest} or more."
             )
         if length > len(self._tokens):
-            log.warning(
+            logger.warning(
                 "The text has %d tokens for the %s, so it repeats to fill %d.", len(self._tokens), self._part, length
             )
 

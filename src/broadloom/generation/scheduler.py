@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from broadloom.errors import BroadloomError
-from broadloom.generation.batch import Batch, Draws, score, to_scores
+from broadloom.generation.batch import Draws, RunningBatch, score, to_scores
 from broadloom.generation.decoder import Decoder, Prefill
 from broadloom.generation.sampling import Sample
 from broadloom.ops.dispatch import upload
@@ -39,7 +39,7 @@ class Scheduler:
     """
 
     def __init__(self, decoder: Decoder, rows: int, prefill_tokens: float = math.inf) -> None:
-        self.decoder, self._batch, self._prefill_tokens = decoder, Batch(decoder, rows), prefill_tokens
+        self.decoder, self._batch, self._prefill_tokens = decoder, RunningBatch(decoder, rows), prefill_tokens
         self.waiting: deque[Sample] = deque()  # neighbours with the same prompt share its prefill
         self.running: dict[Sample, _Seat] = {}  # oldest first
         self._free = list(reversed(range(rows)))

@@ -31,7 +31,7 @@ def whole_model(engine: Engine) -> Transformer | TransformersModel:
         weights[owner] = UnitWeights(unit.layout, buffer, unit.gradient_slot)
         weights[owner].buffers = unit.weights.buffers
     if engine.architecture.is_native:
-        return Transformer.over(engine.architecture, engine.units, weights, engine.world.device, buffer.dtype)
+        return Transformer(engine.architecture, weights, engine.world.device, buffer.dtype, engine.units)
     return TransformersModel(engine.architecture, _Merged(engine, weights), engine.world.device, buffer.dtype)
 
 

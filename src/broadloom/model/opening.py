@@ -20,13 +20,13 @@ def open_architecture(model: ModelConfig, vocabulary: int | None = None, given: 
         except NotNativeError as error:
             if model.implementation == "native":
                 raise ConfigError("model.implementation", f"can't be native. {error} Remove this key.") from None
-            reason = error
+            reason = error.reason
 
     from broadloom.model.modules.architecture import open_given, open_modules
 
     architecture = open_modules(model, vocabulary) if given is None else open_given(given, model, vocabulary)
     if reason:
-        logger.info(f"Taking transformers' layers. {reason}")
+        logger.info(f"Taking transformers' layers, because of {reason}")
     return architecture
 
 

@@ -1,7 +1,7 @@
 """A whole model on one device, for inference. It is built from the same units that train."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,39 +21,18 @@ class Transformer:
     def __init__(
         self,
         architecture: Architecture,
-        source: WeightSource,
+        weights: WeightSource | Mapping[int, UnitWeights],
         device: torch.device,
         dtype: torch.dtype,
         units: tuple[Unit, ...] | None = None,
     ) -> None:
-        """`units` are frozen, and may have adapters and NF4 weights."""
+        """`weights` is where to read them, or by owner those that are in memory already, such as a trainer's.
 
-        def load(unit: Unit) -> UnitWeights:
-            layout = lay_out(unit)
-            buffer = torch.zeros(layout.size, dtype=dtype, device=device)
-            fill(buffer, layout.frozen, layout.frozen.span(0), source)
-            weights = UnitWeights(layout, buffer)
-            fill(weights.buffers, layout.buffers, layout.buffers.span(0), source)
-            return weights
-
+        Units that are read must be frozen. They may have adapters and NF4 weights.
+        """
         units = units or declare_units(architecture, freeze=ALL)
-        self._assemble(architecture, units, {unit.index: load(unit) for unit in units}, device, dtype)
-
-    @classmethod
-    def over(cls, *parts: Any) -> Self:
-        """A model on weights that are someone else's. It takes the arguments of `_assemble`."""
-        model = cls.__new__(cls)
-        model._assemble(*parts)
-        return model
-
-    def _assemble(
-        self,
-        architecture: Architecture,
-        units: Sequence[Unit],
-        weights: Mapping[int, UnitWeights],
-        device: torch.device,
-        dtype: torch.dtype,
-    ) -> None:
+        if not isinstance(weights, Mapping):
+            weights = {unit.index: _load(unit, weights, device, dtype) for unit in units}
         self.architecture, self.device, self.dtype = architecture, device, dtype
         self.units = [build(unit.layer, Scope(unit, weights[unit.owner], Splits())) for unit in units]
 
@@ -83,3 +62,12 @@ class Transformer:
         positions = torch.arange(length, device=self.device).repeat(rows)
         features = self.features(tokens.flatten().to(self.device), positions, Documents((length,) * rows, None))
         return self.logits(features).float().unflatten(0, (rows, length))
+
+
+def _load(unit: Unit, source: WeightSource, device: torch.device, dtype: torch.dtype) -> UnitWeights:
+    layout = lay_out(unit)
+    buffer = torch.zeros(layout.size, dtype=dtype, device=device)
+    fill(buffer, layout.frozen, layout.frozen.span(0), source)
+    weights = UnitWeights(layout, buffer)
+    fill(weights.buffers, layout.buffers, layout.buffers.span(0), source)
+    return weights

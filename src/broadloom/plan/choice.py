@@ -15,7 +15,7 @@ from broadloom.plan.estimate.timing import time_step
 from broadloom.plan.job import SLICE_TOKENS, Choice, Job, Model
 from broadloom.plan.layout.feasibility import divisors, make_grid
 from broadloom.plan.layout.grid import Grid
-from broadloom.spec.layers import FeedForward, Router
+from broadloom.spec.layers import FeedForward
 from broadloom.spec.quantization import check_blocks
 from broadloom.spec.units import parameters_of
 
@@ -44,7 +44,7 @@ def job_grid(job: Job) -> Grid:
     """Refuses a layout that the model or its teacher can't take."""
     grid = make_grid(job.parallel, job.architecture, job.grid.ranks)
     if job.teacher:
-        expert = grid.expert if any(job.teacher.architecture.find(Router)) else 1
+        expert = grid.expert if job.teacher.architecture.has_experts else 1
         try:
             make_grid(job.parallel.model_copy(update={"expert": expert}), job.teacher.architecture, grid.ranks)
         except ConfigError as error:
@@ -60,7 +60,7 @@ def fastest_fit(job: Job, hardware: Hardware) -> Job:
     given, layers = job.config.training, job.architecture.layers
     sizes = [job.micro_batch_size] if given.micro_batch_size else micro_batch_sizes(job, hardware)
     counts = range(layers + 1) if given.recompute_layers is None else [job.recompute_layers]
-    may_remake = given.recompute_activations is None and job.architecture.is_native
+    may_remake = given.recompute_activations is None and job.architecture.can_recompute_activations
     cheaply = (False, True) if may_remake else (job.recompute_activations,)
     if job.offload_inputs and given.recompute_layers is None:
         counts = counts[1:]
@@ -168,10 +168,8 @@ def _savings(job: Job) -> Iterator[tuple[list[str], Job]]:
     if job.grid.shards > 1 and job.parallel.zero < 3:
         changes["zero"] = 3
     for key, value in changes.items():
-        keys, job = (
-            [*keys, f"parallel.{key}={value}"],
-            replace(job, parallel=job.parallel.model_copy(update={key: value})),
-        )
+        keys = [*keys, f"parallel.{key}={value}"]
+        job = replace(job, parallel=job.parallel.model_copy(update={key: value}))
         yield keys, job
     if not job.config.optimizer.offload:
         yield [*keys, "optimizer.offload=true"], _with(job, "optimizer", offload=True)

@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ import numpy as np
 from jinja2 import Environment, StrictUndefined
 
 from broadloom.config.document import read_yaml, write_yaml
+from broadloom.disk import replacing
 from broadloom.errors import BroadloomError
 from broadloom.report.curves import Column, read_metrics, thin
 from broadloom.report.experts import LoadMaps, draw_loads
@@ -57,12 +57,8 @@ def write_report(folders: Sequence[Path], output: Path | None = None) -> Path:
     elif output.suffix.lower() not in (".html", ".htm"):
         raise BroadloomError(f"{output}: give a folder that exists, or a name that ends in .html.")
     output.parent.mkdir(parents=True, exist_ok=True)
-    draft = output.with_name(f".{output.name}.{os.getpid()}")
-    try:
-        draft.write_text(_render(runs), encoding="utf-8", errors="replace")
-        draft.replace(output)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(output) as partial:
+        partial.write_text(_render(runs), encoding="utf-8", errors="replace")
     return output
 
 

@@ -61,7 +61,7 @@ def draw_pictures(folder: Path, settings: Any, starts: list[Start]) -> Pictures:
     try:
         config = load_config(settings, [f"training.{key}={value}" for key, value in start.choices.items()])
         architecture = from_outline(start.outline) if start.outline else architecture_from(start.model)
-        pattern = _pattern(architecture, config.data.sequence_length) if architecture.is_native else None
+        pattern = _pattern(architecture, config.data.sequence_length)
         return Pictures(_schedule(config, architecture, start), pattern)
     except (BroadloomError, ValueError, LookupError) as error:
         logger.warning(f"{folder}: the report leaves out the schedule and the attention pattern: {error}")
@@ -91,8 +91,10 @@ def _label(bar: Bar, job: Job) -> str:
     return f"{bar.kind}, {units}" + ("" if bar.micro_batch is None else f", micro-batch {bar.micro_batch}")
 
 
-def _pattern(architecture: Architecture, tokens: int) -> Pattern:
+def _pattern(architecture: Architecture, tokens: int) -> Pattern | None:
     sparse, layers = architecture.sparse, [each for block in architecture.blocks for each in block.find(Attention)]
+    if not layers:
+        return None
     kv_heads = max((layer.kv_heads for layer in layers if layer.sparse), default=0)
     caption = "Queries run down and keys across."
     for window, count in Counter(layer.window for layer in layers if layer.window).items():
@@ -109,12 +111,10 @@ def _pattern(architecture: Architecture, tokens: int) -> Pattern:
 
 def _outline(sparse: SparseAttentionConfig, head: int, kv_heads: int, blocks: int) -> str:
     """One upright bar for each block of keys, from its own queries down to the last that read it."""
-    head_step = max(1, sparse.stride // kv_heads) if sparse.head_step is None else sparse.head_step
     is_dense = head >= kv_heads - sparse.dense_heads
 
     def readers(key: int) -> int:
-        in_stripe = (key + head * head_step + sparse.offset) % sparse.stride == 0
-        forever = is_dense or in_stripe or key < sparse.sink_blocks
+        forever = is_dense or sparse.keeps(key, head, kv_heads)
         return blocks - key if forever else min(sparse.local_blocks, blocks - key)
 
     return "".join(f"M{key} {key}h1v{readers(key)}h-1z" for key in range(blocks))

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from broadloom.generation.sampling import Sample, Score
-from broadloom.generation.transcript import UNFINISHED, Transcript
+from broadloom.generation.transcript import LONGEST_CHARACTER, UNFINISHED, Transcript
 from broadloom.serving.requests import Chat, Completion
 from broadloom.serving.worker import Piece
 from broadloom.text import Tokenizer
@@ -112,7 +112,10 @@ class CompletionReply(Reply):
             return {"text": echo + piece.text, "logprobs": None}
 
         if not piece.tokens.start:
-            self._so_far[piece.choice] = len(echo), Transcript(self._tokenizer, sample.prompt[-4:].tolist(), ())
+            self._so_far[piece.choice] = (
+                len(echo),
+                Transcript(self._tokenizer, sample.prompt[-LONGEST_CHARACTER:].tolist(), ()),
+            )
         offsets = _offsets(*self._so_far[piece.choice], [token for token, _ in scored])
         entries: list[tuple[int, Score | None]] = [*scored]
         if echoes:

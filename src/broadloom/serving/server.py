@@ -23,7 +23,7 @@ from broadloom.generation.generator import Generator
 from broadloom.generation.sampling import Sample
 from broadloom.serving.replies import ChatReply, CompletionReply, Json, Reply, token_names
 from broadloom.serving.requests import MAX_CHOICES, ApiError, Chat, Completion, Detokenize, Tokenize
-from broadloom.serving.worker import Job, Piece, Worker
+from broadloom.serving.worker import Piece, Submission, Worker
 
 COMPLETION_TOKENS = 16  # OpenAI's default. A chat's is whatever the context leaves
 MAX_LOGPROBS = 2**22  # in one answer, with the alternatives
@@ -131,11 +131,11 @@ class Server:
         async def watch() -> None:
             while (await request.receive())["type"] != "http.disconnect":  # which also follows a complete answer
                 pass
-            self._worker.cancel(job)
+            self._worker.cancel(submission)
             news.put_nowait(RuntimeError("The client left."))
 
-        job = Job(samples, deliver)
-        if not self._worker.submit(job):
+        submission = Submission(samples, deliver)
+        if not self._worker.submit(submission):
             message = f"The server is full: it holds up to {self._worker.capacity:,} samples. Try again shortly."
             raise ApiError(429, message, code="queue_full")
         self._watchers.add(watcher := asyncio.create_task(watch()))

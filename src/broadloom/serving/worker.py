@@ -16,14 +16,14 @@ from broadloom.generation.sampling import Finish, Sample
 from broadloom.generation.scheduler import Scheduler
 from broadloom.generation.transcript import Reader
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 IDLE_SECONDS = 2.0  # after which the cache is freed
 PREFILL_TOKENS = {"cuda": 16384, "cpu": 1024}  # at most this holds up the running answers, unless one prompt is longer
 
 
 class Piece(NamedTuple):
-    """News of one of a job's samples."""
+    """News of one of a submission's samples."""
 
     choice: int
     text: str
@@ -32,7 +32,7 @@ class Piece(NamedTuple):
 
 
 @dataclass(eq=False)
-class Job:
+class Submission:
     samples: list[Sample]
     deliver: Callable[[list[Piece] | Exception], None]  # is called on the worker's thread
 
@@ -44,7 +44,7 @@ class Worker:
         self._generator, self._rows, self._cache_limit = generator, rows, cache_limit
         self.capacity = rows + queue  # in samples
         self.cache_bytes = 0
-        self._open: dict[Sample, tuple[Job, int, Reader]] = {}
+        self._open: dict[Sample, tuple[Submission, int, Reader]] = {}
         self._lock = threading.Lock()  # over additions to `_open`, which only the worker takes from
         self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._scheduler: Scheduler | None = None
@@ -56,18 +56,20 @@ class Worker:
         """The samples that run or wait."""
         return len(self._open)
 
-    def submit(self, job: Job) -> bool:
+    def submit(self, submission: Submission) -> bool:
         """False if the queue has no room for it."""
         tokenizer = self._generator.tokenizer
         with self._lock:
-            if self.load + len(job.samples) > self.capacity:
+            if self.load + len(submission.samples) > self.capacity:
                 return False
-            self._open |= {one: (job, index, Reader(tokenizer, one)) for index, one in enumerate(job.samples)}
-            self._orders.put(lambda: self._start(job))
+            self._open |= {
+                one: (submission, index, Reader(tokenizer, one)) for index, one in enumerate(submission.samples)
+            }
+            self._orders.put(lambda: self._start(submission))
         return True
 
-    def cancel(self, job: Job) -> None:
-        self._orders.put(lambda: self._close(job.samples))
+    def cancel(self, submission: Submission) -> None:
+        self._orders.put(lambda: self._close(submission.samples))
 
     def stop(self) -> None:
         self._orders.put(None)
@@ -80,38 +82,38 @@ class Worker:
                     self._advance(self._scheduler)
                 elif order := self._orders.get(timeout=IDLE_SECONDS if self._scheduler else None):
                     order()
-                    del order  # it holds a job
+                    del order  # it holds a submission
                 else:
                     return
             except Empty:
                 self._rest()
             except Exception as error:  # such as the device running out of memory. Later requests get a fresh start
-                log.error("Generation failed, and so did the requests that it held: %s", summary(error))
+                logger.error("Generation failed, and so did the requests that it held: %s", summary(error))
                 self._fail(RuntimeError(summary(error)))
 
-    def _start(self, job: Job) -> None:
+    def _start(self, submission: Submission) -> None:
         if self._scheduler is None:
             generator, prefill = self._generator, PREFILL_TOKENS[self._generator.model.device.type]
             self._scheduler = generator.scheduler(self._rows, generator.max_positions, self._cache_limit, prefill)
-        self._scheduler.waiting += [sample for sample in job.samples if sample in self._open]
+        self._scheduler.waiting += [sample for sample in submission.samples if sample in self._open]
 
     def _advance(self, scheduler: Scheduler) -> None:
-        news: dict[Job, list[Piece]] = defaultdict(list)
+        news: dict[Submission, list[Piece]] = defaultdict(list)
         for sample in scheduler.advance():
             if sample not in self._open:
                 continue
-            job, choice, reader = self._open[sample]
+            submission, choice, reader = self._open[sample]
             if sample.error:
-                self._close(job.samples)
-                job.deliver(sample.error)
+                self._close(submission.samples)
+                submission.deliver(sample.error)
                 continue
             start, text = reader.count, reader.read()
-            news[job].append(Piece(choice, text, range(start, reader.count), reader.finish))
+            news[submission].append(Piece(choice, text, range(start, reader.count), reader.finish))
             if reader.finish:
                 self._close([sample])
         self.cache_bytes = scheduler.decoder.cache_bytes
-        for job, pieces in news.items():
-            job.deliver(pieces)
+        for submission, pieces in news.items():
+            submission.deliver(pieces)
 
     def _close(self, samples: list[Sample]) -> None:
         for sample in samples:
@@ -127,7 +129,7 @@ class Worker:
 
     def _fail(self, error: Exception) -> None:
         with self._lock:
-            jobs, self._open = {job for job, _, _ in self._open.values()}, {}
+            submissions, self._open = {submission for submission, _, _ in self._open.values()}, {}
         self._scheduler, self.cache_bytes = None, 0
-        for job in jobs:
-            job.deliver(error)
+        for submission in submissions:
+            submission.deliver(error)

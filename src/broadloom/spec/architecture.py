@@ -42,6 +42,16 @@ class Architecture:
         return bool(self.modules and self.modules.is_given)
 
     @property
+    def may_have_dropout(self) -> bool:
+        """Native layers have none but in their adapters."""
+        return not self.is_native
+
+    @property
+    def can_recompute_activations(self) -> bool:
+        """Only our own ops know how to make their inputs again."""
+        return self.is_native
+
+    @property
     def layers(self) -> int:
         return len(self.blocks)
 
@@ -94,8 +104,10 @@ _MODULES = TypeAdapter(tuple[Module, ...])
 _SIZES = ("model_type", "block_names", "vocab_size", "hidden_size", "max_positions", "context_length")
 
 
-def outline(architecture: Architecture) -> dict[str, Any]:
-    """A model on transformers' layers as JSON, so that what only needs its spec needs no torch."""
+def outline(architecture: Architecture) -> dict[str, Any] | None:
+    """Its specs as JSON, so that reading them needs no torch. None if its config.json alone gives them."""
+    if architecture.is_native:
+        return None
     distinct = architecture.distinct
     units = [distinct.index(layer) for layer in (architecture.embedding, *architecture.blocks, architecture.head)]
     layers = _MODULES.dump_python(distinct, mode="json", exclude_defaults=True)  # type: ignore[arg-type]

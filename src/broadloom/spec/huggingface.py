@@ -101,9 +101,8 @@ def config_json(architecture: Architecture) -> dict[str, Any]:
     """The config.json of an export. Stray keys of the model's own config are handed on."""
     stale = {*ROPE_KEYS, "auto_map", "transformers_version", "_name_or_path", "sparse_attention", "per_layer_config"}
     stale.add("quantization_config")  # the export has the weights as they were unpacked
-    config = {key: value for key, value in architecture.source.items() if key not in stale} | dict(
-        architecture.settings
-    )
+    config = {key: value for key, value in architecture.source.items() if key not in stale}
+    config.update(architecture.settings)
     if architecture.outer:
         config.pop("architectures")
         config = {key: value for key, value in architecture.outer.items() if key not in stale} | {"text_config": config}
@@ -190,7 +189,10 @@ def located(file: str | Path | None, overrides: Mapping[str, Any]) -> Iterator[N
         else:
             key = f"{given}.{inner}" if given and inner and inner != given else given or error.key
             placed = ConfigError(f"model.architecture.{key}", error.problem)
-        raise NotNativeError(str(placed)) if isinstance(error, UnsupportedError) else placed from None
+        if isinstance(error, UnsupportedError):
+            placed = NotNativeError(str(placed))
+            placed.reason = str(error)
+        raise placed from None
 
 
 def _overridden(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -110,7 +110,7 @@ def _is_named(linear: Linear, target: str) -> bool:
 
 
 def _check_adapters(architecture: Architecture, lora: LoraConfig) -> None:
-    linears, stacks = list(architecture.find(Linear)), [_EXPERTS] * any(architecture.find(Experts))
+    linears, stacks = list(architecture.find(Linear)), [_EXPERTS] * architecture.has_experts
     for target in lora.targets or ():
         if target in stacks and lora.rank % MULTIPLE:
             raise ConfigError("model.lora.rank", f"must be a multiple of {MULTIPLE} for adapters on experts.")

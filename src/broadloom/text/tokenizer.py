@@ -24,7 +24,7 @@ from broadloom.config.hub import SENTENCEPIECE
 from broadloom.errors import BroadloomError
 from broadloom.text.files import BYTE_TOKENS, CHATML_TOKENS, TokenizerFiles, built_in_template, byte_files
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 USUAL_END_TOKEN = re.compile(r"<\|end_?of_?text\|>|</s>|<\|?(eos|eod|eot|end)\|?>|\[eos\]", re.IGNORECASE)
 BYTE_TOKEN = re.compile("|".join(map(re.escape, BYTE_TOKENS)))
@@ -76,7 +76,7 @@ class Tokenizer:
     @cached_property
     def chat(self) -> ChatTemplate:
         if not self.has_chat_template:
-            log.info(
+            logger.info(
                 "The tokenizer has no chat template, so chats use the built-in %s one. Set model.chat_template for "
                 "another.",
                 "ChatML" if self._has_chatml else "plain-text",
@@ -85,7 +85,7 @@ class Tokenizer:
         stops = tuple(self._backend.id_to_token(id) for id in self.stop_tokens)
         chat = ChatTemplate(TemplateSettings(self._template, tuple(self._roles.items()), added, stops, datetime.now()))
         if chat.turn_end is None:
-            log.warning(
+            logger.warning(
                 "The chat template ends no turn with a special token, so a model would never stop. %s is added after "
                 "the last answer of each chat. Better: end turns with {{ eos_token }}, or list the template's own "
                 "markers in model.special_tokens.",

@@ -4,7 +4,6 @@ import itertools
 import logging
 import math
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
@@ -16,15 +15,14 @@ from broadloom.comm.link import emulated_link
 from broadloom.comm.link_timing import Link, Traffic
 from broadloom.config.schema import Config
 from broadloom.data.rows import Rows
-from broadloom.errors import BroadloomError
 from broadloom.model.opening import open_architecture, open_teacher
 from broadloom.model.sources.initial import InitialWeights
 from broadloom.plan.estimate.hardware import peak_flops
 from broadloom.plan.estimate.work import step_flops
 from broadloom.text import load_tokenizer
-from broadloom.training.logs.metrics import peak_memory
+from broadloom.training.logs.metrics import Timestamp, peak_memory
 from broadloom.training.objectives import OBJECTIVES, Task
-from broadloom.training.startup.setup import device_name, plan_job
+from broadloom.training.startup.setup import device_name, naming_what_fits, plan_job
 from broadloom.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -76,42 +74,32 @@ class RandomRows:
 def rehearse(config: Config, ranks: int, rank: int = 0, link_gbs: float = 350.0, steps: int = 5) -> Rehearsal:
     """Weights and rows are random, so nothing is read but the model's config and tokenizer, and nothing is written."""
     with emulated_link(ranks, rank, link_gbs) as link:
-        try:
-            trainer, task = rehearsal_trainer(config, 2 * steps + WARM_UP_STEPS)
+        trainer, task = rehearsal_trainer(config, 2 * steps + WARM_UP_STEPS)
+        with naming_what_fits(trainer.job, trainer.world.device):
             return _measure(trainer, task, link, steps)
-        except torch.OutOfMemoryError as error:
-            raise BroadloomError(
-                f"Rank {rank} of {ranks} doesn't fit this device. `broadloom plan --search` finds layouts that do. "
-                f"{str(error).partition(' If reserved')[0]}"
-            ) from None
 
 
 def rehearsal_trainer(config: Config, steps: int) -> tuple[Trainer, Task]:
     """A trainer on the default process group, with random weights and enough random rows."""
     architecture = open_architecture(config.model, load_tokenizer(config.model).vocab_size)
     with connect(config.training.device) as connection:
-        trainer = Trainer(plan_job(config, architecture, connection, open_teacher(config, architecture)), connection)
-    trainer.load(InitialWeights(config.seed, trainer.world.device))
-    pairs = config.training.batch_size * (trainer.job.objective.rows == "pairs")
-    rows = RandomRows(steps * config.training.batch_size, pairs, config.data.sequence_length, architecture.vocab_size)
-    return trainer, Task(rows, OBJECTIVES[config.objective].for_rehearsal(trainer, rows))
+        job = plan_job(config, architecture, connection, open_teacher(config, architecture))
+        size, length = config.training.batch_size, config.data.sequence_length
+        rows = RandomRows(steps * size, size if job.objective.rows == "pairs" else 0, length, architecture.vocab_size)
+        with naming_what_fits(job, connection.device):
+            trainer = Trainer(job, connection)
+            trainer.load(InitialWeights(config.seed, connection.device))
+            return trainer, Task(rows, OBJECTIVES[config.objective].for_rehearsal(trainer, rows))
 
 
 def median_seconds(step: Callable[[], object], steps: int, device: torch.device) -> float:
     """On a GPU the steps are queued back to back, as in a run, and timed by the device."""
-    if device.type != "cuda":
-        times = [time.perf_counter()]
-        for _ in range(steps):
-            step()
-            times.append(time.perf_counter())
-        return statistics.median(end - start for start, end in itertools.pairwise(times))
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(steps + 1)]
-    marks[0].record()
-    for mark in marks[1:]:
+    times = [Timestamp(device)]
+    for _ in range(steps):
         step()
-        mark.record()
-    marks[-1].synchronize()
-    return statistics.median(start.elapsed_time(end) / 1e3 for start, end in itertools.pairwise(marks))
+        times.append(Timestamp(device))
+    times[-1].wait()
+    return statistics.median(end.seconds_since(start) for start, end in itertools.pairwise(times))
 
 
 def _measure(trainer: Trainer, task: Task, link: Link, steps: int) -> Rehearsal:

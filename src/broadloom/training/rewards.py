@@ -211,10 +211,8 @@ def _time_limit(name: str, minutes: float) -> Iterator[None]:
         if can_interrupt and thread.ident:
             signal.pthread_kill(thread.ident, signal.SIGVTALRM)
 
-    earlier, timer = (
-        signal.signal(signal.SIGVTALRM, interrupt) if can_interrupt else None,
-        threading.Timer(60 * minutes, expire),
-    )
+    earlier = signal.signal(signal.SIGVTALRM, interrupt) if can_interrupt else None
+    timer = threading.Timer(60 * minutes, expire)
     timer.start()
     try:
         yield

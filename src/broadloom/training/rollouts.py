@@ -65,11 +65,11 @@ class RolloutSampler:
 
         A sample's random numbers depend only on its place in the run, and so on neither the layout nor a restart.
         """
-        host, width = self._engine.world.host, self._settings.max_new_tokens
+        host = self._engine.world.host
         share = -(-len(prompts) // host.size)
         start = min(host.rank * share, len(prompts))
         own = [prompt for prompt in prompts[start : start + share] for _ in range(each)]
-        sampling = Sampling(max_new_tokens=width, temperature=temperature, seed=self._seed)
+        sampling = Sampling(max_new_tokens=self._settings.max_new_tokens, temperature=temperature, seed=self._seed)
         generator = Generator(whole_model(self._engine), self._tokenizer)
         results: list[Generation] = []
         with unhurried(host):  # no collective runs until every rank has ended
@@ -82,14 +82,19 @@ class RolloutSampler:
         outcomes = exchange(host, outcome)
         for failed in filter(lambda one: "error" in one, outcomes):
             raise (RewardError if failed["of_reward"] else BroadloomError)(failed["error"])
+        return self._gather([prompt for prompt in prompts for _ in range(each)], outcomes, results, start * each)
 
-        table = np.zeros((2, len(prompts) * each, width), np.float32)  # a token's id is exact in fp32
-        for place, result in enumerate(results, start * each):
+    def _gather(
+        self, prompts: list[Prompt], outcomes: list[dict[str, Any]], own: list[Generation], start: int
+    ) -> Rollouts:
+        """`prompts` has each sample's, and this rank's samples begin at `start`."""
+        table = np.zeros((2, len(prompts), self._settings.max_new_tokens), np.float32)  # a token's id is exact in fp32
+        for place, result in enumerate(own, start):
             table[:, place, : len(result.token_ids)] = result.token_ids, result.logprobs
-        host.sum(torch.from_numpy(table))
+        self._engine.world.host.sum(torch.from_numpy(table))
         lengths, cut_off, *scores = np.array([row for one in outcomes for row in one["samples"]], np.float64).T
         return Rollouts(
-            prompts=[prompt for prompt in prompts for _ in range(each)],
+            prompts=prompts,
             tokens=table[0].astype(np.int64),
             logprobs=table[1],
             lengths=lengths.astype(np.int64),
@@ -97,7 +102,7 @@ class RolloutSampler:
             scores={reward.name: column for reward, column in zip(self._rewards, scores, strict=True)},
             rewards=np.sum([reward.weight * column for reward, column in zip(self._rewards, scores, strict=True)], 0),
             seconds={key: max(one[key] for one in outcomes) for key in ("sampling_seconds", "reward_seconds")},
-            own=results,
+            own=own,
         )
 
     def _draw_and_score(

@@ -1,8 +1,6 @@
 """Answers the prompts of the config at each validation, into `samples.jsonl`."""
 
 import logging
-from contextlib import closing
-from dataclasses import asdict
 
 import torch
 
@@ -15,14 +13,14 @@ from broadloom.generation.whole import whole_model
 from broadloom.report.history import SAMPLES_FILE, Answer, Answers
 from broadloom.spec.architecture import Architecture
 from broadloom.text import Conversation, Tokenizer
-from broadloom.training.logs.journal import Journal
+from broadloom.training.logs.journal import record_answers
 
 logger = logging.getLogger(__name__)
 
 BATCH_SIZE = 64
 
 
-class Sampler:
+class PromptSampler:
     def __init__(
         self, config: Config, settings: SamplesConfig, tokenizer: Tokenizer, architecture: Architecture
     ) -> None:
@@ -49,8 +47,7 @@ class Sampler:
         results = generator.generate(self._prompts, BATCH_SIZE, seed=self._config.seed, **sampling)
         pairs = zip(self._settings.prompts, results, strict=True)
         answers = Answers(step, [Answer(prompt, result.text, result.finish) for prompt, result in pairs])
-        with closing(Journal(self._config.output, step - 1, SAMPLES_FILE)) as journal:  # a resumed run repeats steps
-            journal.append(asdict(answers))
+        record_answers(self._config.output, SAMPLES_FILE, answers)
 
 
 def _request(prompt: str | list[dict[str, str]], chat: bool) -> str | Conversation:

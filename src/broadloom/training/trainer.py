@@ -15,7 +15,6 @@ from broadloom.engine.state import Piece
 from broadloom.model.weights import WeightSource
 from broadloom.plan.estimate.offload import early_moments
 from broadloom.plan.job import Job
-from broadloom.spec.layers import Router
 from broadloom.training.balance import Balancer
 from broadloom.training.batches import Counts, DataLoader
 from broadloom.training.graph import GraphedPass
@@ -37,7 +36,7 @@ class Trainer:
         self.optimizer = Optimizer(self.engine.state, self.config.optimizer, early)
         self.gradients = Gradients(self.engine.state)
         self.loader = DataLoader(job.units, self.world, job.micro_batch_size, fixed_shapes=job.cuda_graph)
-        self.balancer = Balancer(job, self.engine) if any(job.architecture.find(Router)) else None
+        self.balancer = Balancer(job, self.engine) if job.architecture.has_experts else None
         self._graphed = GraphedPass() if job.cuda_graph else None
 
     def load(self, source: WeightSource) -> None:
@@ -73,7 +72,9 @@ class Trainer:
 
     def _load(self, task: Task, step: int, most_rows: int) -> StepData:
         size = self.config.training.batch_size
-        noise_key = (self.config.seed, step) if self.config.model.lora or not self.job.architecture.is_native else None
+        noise_key = (
+            (self.config.seed, step) if self.config.model.lora or self.job.architecture.may_have_dropout else None
+        )
         return task.objective.load(self.loader, task.rows, range((step - 1) * size, step * size)[:most_rows], noise_key)
 
     def _update(

@@ -34,13 +34,11 @@ from broadloom.config.schema import ModelConfig
 from broadloom.disk import sync
 from broadloom.errors import BroadloomError
 from broadloom.model.opening import open_architecture
-from broadloom.model.sources.expert_files import SplitExperts
-from broadloom.model.sources.pretrained import ConvertedWeights, StoredWeights
-from broadloom.model.sources.tensorfile import DTYPES
+from broadloom.model.sources.layouts import as_in_files
+from broadloom.model.sources.tensorfile import STORED_TYPES
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.architecture import Architecture
 from broadloom.spec.huggingface import read_config
-from broadloom.spec.units import declare_units, parameters_of
 from broadloom.text.auto_class import pin_auto_class
 
 logger = logging.getLogger(__name__)
@@ -95,11 +93,11 @@ def write_export(
             write_card(partial, manifest)
         if manifest.setup.lora:
             base = _loadable_base(checkpoint)
-            if manifest.setup.config.get("model", {}).get("pretrained") and not base and adapter_only:
-                logger.warning(
-                    f"peft can't load the adapter's base, {(base := manifest.setup.base)}, until it is exported."
-                )
-            elif manifest.setup.config.get("model", {}).get("pretrained") and not base:
+            lacks_base = not base and manifest.setup.model.get("pretrained")
+            if lacks_base and adapter_only:
+                base = manifest.setup.base
+                logger.warning(f"peft can't load the adapter's base, {base}, until it is exported.")
+            elif lacks_base:
                 _write_model(replace(stored_in(checkpoint, model), lora=None), checkpoint, model, partial / _BASE, kind)
                 base = str(folder.absolute() / _BASE)
             write_adapter(checkpoint, model, base, partial / ADAPTER)
@@ -158,7 +156,7 @@ def _architecture(checkpoint: Checkpoint) -> Architecture:
 def _loadable_base(checkpoint: Checkpoint) -> str | None:
     """The run's starting model as peft can load it. For another run, that is its export of the same step."""
     setup = checkpoint.manifest.setup
-    base = setup.base or setup.config.get("model", {}).get("pretrained")
+    base = setup.base or setup.model.get("pretrained")
     if not base or not (is_run_folder(path := Path(base)) or is_checkpoint(path) or is_adapter_folder(path)):
         return base
     export = (path if is_run_folder(path) else path.parent.parent) / EXPORT
@@ -171,17 +169,15 @@ def _write_model(
 ) -> None:
     folder.mkdir(exist_ok=True)
     config, stored = read_config(checkpoint.folder), checkpoint.manifest.parameters
-    carried = [Planned(name, each.shape, DTYPES[each.carried]) for name, each in stored.items() if each.carried]
+    carried = [Planned(name, each.shape, STORED_TYPES[each.carried]) for name, each in stored.items() if each.carried]
     _write_weights(folder, *_contents(model, carried, architecture, dtype))
     _copy_tokenizer(checkpoint.folder, checkpoint.manifest.files, folder, config)
     _write_config(folder, config, dtype)
 
 
 def _write_merged(adapter: Path, folder: Path, dtype: Dtype | None) -> dict[str, Any]:
-    architecture, kind = (
-        open_architecture(ModelConfig(pretrained=str(adapter))),
-        torch.float32 if dtype == "fp32" else torch.bfloat16,
-    )
+    architecture = open_architecture(ModelConfig(pretrained=str(adapter)))
+    kind = torch.float32 if dtype == "fp32" else torch.bfloat16
     model, config = open_stored(adapter, architecture), read_config(adapter)
     unused = {name: read() for name, read in model.weights.others(()).items()}
     carried = [Planned(name, tuple(tensor.shape), tensor.dtype) for name, tensor in unused.items()]
@@ -209,15 +205,7 @@ def _contents(
     model: StoredModel, others: list[Planned], architecture: Architecture, dtype: torch.dtype
 ) -> tuple[list[Planned], Callable[[Planned], Iterator[Tensor]]]:
     """The tensors of the export, and a reader of each in runs of rows. Buffers and carried tensors keep their types."""
-    weights: StoredWeights = MergedWeights(model, architecture)
-    buffers = {each.name for each in parameters_of(declare_units(architecture)) if each.role == "buffer"}
-    types = dict.fromkeys(buffers, torch.float32)
-    if not architecture.is_native:
-        weights = converted = ConvertedWeights(weights, architecture.modules.conversion().save)
-        origins = {name: converted.origin(name) for name in weights.shapes}
-        types = {name: architecture.modules.stored_type(own) for name, own in origins.items() if own in buffers}
-    else:
-        weights = SplitExperts(weights, architecture)
+    weights, types = as_in_files(MergedWeights(model, architecture), architecture)
     carried = model.weights.others(model.weights.shapes)
     own_names = {architecture.name_in_files(name): name for name in weights.shapes}
     planned = [Planned(name, weights.shapes[own], types.get(own, dtype)) for name, own in own_names.items()] + others

@@ -45,7 +45,7 @@ Before you share them, say here what the model is for, where it fails and what i
 def write_card(folder: Path, manifest: Manifest) -> None:
     """A card is made to be published, so it holds no path. Of a local file or model it gives only the last name."""
     setup = manifest.setup
-    config, model = setup.config, setup.config.get("model", {})
+    config, model = setup.config, setup.model
     base, sources = model.get("pretrained"), [source["path"] for source in config.get("data", {}).get("train", [])]
     metadata = {
         "library_name": "transformers",

@@ -62,9 +62,8 @@ def to_samples(fields: Fields, format: RowFormat, templated: bool = False) -> Se
 def to_prompt(fields: Fields, format: RowFormat | None, templated: bool) -> tuple[str | Conversation, Any]:
     """What a record asks, and the answer with which its chat ends, if it does."""
     names = sorted(PROMPT_FIELDS.get(format, ()), key=lambda name: name not in fields.mapping)
-    field = next((name for name in names if not is_blank(fields.peek(name))), None) or next(
-        filter(fields.has, names), None
-    )
+    filled = [name for name in names if not is_blank(fields.peek(name))]
+    field = next(filter(fields.has, filled or names), None)
     if format == "tokenised":
         raise RecordError("a prompt is text or a chat, since the rewards read it. Remove `format: tokenised`.")
     if field is None:

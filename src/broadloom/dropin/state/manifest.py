@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, NonNegativeInt, PositiveInt, StringConstraints, ValidationError
 from torch import Tensor
 
-from broadloom.config.jsonfile import read_json
+from broadloom.config.jsonfile import first_problem, read_json
 from broadloom.disk import Checksum
 from broadloom.errors import BroadloomError
 
@@ -54,8 +54,7 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         manifest = Manifest.model_validate(content)
     except ValidationError as error:
-        problem = error.errors()[0]
-        raise BroadloomError(f"{path} is damaged at {'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from None
+        raise BroadloomError(f"{path} is damaged at {first_problem(error)}.") from None
     if content.keys() & {"checksums", "crc32"} and content.pop("crc32", None) != _crc32(content):
         raise BroadloomError(f"{path} is damaged: it doesn't match its checksum. Load another save, or copy it again.")
     return manifest

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from broadloom.disk import Checksum, checksum, sync
+from broadloom.disk import Checksum, checksum, replacing, sync
 from broadloom.dropin.buffers import Entry, elements_of
 from broadloom.dropin.ranks import Ranks
 from broadloom.dropin.runtime import Runtime
@@ -141,10 +141,8 @@ def _group_names(runtime: Runtime, optimizer: Optimizer) -> list[list[str]]:
 def _publish(manifest: Manifest, folder: Path) -> None:
     if missing := [shard for shard in range(manifest.shards) if not manifest.file(folder, shard).exists()]:
         raise BroadloomError(f"Rank 0 can't see the files of ranks {missing}. Use a folder that all ranks share.")
-    draft = folder / f"{FILE_NAME}.partial"
-    draft.write_text(manifest.text())
-    sync(draft)
-    draft.replace(folder / FILE_NAME)
+    with replacing(folder / FILE_NAME) as partial:
+        partial.write_text(manifest.text())
     sync(folder)
     for path in manifest.stale_files(folder):
         path.unlink()

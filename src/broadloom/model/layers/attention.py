@@ -31,13 +31,8 @@ class Attention(Layer):
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v, gate = self._project(x, batch)
-        if self.spec.normed_values and self.norms:
-            v = torch.rms_norm(v, v.shape[2:], eps=self.norms.eps)
-        if self.spec.query_growth and self.spec.rope:
-            passed = batch.positions // self.spec.rope.original_positions
-            q = q * (1 + self.spec.query_growth * passed.log1p()).to(q.dtype)[:, None, None]
-        heads = replace(self.heads, sinks=self.splits.own_heads(self.sinks.tensor(x))) if self.sinks else self.heads
-        mixed = self.splits.join_heads(batch.attend(heads, *map(self.splits.split_heads, (q, k, v))))
+        q, k, v = map(self.splits.split_heads, (self._scale_queries(q, batch), k, self._norm_values(v)))
+        mixed = self.splits.join_heads(batch.attend(self._heads_with_sinks(x), q, k, v))
         return self.output((mixed if gate is None else mixed * gate).flatten(1), batch)
 
     @property
@@ -46,22 +41,42 @@ class Attention(Layer):
 
     def _project(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """Queries and keys, normed and rotated, values, and the gates if there are any."""
-        spec, (heads, kv_heads), gate = self.spec, self.counts, None
+        spec, (heads, kv_heads) = self.spec, self.counts
         if spec.rope and not (spec.gated or spec.keys_as_values):
             q, k, v = self.qkv.rotated_heads(x, batch, spec.rope, self.counts, self.norms)
             return q, k, v, None
-        packed = self.qkv(x, batch).unflatten(1, (-1, spec.head_dim))
-        if spec.gated:
-            pairs, rest = packed.split([2 * heads, 2 * kv_heads], 1)
-            q, gate = pairs.unflatten(1, (heads, 2)).unbind(2)
-            packed, gate = torch.cat([q, rest], 1), gate.sigmoid()
-        if spec.keys_as_values:
-            packed = torch.cat([packed, packed[:, heads:]], 1)
+        packed, gate = self._as_qkv(self.qkv(x, batch).unflatten(1, (-1, spec.head_dim)))
         if spec.rope:
             q, k, v = ops.split_and_rotate(packed.flatten(1), batch.rotation(spec.rope), heads, kv_heads, self.norms)
         else:
             q, k, v = packed.split([heads, kv_heads, kv_heads], 1)
         return q, k, v, gate
+
+    def _as_qkv(self, packed: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The matmul's heads as queries, then keys, then values. Qwen3.5 adds gates, and Gemma 4 lacks values."""
+        (heads, kv_heads), gate = self.counts, None
+        if self.spec.gated:
+            pairs, rest = packed.split([2 * heads, 2 * kv_heads], 1)
+            q, gate = pairs.unflatten(1, (heads, 2)).unbind(2)
+            packed, gate = torch.cat([q, rest], 1), gate.sigmoid()
+        if self.spec.keys_as_values:
+            packed = torch.cat([packed, packed[:, heads:]], 1)
+        return packed, gate
+
+    def _scale_queries(self, q: Tensor, batch: Batch) -> Tensor:
+        """Ministral 3's grow with the position."""
+        if not (self.spec.query_growth and self.spec.rope):
+            return q
+        passed = batch.positions // self.spec.rope.original_positions
+        return q * (1 + self.spec.query_growth * passed.log1p()).to(q.dtype)[:, None, None]
+
+    def _norm_values(self, v: Tensor) -> Tensor:
+        """As Gemma 4 does."""
+        return torch.rms_norm(v, v.shape[2:], eps=self.norms.eps) if self.spec.normed_values and self.norms else v
+
+    def _heads_with_sinks(self, x: Tensor) -> Heads:
+        """gpt-oss has them. They are trained, so each pass takes them anew."""
+        return replace(self.heads, sinks=self.splits.own_heads(self.sinks.tensor(x))) if self.sinks else self.heads
 
 
 def pattern_of(spec: specs.Attention) -> LocalStride | None:

@@ -85,14 +85,11 @@ class _Probe:
         """Each stage has only its own weights and its own graph. Without `carrying`, it is as on a pipeline's ranks."""
         real, findings = stored_tensors(self._model), self._findings
         model = with_tensors(self._model, lambda _, tensor: tensor.new_zeros(()).expand(tensor.shape))
-        gains, buffers = (
-            self._add_gains(model),
-            {n: t.clone() for n, t in real.items() if not isinstance(t, nn.Parameter)},
-        )
+        gains = self._add_gains(model)
+        buffers = {name: tensor for name, tensor in real.items() if not isinstance(tensor, nn.Parameter)}
         positions = torch.cat([torch.arange(_OTHER), torch.arange(_OWN)])
-        batch = Batch(
-            self._tokens, positions, Documents((_OTHER, _OWN), torch.tensor([0, _OTHER, _OTHER + _OWN]).int())
-        )
+        bounds = torch.tensor([0, _OTHER, _OTHER + _OWN], dtype=torch.int32)
+        batch = Batch(self._tokens, positions, Documents((_OTHER, _OWN), bounds))
         given = real | {name: buffer.clone() for name, buffer in buffers.items()}
 
         def tensors(stage: int) -> dict[str, Tensor]:

@@ -25,9 +25,8 @@ def read_rounded(source: WeightSource, parameter: Parameter, box: Box) -> Tensor
     step = NF4_BLOCK // math.gcd(NF4_BLOCK, len(columns))  # so many rows make whole blocks
     rows = range(box.rows.start // step * step, round_up(box.rows.stop, step))
     values = nf4.dequantize(nf4.quantize(source.read(parameter, Box(rows, columns))), torch.float32)
-    return Box(range(box.rows.start - rows.start, box.rows.stop - rows.start), box.columns).of(
-        values.view(len(rows), -1)
-    )
+    wanted = Box(range(box.rows.start - rows.start, box.rows.stop - rows.start), box.columns)
+    return wanted.of(values.view(len(rows), -1))
 
 
 class BitsAndBytesWeights:

@@ -15,8 +15,8 @@ from torch import Tensor
 from broadloom.errors import BroadloomError
 from broadloom.plan.layout.buffers import Box
 
-DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-DTYPES |= {"I64": torch.int64, "I32": torch.int32, "U8": torch.uint8, "BOOL": torch.bool}
+STORED_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+STORED_TYPES |= {"I64": torch.int64, "I32": torch.int32, "U8": torch.uint8, "BOOL": torch.bool}
 
 
 class TensorFile:
@@ -39,9 +39,9 @@ class TensorFile:
     def read(self, name: str, box: Box) -> Tensor:
         """Only the box's rows are read."""
         entry = self._entries[name]
-        if entry["dtype"] not in DTYPES:
+        if entry["dtype"] not in STORED_TYPES:
             raise BroadloomError(f"{self.path}: {name} is {entry['dtype']}. Use the model's unquantised weights.")
-        rows = torch.empty(len(box.rows), math.prod(entry["shape"][1:]), dtype=DTYPES[entry["dtype"]])
+        rows = torch.empty(len(box.rows), math.prod(entry["shape"][1:]), dtype=STORED_TYPES[entry["dtype"]])
         try:
             with self.path.open("rb") as file:
                 file.seek(self._start + entry["data_offsets"][0] + box.rows.start * rows.shape[1] * rows.itemsize)

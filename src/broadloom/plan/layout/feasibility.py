@@ -9,7 +9,7 @@ from broadloom.config.schema import ParallelConfig
 from broadloom.errors import ConfigError
 from broadloom.plan.layout.grid import Grid
 from broadloom.spec.architecture import Architecture
-from broadloom.spec.layers import Ranks, Router
+from broadloom.spec.layers import Ranks
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,10 @@ def make_grid(parallel: ParallelConfig, architecture: Architecture, ranks: int) 
 
 def possible_splits(architecture: Architecture, ranks: int) -> Iterator[Split]:
     """Every way to give ranks to tensor, context, pipeline and expert parallelism."""
-    has_experts = any(architecture.find(Router))
     for tensor in divisors(ranks):
         for context in divisors(ranks // tensor):
             for pipeline in divisors(ranks // tensor // context):
-                for expert in divisors(ranks // tensor // pipeline) if has_experts else [1]:
+                for expert in divisors(ranks // tensor // pipeline) if architecture.has_experts else [1]:
                     split = Split(tensor, context, pipeline, expert=expert)
                     if not any(_obstacles(split, architecture, ranks, looped=True)):
                         yield split
@@ -57,7 +56,7 @@ def _obstacles(split: Split, a: Architecture, ranks: int, looped: bool) -> Itera
     tensor, context, pipeline = split.tensor, split.context, split.pipeline
     for layer in a.distinct:
         yield from layer.obstacles(Ranks(tensor, context, pipeline, split.expert))
-    if split.expert > 1 and not any(a.find(Router)):
+    if split.expert > 1 and not a.has_experts:
         yield "expert", "needs a model with experts, on native layers."
     if pipeline > 1 and split.stages_per_rank > 1 and not looped:
         yield "stages_per_rank", "gpipe and 1f1b have one stage a rank. To loop, use breadth_first or depth_first."

@@ -150,8 +150,6 @@ def _skipped_keys(
 ) -> NDArray[np.int64]:
     """For each query, the keys from its `oldest` on that this head leaves out."""
     blocks = np.arange(len(oldest)) // sparse.block
-    head_step = max(1, sparse.stride // kv_heads) if sparse.head_step is None else sparse.head_step
-    dropped = (blocks >= sparse.sink_blocks) & ((blocks + head * head_step + sparse.offset) % sparse.stride != 0)
-    dropped_before = np.concatenate([[0], dropped.cumsum()])
+    dropped_before = np.concatenate([[0], (~sparse.keeps(blocks, head, kv_heads)).cumsum()])
     first_local = np.maximum((blocks - sparse.local_blocks + 1) * sparse.block, oldest)
     return dropped_before[first_local] - dropped_before[oldest]

@@ -45,10 +45,8 @@ class FeedForward(Layer):
         if not usage.slice_tokens or usage.tokens <= usage.slice_tokens:
             return whole
         one = self._unsliced(replace(usage, tokens=usage.slice_tokens, operand=Operand(shared=True)))
-        copy, size = (
-            usage.streamed(2 * self.hidden_size, usage.tokens // usage.slice_tokens),
-            usage.size(self.hidden_size),
-        )
+        copy = usage.streamed(2 * self.hidden_size, usage.tokens // usage.slice_tokens)
+        size = usage.size(self.hidden_size)
         remade = usage.recompute_activations and usage.operand.remade_from > 0
         backward, passing = whole.forward + whole.backward + copy, one.kept + one.passing + size * (1 + remade)
         return replace(

@@ -60,6 +60,5 @@ class Module(Layer):
         kept = usage.size(self.kept + scores)
         if self.scores:
             return Cost(forward + backward, passing=kept) + scoring_cost(usage.parameters[self.tensors[0].name], usage)
-        return Cost(forward, backward, kept=kept, passing=kept // 2 + trained * usage.element) + dequantizing(
-            usage, kept=True
-        )
+        passing = kept // 2 + trained * usage.element
+        return Cost(forward, backward, kept=kept, passing=passing) + dequantizing(usage, kept=True)

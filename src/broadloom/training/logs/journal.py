@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ import torch
 
 from broadloom.errors import BroadloomError
 from broadloom.plan.job import Job
-from broadloom.report.history import METRICS_FILE, STARTS_FILE, Start, read_starts
+from broadloom.report.history import METRICS_FILE, STARTS_FILE, Answers, Start, read_starts
 from broadloom.spec.architecture import outline
 from broadloom.spec.huggingface import config_json
 from broadloom.training.startup.setup import device_name, memory_bytes
@@ -62,6 +63,12 @@ class Journal:
             self._unwritten = self._unwritten[self._file.write(self._unwritten) :]
 
 
+def record_answers(folder: Path, name: str, answers: Answers) -> None:
+    """In place of any from this step on, since a resumed run repeats steps."""
+    with closing(Journal(folder, answers.step - 1, name)) as journal:
+        journal.append(asdict(answers))
+
+
 def last_row(folder: Path) -> dict[str, Any]:
     """The last line of `metrics.jsonl`, if there is one."""
     if not (folder / METRICS_FILE).exists():
@@ -74,7 +81,7 @@ def record_start(job: Job, device: torch.device, done: int, steps: int) -> float
     """Note this start for the report, and return the time of the run's first."""
     choices = {"precision": job.precision, **job.choice._asdict()}
     hardware = device_name(device), memory_bytes(device)
-    model, spec = config_json(job.architecture), None if job.architecture.is_native else outline(job.architecture)
+    model, spec = config_json(job.architecture), outline(job.architecture)
     start = Start(time.time(), done, steps, job.grid.ranks, *hardware, model, choices, spec)
     with (job.config.output / STARTS_FILE).open("a+b") as file:
         file.truncate(next(_lines_backwards(file.fileno()), (0, b""))[0])

@@ -19,7 +19,6 @@ from broadloom.errors import NotFiniteError
 from broadloom.plan.estimate.hardware import peak_flops
 from broadloom.plan.job import Job
 from broadloom.report.history import LOADS_FILE
-from broadloom.spec.layers import Router
 from broadloom.training.logs.journal import Journal, record_start
 from broadloom.training.logs.profiling import trace
 from broadloom.training.logs.progress import Progress
@@ -33,7 +32,7 @@ _MOST_LOADS = 200  # steps of a run at which each expert's load is kept
 Values = Mapping[str, Tensor | float]
 
 
-class _Moment:
+class Timestamp:
     """The time at which the device reaches this point of its queue."""
 
     def __init__(self, device: torch.device) -> None:
@@ -46,7 +45,7 @@ class _Moment:
         if self._event is not None:
             self._event.synchronize()
 
-    def seconds_since(self, earlier: "_Moment") -> float:
+    def seconds_since(self, earlier: "Timestamp") -> float:
         if self._event is None or earlier._event is None:
             return self._clock - earlier._clock
         return float(earlier._event.elapsed_time(self._event)) / 1000
@@ -62,7 +61,7 @@ class _Reading:
         self._remote_keys = list(remote)
         parts = [value.detach().double().reshape(()) for value in remote.values()]
         self._copy = torch.stack(parts).to("cpu", non_blocking=True) if parts else torch.empty(0)
-        self._arrival = _Moment(device)
+        self._arrival = Timestamp(device)
 
     def wait(self) -> dict[str, float]:
         self._arrival.wait()
@@ -95,9 +94,9 @@ class Metrics:
         """Around the work whose speed is reported."""
         path = self._config.output / "traces" / f"step-{step:06}-rank-{self._rank}.json.gz"
         with trace(path, self._device) if step in self._config.logging.profile_steps else nullcontext():
-            start = _Moment(self._device)
+            start = Timestamp(self._device)
             yield
-            self._span = (start, _Moment(self._device))
+            self._span = (start, Timestamp(self._device))
 
     def record(self, step: int, values: Values, tokens: int, flops: float) -> Callable[[], dict[str, float]]:
         """Log the step that was timed last. `values` are the same on all ranks, and the counts are over all ranks.
@@ -123,7 +122,7 @@ class Metrics:
         """By layer, the tokens that each expert got. They are kept of evenly spaced steps, and of the last."""
         if self._logs and (step % -(-self._steps // _MOST_LOADS) == 0 or step == self._steps):
             copy = torch.stack(list(loads.values())).long().to("cpu", non_blocking=True)
-            self._logs.submit_loads(step, dict(zip(loads, copy, strict=True)), _Moment(self._device))
+            self._logs.submit_loads(step, dict(zip(loads, copy, strict=True)), Timestamp(self._device))
 
     def healthy(self) -> bool:
         """Whether the last step's gradient was finite. This waits for the device."""
@@ -157,10 +156,9 @@ class _Logs:
         config = job.config
         with ExitStack() as opened:
             self._journal = opened.enter_context(closing(Journal(config.output, done)))
-            has_experts = any(job.architecture.find(Router))
-            self._loads = (
-                opened.enter_context(closing(Journal(config.output, done, LOADS_FILE))) if has_experts else None
-            )
+            self._loads: Journal | None = None
+            if job.architecture.has_experts:
+                self._loads = opened.enter_context(closing(Journal(config.output, done, LOADS_FILE)))
             first_started = record_start(job, device, done, steps)
             self._trackers = opened.enter_context(closing(Trackers(config, done, first_started)))
             self._progress = opened.enter_context(closing(Progress(done, steps)))
@@ -175,7 +173,7 @@ class _Logs:
         while self._jobs and self._jobs[0].done():
             self._jobs.popleft().result()
 
-    def submit_loads(self, step: int, loads: Mapping[int, Tensor], arrival: _Moment) -> None:
+    def submit_loads(self, step: int, loads: Mapping[int, Tensor], arrival: Timestamp) -> None:
         def write() -> None:
             assert self._loads
             arrival.wait()

@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,7 +20,7 @@ from broadloom.plan.job import Job
 from broadloom.report.history import ROLLOUTS_FILE, Answer, Answers
 from broadloom.text import Tokenizer
 from broadloom.training.batches import DataLoader, MicroBatch
-from broadloom.training.logs.journal import Journal
+from broadloom.training.logs.journal import record_answers
 from broadloom.training.objectives.base import Objective, Outcome, Score, Start, StepData
 from broadloom.training.objectives.next_token import NextToken
 from broadloom.training.rollouts import PackedRollouts, Rollouts, RolloutSampler
@@ -122,7 +121,7 @@ class Grpo(Objective):
                 sums[name] += mean * len(rollouts.prompts)
             tokens += int(rollouts.lengths.sum())
         means = {name: total / len(numbers) for name, total in sums.items()}
-        return Score({"loss": 0 - means["reward"], **means}, tokens)
+        return Score({"loss": 0.0 - means["reward"], **means}, tokens)
 
     def _token_terms(
         self, logprobs: Tensor, origins: Tensor, shared: Tensor | None
@@ -162,8 +161,7 @@ class Grpo(Objective):
         )
         picks = [(rollouts.own[index], float(rewards[index])) for index in np.argsort(-rewards, kind="stable")[[0, -1]]]
         answers = Answers(step, [Answer(shown, result.text, result.finish, reward) for result, reward in picks])
-        with closing(Journal(self._config.output, step - 1, ROLLOUTS_FILE)) as journal:  # a resumed run repeats steps
-            journal.append(asdict(answers))
+        record_answers(self._config.output, ROLLOUTS_FILE, answers)
 
 
 def advantages(groups: NDArray[np.float64], scaled: bool) -> NDArray[np.float64]:

@@ -21,7 +21,7 @@ from broadloom.spec.huggingface import config_json
 from broadloom.training.launch.preflight import require_same, require_same_start
 from broadloom.training.objectives import OBJECTIVES
 from broadloom.training.parts import NO_PARTS, Parts
-from broadloom.training.samples import Sampler
+from broadloom.training.samples import PromptSampler
 from broadloom.training.startup.setup import plan_job
 
 
@@ -37,7 +37,7 @@ class Inputs:
         architecture = open_architecture(self._config.model, self.tokenizer.vocab_size, parts.model)
         self.job = plan_job(config, architecture, connection, open_teacher(config, architecture))
         OBJECTIVES[config.objective].check(self.job, self.tokenizer)
-        self.sampler = Sampler(config, config.samples, self.tokenizer, architecture) if config.samples else None
+        self.sampler = PromptSampler(config, config.samples, self.tokenizer, architecture) if config.samples else None
         # What the config can't say of the run, by the keyword that gave it.
         self.fingerprints = {"objective=": parts.objective.name} if parts.objective else {}
         if parts.model is not None:

@@ -23,7 +23,7 @@ from broadloom.plan.estimate.memory import offloaded_bytes
 from broadloom.plan.job import Job
 from broadloom.plan.layout.grid import Grid
 from broadloom.spec.architecture import Architecture
-from broadloom.spec.layers import Attention, Router
+from broadloom.spec.layers import Attention
 from broadloom.spec.units import parameters_of
 
 
@@ -78,7 +78,7 @@ def _check_float8(job: Job, device: torch.device) -> None:
     def refuse(reason: str) -> NoReturn:
         raise ConfigError("training.precision", f"fp8 {reason}. Use bf16.")
 
-    if any(job.architecture.find(Router)):
+    if job.architecture.has_experts:
         refuse("can't be combined with experts")
     for parameter in parameters_of(job.units[1:-1]):
         share = parameter.share(job.grid.tensor)

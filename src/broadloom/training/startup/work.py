@@ -24,7 +24,7 @@ from broadloom.spec.units import parameters_of
 from broadloom.training.launch.preflight import require_shared
 from broadloom.training.objectives import OBJECTIVES, Start, Task
 from broadloom.training.parts import Event, Parts
-from broadloom.training.samples import Sampler
+from broadloom.training.samples import PromptSampler
 from broadloom.training.startup.inputs import Inputs
 from broadloom.training.startup.notices import announce, warn_of_frozen_tokens
 from broadloom.training.startup.setup import naming_what_fits
@@ -41,7 +41,7 @@ class Work:
     steps: int
     callbacks: Sequence[Callable[[Event], object]]
     continuation: Continuation
-    sampler: Sampler | None
+    sampler: PromptSampler | None
 
     def extra(self) -> dict[str, Any]:
         """What a checkpoint holds beside the pieces."""
