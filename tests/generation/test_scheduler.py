@@ -34,7 +34,7 @@ def generator(request, monkeypatch):
 
         monkeypatch.setattr(NativeDecoder, "prepare", lambda self: prepare(self) or 0)
         monkeypatch.setattr(NativeDecoder, "step", step_but_for_idle_rows)
-        monkeypatch.setattr(batch.Batch, "_replay", lambda self, key, step: step())
+        monkeypatch.setattr(batch.RunningBatch, "_replay", lambda self, key, step: step())
     monkeypatch.setattr(scheduler, "LOOKAHEAD", 8)
     sparse = {"block": 16, "local_blocks": 1, "stride": 2, "dense_layers": [1]}
     return Generator(tiny_model(sparse, "cuda" if request.param == "cuda" else "cpu"), BYTES)
