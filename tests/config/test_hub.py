@@ -1,4 +1,7 @@
 import json
+import threading
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import huggingface_hub
 import pytest
@@ -58,6 +61,51 @@ def test_a_failed_download_names_the_model_and_the_cause(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     with pytest.raises(BroadloomError, match=r"someone/offline isn't a folder.*no route"):
         model_folder("someone/offline")
+
+
+class GatedHub(BaseHTTPRequestHandler):
+    """As on the hub, anyone may list a gated model's files, but only a token that was granted access may fetch them."""
+
+    COMMIT, FILE = "a" * 40, b"{}"
+
+    def do_GET(self):
+        status, headers, body = 200, {"X-Repo-Commit": self.COMMIT, "ETag": "b" * 40}, self.FILE
+        if "/tree/" in self.path:
+            body = json.dumps([{"type": "file", "path": "config.json", "size": len(body), "oid": "b" * 40}]).encode()
+        elif self.path.startswith("/api/"):
+            body = json.dumps(
+                {"id": "some/gated", "sha": self.COMMIT, "siblings": [{"rfilename": "config.json"}]}
+            ).encode()
+        elif self.headers["Authorization"] != "Bearer granted":
+            status, headers = 403 if self.headers["Authorization"] else 401, {"X-Error-Code": "GatedRepo"}
+        self.send_response(status)
+        for header in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+
+@pytest.fixture
+def gated_hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), GatedHub) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        download = partial(huggingface_hub.snapshot_download, endpoint=f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", partial(download, cache_dir=tmp_path))
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "no-login"))
+        yield
+        server.shutdown()
+
+
+def test_a_gated_model_names_its_page_until_a_token_has_access(gated_hub, monkeypatch):
+    for token in ("", "waiting"):
+        monkeypatch.setenv("HF_TOKEN", token)
+        with pytest.raises(BroadloomError, match=r"is gated.*huggingface.co/some/gated.*hf auth login"):
+            model_folder("some/gated")
+    monkeypatch.setenv("HF_TOKEN", "granted")
+    assert (model_folder("some/gated") / "config.json").read_bytes() == GatedHub.FILE
 
 
 def test_paths_that_hold_no_model(tmp_path):

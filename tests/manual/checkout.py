@@ -22,17 +22,18 @@ from tokenizers import ByteLevelBPETokenizer
 from broadloom.cli import main
 from broadloom.config.keys import other_trainer
 from tests import commands
-from tests.manual.pages import ROOT, blocks, is_marked
+from tests.manual.pages import ROOT, is_marked
 
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-SHORTENED = {
+SHORTER_EXAMPLES = {
     "examples/demo.yaml": {"training": {"steps": 2}, "optimizer": {"warmup_steps": 1, "decay_steps": 1}},
     "examples/fine-tuning/distill.yaml": {"training": {"steps": 3}},
     "examples/grpo/larger.yaml": {"training": {"steps": 2}, "model": {"lora": {"layers": [2]}}},
 }
+SHORTER_COMMANDS = {"generate": ["--max-new-tokens", "8"], "recall-data": ["--examples", "10", "--text", "docs/*.md"]}
 # A block of YAML may show only the keys that it is about. The others are the page's last whole config's, or these.
 REST_OF_A_CONFIG = {
     "output": "runs/fragment",
@@ -54,7 +55,7 @@ def copy_repository(folder):
         shutil.copytree(ROOT / name, folder / name)
     for name in ("README.md", "Makefile", "pyproject.toml"):
         shutil.copy(ROOT / name, folder)
-    for name, changes in SHORTENED.items():
+    for name, changes in SHORTER_EXAMPLES.items():
         (folder / name).write_text(yaml.safe_dump(laid_over(yaml.safe_load((ROOT / name).read_text()), changes)))
 
 
@@ -93,12 +94,12 @@ class Reader:
     def follow(self):
         ways = {"sh": self.shell, "python": self.python, "pycon": self.session, "yaml": self.config, "text": self.text}
         with self.servers:
-            for block in blocks(self.page):
+            for block in self.page.blocks:
                 try:
                     assert block.language in ways, f"give the block one of these languages: {', '.join(ways)}"
                     ways[block.language](block)
                 except BaseException as error:
-                    error.add_note(f"in the block at line {block.line} of {self.page}.md")
+                    error.add_note(f"in the block at line {block.line} of {self.page.path}")
                     raise
 
     def text(self, block):
@@ -118,18 +119,18 @@ class Reader:
 
     def python(self, block):
         if is_marked(block.text.partition("\n")[0]):
-            compile(block.text, self.page, "exec")
+            compile(block.text, self.page.path, "exec")
             return
         assert self.address or DEFAULT_ADDRESS not in block.text, "the page has started no server"
         code = "\n" * block.line + block.text.replace(DEFAULT_ADDRESS, self.address or "")
-        with self.given(block) as names:
+        with self.given(self.page, block) as names:
             self.names.update(names)
-            exec(compile(code, f"{self.page}.md", "exec"), self.names)
+            exec(compile(code, self.page.path, "exec"), self.names)
 
     def session(self, block):
-        examples = doctest.DocTestParser().get_doctest(block.text, self.names, self.page, None, block.line)
+        examples = doctest.DocTestParser().get_doctest(block.text, self.names, self.page.name, None, block.line)
         result = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE).run(examples)
-        assert result.attempted and not result.failed
+        assert result.attempted and not result.failed, "it prints something else"
 
     def shell(self, block):
         for command in block.commands():
@@ -151,7 +152,7 @@ class Reader:
                 case ["tail", *_]:
                     subprocess.run(words, check=True)
                 case _:
-                    pytest.fail(f"no test runs `{line}`. Add it here, or end it with a comment that says what it needs")
+                    raise AssertionError(f"no test runs `{line}`. Add it here, or end it with `# needs a GPU`")
         if target:
             Path(target).write_text(printed.getvalue())
 
@@ -170,5 +171,5 @@ class Reader:
             commands.run(*arguments)  # ranks can't fork from a process that has used torch
         else:
             with pytest.raises(SystemExit) as ended:
-                main(arguments)
+                main(arguments + SHORTER_COMMANDS.get(arguments[0], []))
             assert ended.value.code == 0, f"`broadloom {shlex.join(arguments)}` failed"

@@ -17,19 +17,20 @@ import broadloom
 from broadloom.cli import app
 from broadloom.doctor import machine
 from tests.manual.checkout import Reader, copy_repository, save_hub_models
-from tests.manual.pages import PAGES, ROOT, blocks, headings, prose
+from tests.manual.pages import PAGES, ROOT, Page
 
 # Every page may use the README's run, and these use another page's too.
-BUILDS_ON = {"checkpoints": ["fine-tuning"]}
+BUILDS_ON = {"checkpoints": "fine-tuning"}
+COMMANDS = [line for page in PAGES.values() for line in page.commands()]
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 TOKENS = torch.arange(16).view(2, 8)
 BATCH = {"input_ids": TOKENS, "labels": TOKENS}
 
 
 @contextmanager
-def readers_own_script(block):
+def readers_own_script(page, block):
     """The blocks of shard.md are pieces of the reader's script. This is the rest of it."""
-    if block.page != "shard":
+    if page.name != "shard":
         yield {}
         return
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
@@ -61,23 +62,43 @@ def follow(tmp_path_factory):
     save_hub_models(folder)
 
     @cache
-    def follow(page):
-        for earlier in ["README", *BUILDS_ON.get(page, [])] * (page != "README"):
-            follow(earlier)
+    def follow(name):
+        if name != "README":
+            follow(BUILDS_ON.get(name, "README"))
         with chdir(folder), pytest.MonkeyPatch.context() as patch:
             patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
             patch.setenv("HF_HUB_OFFLINE", "1")
+            patch.setenv("BROADLOOM_CACHE", str(folder / "cache"))
             patch.setenv("GLOO_SOCKET_IFNAME", "lo")
             patch.setattr(machine, "SECONDS", 0.001)
-            Reader(page, readers_own_script).follow()
+            Reader(PAGES[name], readers_own_script).follow()
 
     return follow
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if any(blocks(page))])
-def test_each_block_runs_or_says_what_it_needs(page, follow):
-    follow(page)
+@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if page.blocks])
+def test_each_block_runs_or_says_what_it_needs(name, follow):
+    follow(name)
+
+
+@pytest.mark.parametrize(
+    ("markdown", "message"),
+    [
+        ("```sh\nmkdir runs\n```", "no test runs `mkdir runs`"),
+        ("```sh\nbroadloom train missing.yaml\n```", "`broadloom train missing.yaml` failed"),
+        ("- A list\n\n  ````python\n  assert 0, 'it ran'\n  ````", "it ran"),
+        ("```pycon\n>>> 1 + 1\n3\n```", "prints something else"),
+        ("```bash\nbroadloom doctor\n```", "one of these languages"),
+        ("    broadloom doctor", "one of these languages"),
+        ("```text\nbroadloom doctor\n```", "it is code"),
+    ],
+)
+def test_a_block_that_fails_or_would_not_be_run_is_noticed(markdown, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "page.md").write_text(markdown)
+    with pytest.raises(AssertionError, match=message):
+        Reader(Page(tmp_path / "page.md"), readers_own_script).follow()
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/grpo/*.yaml")), ids=lambda path: path.name)
@@ -85,33 +106,41 @@ def test_the_examples_that_are_not_run_as_they_stand_load(path):
     assert broadloom.load_config(path).grpo.rewards
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_the_commands_that_are_not_run_exist_with_their_options(page):
-    lines = [line for block in blocks(page) if block.language == "sh" for line in block.commands()]
-    for line in lines + re.findall(r"`([^`]+)`", prose(PAGES[page].read_text())):
-        if ours := re.search(r"(?:^|-m )broadloom ([a-z].*)", line, re.DOTALL):
-            words, command = shlex.split(ours[1], comments=True), typer.main.get_command(app)
-            while words and hasattr(command, "commands"):
-                assert words[0] in command.commands, line
-                command = command.commands[words.pop(0)]
-            known = {option for parameter in command.params for option in parameter.opts}
-            assert command.name == "lm-eval" or set(re.findall(r"--[\w-]+", " ".join(words))) <= known, line
-        elif script := re.match(r"python (?:-m (\w+(?:\.\w+)+)|(\S+)\.py)", line):
+def test_the_manual_shows_every_command_and_only_options_that_exist():
+    program, shown = typer.main.get_command(app), set()
+    for line in re.findall(r"(?m)(?:^|-m )broadloom ([a-z].*)", "\n".join(COMMANDS)):
+        words, command = shlex.split(line, comments=True), program
+        shown.add(words[0])
+        while words and hasattr(command, "commands"):
+            assert words[0] in command.commands, line
+            command = command.commands[words.pop(0)]
+        known = {option for parameter in command.params for option in parameter.opts}
+        assert command.name == "lm-eval" or set(re.findall(r"--[\w-]+", " ".join(words))) <= known, line
+    assert shown == set(program.commands)
+
+
+def test_the_scripts_that_the_manual_names_exist_with_their_options():
+    for line in COMMANDS:
+        if script := re.match(r"python (?:-m (\w+(?:\.[a-z_]+)+)|(\S+)\.py)", line):
             source = (ROOT / f"{(script[1] or script[2]).replace('.', '/')}.py").read_text()
             source += (ROOT / "benchmarks/cases.py").read_text() * ("argument_parser(" in source)
             assert all(f'"{option}"' in source for option in re.findall(r"--[\w-]+", line)), line
 
 
-@pytest.mark.parametrize("page", PAGES)
+def test_every_benchmark_is_listed_with_what_it_needs():
+    scripts = {path.stem for path in ROOT.glob("benchmarks/*.py") if "__main__" in path.read_text()}
+    assert set(re.findall(r"(?m)^\| `(\w+)` \| (?:a GPU|a CPU)", PAGES["benchmarks"].text)) == scripts
+
+
+@pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
 def test_links_and_extras_exist(page):
-    text = PAGES[page].read_text()
-    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose(text)):
-        target = PAGES[page].parent / file if file else PAGES[page]
+    for file, _, anchor in (link.partition("#") for link in page.links if not link.startswith("https:")):
+        target = page.path.parent / file if file else page.path
         assert target.exists(), file
-        if anchor:
-            anchors = [
-                re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings(target.read_text())
-            ]
-            assert anchor in anchors, f"{file}#{anchor}"
+        assert not anchor or anchor in PAGES[target.stem].anchors, f"{file}#{anchor}"
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert set(re.findall(r"broadloom\[([\w-]+)\]", text)) <= set(extras)
+    assert set(re.findall(r"broadloom\[([\w-]+)\]", page.text)) <= set(extras)
+
+
+def test_the_readme_leads_to_every_page():
+    assert {f"docs/{name}.md" for name in PAGES if name != "README"} <= set(PAGES["README"].links)
