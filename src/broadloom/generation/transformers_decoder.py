@@ -87,5 +87,6 @@ class TransformersDecoder:
         options = {"logits_to_keep": wanted} if self._keeps_logits else {}
         with own_attention():
             output = self._model.module(input_ids=new[None], use_cache=True, **row.cache, **options)
-        row.cache = dict([(name, output[name]) for name in _CACHE_NAMES if name in output][:1])
+        fields = dict(output.items())  # `output` itself warns if it is asked for a cache by an older name
+        row.cache = dict([(name, fields[name]) for name in _CACHE_NAMES if name in fields][:1])
         return output.logits[0, -wanted:, : self._model.architecture.vocab_size].float()
