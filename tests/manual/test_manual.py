@@ -16,6 +16,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 import broadloom
 from broadloom.cli import app
 from broadloom.doctor import machine
+from broadloom.spec.families import FAMILIES
 from tests.manual.checkout import Reader, copy_repository, save_hub_models
 from tests.manual.pages import PAGES, ROOT, Page
 
@@ -125,6 +126,10 @@ def test_the_scripts_that_the_manual_names_exist_with_their_options():
             source = (ROOT / f"{(script[1] or script[2]).replace('.', '/')}.py").read_text()
             source += (ROOT / "benchmarks/cases.py").read_text() * ("argument_parser(" in source)
             assert all(f'"{option}"' in source for option in re.findall(r"--[\w-]+", line)), line
+
+
+def test_every_native_family_is_listed():
+    assert set(FAMILIES) <= {*PAGES["models"].spans, *PAGES["experts"].spans}
 
 
 def test_every_benchmark_is_listed_with_what_it_needs():
