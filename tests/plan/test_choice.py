@@ -16,6 +16,7 @@ from broadloom.plan.job import Choice
 from broadloom.plan.layout.grid import Grid
 from broadloom.plan.search import search
 from broadloom.training.rehearsal import rehearse
+from broadloom.training.startup.work import with_earlier_choices
 from broadloom.training.trainer import Trainer
 from tests.commands import write_small_run
 from tests.plan.jobs import LLAMA_1B, LLAMA_8B, changed, job_of
@@ -45,7 +46,26 @@ def test_less_memory_shrinks_the_micro_batch_then_recomputes_cheap_things_then_l
 
 def test_long_rows_send_inputs_to_the_host_and_then_take_slices():
     long = ["training.batch_size=1", "data.sequence_length=65536", "model.lora={rank: 16}"]
-    assert [chosen(gib, *long, architecture=LLAMA_8B)[3:] for gib in (60, 35, 26)] == [(0, 0), (1, 0), (1, 1)]
+    assert [chosen(gib, *long, architecture=LLAMA_8B)[3:5] for gib in (60, 35, 26)] == [(0, 0), (1, 0), (1, 1)]
+
+
+def test_spare_memory_keeps_blocks_gathered_only_where_the_link_bounds_the_step():
+    sizes = "training.batch_size=64", "parallel.reduce_precision=bf16"
+    short, long = (job_of(LLAMA_8B, *sizes, ranks=64, length=length) for length in (2048, 8192))
+    slow = replace(HARDWARE["h100"], network_gbs=15)
+    roomy, tight = (fastest_fit(short, replace(slow, memory_gib=gib)) for gib in (80, 22))
+    assert roomy.keep_gathered > tight.keep_gathered > 0 and fits(tight, replace(slow, memory_gib=22))
+    assert time_step(roomy, slow).seconds < 0.8 * time_step(short, slow).seconds
+    assert fastest_fit(long, HARDWARE["h100"]).keep_gathered == 0
+
+
+def test_a_run_of_an_older_release_keeps_its_choices():
+    job = replace(job_of(LLAMA_1B, ranks=2), keep_gathered=3)
+    grid = {"pipeline": 1, "data": 2, "context": 1, "tensor": 1, "shards": 2}
+    choices = {"micro_batch_size": 2, "recompute_layers": 5, "recompute_activations": True}
+    saved = {"choices": choices, "chosen_for": [grid, {"zero": 3}, dict.fromkeys([*choices, "device"]), "bf16"]}
+    assert with_earlier_choices(job, saved).choice == Choice(2, 5, True)
+    assert with_earlier_choices(job_of(LLAMA_1B, "training.keep_gathered=1", ranks=2), saved).recompute_layers == 0
 
 
 @pytest.mark.parametrize("gib", [25, 28, 34, 50])

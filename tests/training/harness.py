@@ -78,7 +78,7 @@ def make_config(*overrides, **architecture):
         # With a large epsilon, Adam doesn't blow up the rounding of gradients that are nearly zero.
         "optimizer": {"lr": 1e-2, "eps": 1e-3, "clip": 0.5},
     }
-    return load_config(config, ["training.cuda_graph=false", *overrides])
+    return load_config(config, ["training.cuda_graph=false", "training.keep_gathered=0", *overrides])
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,13 @@ def test_a_zero_3_step_sends_what_its_gathers_and_reduces_hold():
     assert result.tokens_per_s == pytest.approx(8 * 16 / result.step_seconds)
 
 
+def test_a_kept_block_is_gathered_once_a_step():
+    deep = "model.architecture.num_hidden_layers=7", "training.batch_size=16"
+    plain, kept = (rehearse(config(*deep, f"training.keep_gathered={n}"), 8, steps=1).link_bytes for n in (0, 2))
+    # Of the 7 + 4 gathers of the first wave and the 4 + 4 of the second, 7 + 2 and 2 + 2 are left.
+    assert (plain - kept) / (4 * (3 * 64 * 64 + 3 * 64 * 128) * 7 / 8) == pytest.approx(6, rel=0.02)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("rank", "overrides"),

@@ -170,6 +170,8 @@ class TrainingConfig(Section):
     """Keep the inputs of recomputed blocks in pinned host memory. By default, only where nothing faster fits."""
     slice_feed_forward: bool | None = None
     """Run the feed-forward part 8,192 tokens at a time, and again for its gradient. By default, as a last resort."""
+    keep_gathered: NonNegativeInt | None = None
+    """Blocks that each rank keeps gathered under ZeRO-3, which saves traffic. By default as many as fit and pay."""
     cuda_graph: bool | None = None
     """Replay each step's passes as one CUDA graph. By default, where launches would bound a step on one GPU."""
     z_loss: NonNegativeFloat = 0.0

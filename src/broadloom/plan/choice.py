@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from broadloom.config.schema import LoraConfig
@@ -20,7 +21,7 @@ from broadloom.spec.quantization import check_blocks
 from broadloom.spec.units import parameters_of
 
 # Estimates this close are a tie, which the setting with less memory wins.
-_TIE = 1.01
+_TIE, _KEEPING_TIE = 1.01, 1.003
 # A larger micro-batch gains nothing, and on a CPU it falls out of the caches.
 _MOST_TOKENS, _MOST_CPU_TOKENS = 2**16, 2**12
 
@@ -37,7 +38,12 @@ def configured(job: Job, hardware: Hardware) -> Job:
     if job.slice_feed_forward and not any(job.architecture.find(FeedForward)):
         problem = "needs native layers with a dense feed-forward part, and this model has none. Remove this key."
         raise ConfigError("training.slice_feed_forward", problem)
-    return fastest_fit(replace(job, grid=job_grid(job)), hardware)
+    job = replace(job, grid=job_grid(job))
+    if job.keep_gathered and job.parallel.zero < 3:
+        raise ConfigError(
+            "training.keep_gathered", "is for ZeRO-3, and lower stages keep every block. Remove this key."
+        )
+    return fastest_fit(job, hardware)
 
 
 def job_grid(job: Job) -> Grid:
@@ -66,7 +72,7 @@ def fastest_fit(job: Job, hardware: Hardware) -> Job:
         counts = counts[1:]
     for thrifty in _for_long_rows(job, hardware, lambda key: getattr(given, key) is None, counts[-1] > 0):
         if found := _fastest(thrifty, hardware, sizes, Recomputations(counts, cheaply)):
-            return found
+            return keeping_blocks(found, hardware) if given.keep_gathered is None else found
     return replace(thrifty, micro_batch_size=sizes[0], recompute_layers=counts[-1], recompute_activations=cheaply[-1])
 
 
@@ -77,6 +83,23 @@ def _for_long_rows(job: Job, hardware: Hardware, is_open: Callable[[str], bool],
         yield (job := replace(job, offload_inputs=True))
     if is_open("slice_feed_forward") and job.tokens(1) > SLICE_TOKENS and any(job.architecture.find(FeedForward)):
         yield replace(job, slice_feed_forward=True)
+
+
+def keeping_blocks(job: Job, hardware: Hardware) -> Job:
+    """The job with as many blocks kept gathered, in memory that it has to spare, as make its step shorter."""
+    if job.grid.shards == 1 or job.parallel.zero < 3 or hardware.name == "CPU":
+        return job
+
+    @cache
+    def seconds(count: int) -> float:
+        return time_step(replace(job, keep_gathered=count), hardware).seconds
+
+    counts = range(1, max(len(holding.units) for holding in job.placement.holdings))
+    most = bisect_left(counts, True, key=lambda count: not fits(replace(job, keep_gathered=count), hardware))
+    if not most or seconds(0) <= _TIE * seconds(most):
+        return job
+    enough = bisect_left(range(most), True, key=lambda count: seconds(count) <= _KEEPING_TIE * seconds(most))
+    return replace(job, keep_gathered=enough)
 
 
 def micro_batch_sizes(job: Job, hardware: Hardware) -> list[int]:
@@ -155,6 +178,7 @@ def _fitting(job: Job, keys: list[str], changed: Job, hardware: Hardware) -> str
     for thrifty in _for_long_rows(changed, hardware, lambda _: True, recomputes=True):
         if found := _fastest(thrifty, hardware, micro_batch_sizes(thrifty, hardware)):
             news = [key for key in _settings(found.choice) if key not in _settings(job.choice)]
+            news += ["training.keep_gathered=0"] * bool(job.keep_gathered)
             return f"in about {peak_memory(found) / GIB:.1f} GiB: {' '.join([*keys, *news])}"
     return None
 
@@ -162,6 +186,7 @@ def _fitting(job: Job, keys: list[str], changed: Job, hardware: Hardware) -> str
 def _savings(job: Job) -> Iterator[tuple[list[str], Job]]:
     """The job, then with ever more of the settings that save memory. Those that change the result come last."""
     keys: list[str] = []
+    job = replace(job, keep_gathered=0)
     yield keys, job
     in_waves = job.grid.pipeline == 1 or job.parallel.schedule != "1f1b"
     changes = {"breadth": job.grid.pipeline} if in_waves and job.wave > job.grid.pipeline else {}
@@ -188,4 +213,5 @@ def _with(job: Job, section: str, **values: object) -> Job:
 
 
 def _settings(choice: Choice) -> list[str]:
-    return [f"training.{key}={str(value).lower()}" for key, value in choice._asdict().items() if value is not False]
+    said = {key: value for key, value in choice._asdict().items() if value is not False}
+    return [f"training.{key}={str(value).lower()}" for key, value in said.items() if value or key != "keep_gathered"]

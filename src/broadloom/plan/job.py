@@ -43,6 +43,7 @@ class Choice(NamedTuple):
     recompute_activations: bool
     offload_inputs: bool = False
     slice_feed_forward: bool = False
+    keep_gathered: int = 0
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Job:
     recompute_activations: bool
     offload_inputs: bool = False
     slice_feed_forward: bool = False
+    keep_gathered: int = 0
     cuda_graph: bool = False
     training: bool = True
 
@@ -90,6 +92,7 @@ class Job:
             bool(training.recompute_activations),
             bool(training.offload_inputs),
             bool(training.slice_feed_forward),
+            training.keep_gathered or 0,
         )
 
     @property
@@ -225,7 +228,7 @@ class Job:
     @cached_property
     def placement(self) -> Placement:
         length = self.config.data.sequence_length
-        return place(self.units, self.parallel, self.grid, length, self.recompute_layers)
+        return place(self.units, self.parallel, self.grid, length, self.recompute_layers, self.keep_gathered)
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -238,7 +241,8 @@ class Job:
         if self.teacher is None:
             return None
         precision: Precision = "fp32" if self.precision == "fp32" else "bf16"
-        return replace(self, model=self.teacher, teacher=None, precision=precision, recompute_layers=0, training=False)
+        plain = replace(self, recompute_layers=0, keep_gathered=0, training=False)
+        return replace(plain, model=self.teacher, teacher=None, precision=precision)
 
 
 def _check_modules(config: Config, architecture: Architecture) -> None:

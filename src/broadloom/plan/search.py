@@ -9,7 +9,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from broadloom.errors import ConfigError
-from broadloom.plan.choice import job_grid, least_recomputation, micro_batch_sizes
+from broadloom.plan.choice import job_grid, keeping_blocks, least_recomputation, micro_batch_sizes
 from broadloom.plan.estimate.formulas import EVERYTHING, Candidate, Formulas, Scope
 from broadloom.plan.estimate.hardware import Hardware
 from broadloom.plan.estimate.memory import peak_memory
@@ -49,7 +49,8 @@ def search(job: Job, hardware: Hardware, count: int = 8, scope: Scope = EVERYTHI
         if _is_possible(laid_out) and (fitted := least_recomputation(laid_out, hardware)):
             found = Found(fitted, time_step(fitted, hardware).seconds)
             best[split] = min(rival or found, found, key=_merit)
-    return sorted(best.values(), key=_merit)[:count]
+    jobs = (keeping_blocks(found.job, hardware) for found in sorted(best.values(), key=_merit)[:count])
+    return sorted((Found(job, time_step(job, hardware).seconds) for job in jobs), key=_merit)
 
 
 def _shortlist(job: Job, hardware: Hardware, scope: Scope) -> list[Candidate]:
@@ -108,7 +109,7 @@ def _lay_out(candidate: Candidate) -> Job:
             "shard_ranks": grid.shards if grid.replicas > 1 else None,
         }
     )
-    return replace(job, parallel=parallel, recompute_layers=0)
+    return replace(job, parallel=parallel, recompute_layers=0, keep_gathered=0)
 
 
 def _is_possible(job: Job) -> bool:

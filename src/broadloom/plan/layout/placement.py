@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import TypeVar
 
 from broadloom.config.schema import ParallelConfig
 from broadloom.errors import ConfigError
@@ -10,6 +11,8 @@ from broadloom.plan.estimate.work import forward_flops
 from broadloom.plan.layout.grid import Grid
 from broadloom.plan.schedule.actions import Holding, Placement
 from broadloom.spec.units import Unit, first_trained
+
+_Item = TypeVar("_Item")
 
 _SETS = 2
 # A third slot lets the gathers get a block further ahead, which is the time that the head's long gather needs.
@@ -22,14 +25,23 @@ def place(
     grid: Grid,
     sequence_length: int,
     recompute_layers: int,
+    keep_gathered: int = 0,
 ) -> Placement:
     if recompute_layers > (layers := len(units) - 2):
         problem = f"the model has only {layers} layers. Give at most that, or `all`."
         raise ConfigError("training.recompute_layers", problem)
     work, first = forward_flops(units, sequence_length), first_trained(units)
     stages = cut_stages(units, work, grid.pipeline, parallel.stages_per_rank if grid.pipeline > 1 else 1)
-    holdings = tuple(_hold(stages[rank :: grid.pipeline], units, parallel.zero, grid) for rank in range(grid.pipeline))
-    return Placement(stages, holdings, first, _recomputed(holdings, units, first, recompute_layers), work)
+    by_rank = [stages[rank :: grid.pipeline] for rank in range(grid.pipeline)]
+    recomputed = _recomputed(by_rank, units, first, recompute_layers)
+    holdings = tuple(_hold(own, units, parallel.zero, grid, keep_gathered, recomputed) for own in by_rank)
+    return Placement(stages, holdings, first, recomputed, work)
+
+
+def spread(items: Sequence[_Item], count: int) -> list[_Item]:
+    """Up to so many of the items, at even distances."""
+    count = min(count, len(items))
+    return [items[(2 * turn + 1) * len(items) // (2 * count)] for turn in range(count)]
 
 
 def cut_stages(units: tuple[Unit, ...], work: tuple[float, ...], ranks: int, stages_per_rank: int) -> tuple[range, ...]:
@@ -84,39 +96,50 @@ def _ranges(sizes: list[int]) -> tuple[range, ...]:
     return tuple(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(sizes)])))
 
 
-def _hold(stages: tuple[range, ...], units: tuple[Unit, ...], zero: int, grid: Grid) -> Holding:
+def _hold(
+    stages: tuple[range, ...], units: tuple[Unit, ...], zero: int, grid: Grid, keep: int, recomputed: frozenset[int]
+) -> Holding:
     held = tuple(itertools.chain(*stages))
     owners = sorted({units[index].owner for index in held})
     trained = [owner for owner in owners if units[owner].trained]
     # A run is what a wave passes through before it moves on.
     runs = stages if grid.pipeline > 1 else tuple(range(index, index + 1) for index in held)
+    sets = _SETS if grid.pipeline > 1 else _WEIGHT_SETS_WITHOUT_PIPELINE
 
-    def slots(members: list[int], shared: bool, sets: int) -> dict[int, int]:
-        if shared:
-            return _share_slots(members, runs, units, sets)
-        return {owner: slot for slot, owner in enumerate(members)}
+    def slots(members: list[int], shared: bool, sets: int, keep: int = 0) -> dict[int, int]:
+        if not shared:
+            return {owner: slot for slot, owner in enumerate(members)}
+        blocks = {owner for owner in members if units[owner].kind == "block"}
+        turns = [turn for run in runs if (turn := [index for index in run if index in blocks])]
+        return _share_slots(members, turns, sets, _kept(list(itertools.chain(*turns[:-sets])), keep, recomputed))
 
     sharded = grid.shards > 1
-    weights = slots(owners, sharded and zero >= 3, _SETS if grid.pipeline > 1 else _WEIGHT_SETS_WITHOUT_PIPELINE)
-    return Holding(held, weights, slots(trained, sharded and zero >= 2, _SETS))
+    return Holding(held, slots(owners, sharded and zero >= 3, sets, keep), slots(trained, sharded and zero >= 2, _SETS))
 
 
-def _share_slots(owners: list[int], runs: tuple[range, ...], units: tuple[Unit, ...], sets: int) -> dict[int, int]:
-    """Runs take turns at a few sets of slots, so that one set is on the link while the other computes.
+def _kept(blocks: list[int], count: int, recomputed: frozenset[int]) -> set[int]:
+    """Spread out, so that the link always has work. Recomputed blocks hide their gathers best, so they come last."""
+    plain = spread([block for block in blocks if block not in recomputed], count)
+    return {*plain, *spread([block for block in blocks if block in recomputed], count - len(plain))}
 
-    The embedding and the head have one more slot between them, because they are far larger than a block.
+
+def _share_slots(owners: list[int], turns: list[list[int]], sets: int, kept: set[int]) -> dict[int, int]:
+    """Runs of blocks take turns at a few sets of slots, so that one set is on the link while the other computes.
+
+    A kept block has a slot of its own. The embedding and the head have one between them, as they are far larger.
     """
-    blocks = {owner for owner in owners if units[owner].kind == "block"}
-    used = [members for run in runs if (members := [index for index in run if index in blocks])]
+    used = [sharers for turn in turns if (sharers := [owner for owner in turn if owner not in kept])]
     seats = {owner: (turn % sets, seat) for turn, run in enumerate(used) for seat, owner in enumerate(run)}
+    seats |= {owner: (sets, owner) for owner in kept}
     numbers: dict[tuple[int, int] | None, int] = {}
     return {owner: numbers.setdefault(seats.get(owner), len(numbers)) for owner in owners}
 
 
-def _recomputed(holdings: tuple[Holding, ...], units: tuple[Unit, ...], first: int, count: int) -> frozenset[int]:
+def _recomputed(by_rank: list[tuple[range, ...]], units: tuple[Unit, ...], first: int, count: int) -> frozenset[int]:
     """Ranks give their earliest blocks in turn. Those run again last, when the others' activations are gone."""
     blocks = (
-        [index for index in holding.units if index >= first and units[index].kind == "block"] for holding in holdings
+        [index for index in itertools.chain(*stages) if index >= first and units[index].kind == "block"]
+        for stages in by_rank
     )
     in_turn = (index for turn in itertools.zip_longest(*blocks) for index in turn if index is not None)
     return frozenset(itertools.islice(in_turn, count))

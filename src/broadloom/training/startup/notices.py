@@ -45,6 +45,8 @@ def _layout(job: Job, device: torch.device) -> str:
         parts.append(f"ZeRO-{job.config.parallel.zero} over {grid.shards}")
     for key in ("micro_batch_size", "recompute_layers"):
         parts.append(f"{key} {getattr(job, key)}" + " (picked)" * (getattr(training, key) is None))
+    if job.keep_gathered and grid.shards > 1:
+        parts.append(f"keep_gathered {job.keep_gathered}" + " (picked)" * (training.keep_gathered is None))
     for key in ("recompute_activations", "offload_inputs", "slice_feed_forward", "cuda_graph"):
         if getattr(job, key):
             parts.append(key + " (picked)" * (getattr(training, key) is None))

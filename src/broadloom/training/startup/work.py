@@ -13,13 +13,14 @@ from broadloom.checkpoint import Run, open_weights
 from broadloom.checkpoint.peft import ContinuedAdapter
 from broadloom.checkpoint.reading import Checkpoint
 from broadloom.comm.connect import Connection
-from broadloom.config.schema import Config
+from broadloom.config.schema import Config, ParallelConfig
 from broadloom.data import Continuation, PreparedData
 from broadloom.errors import ConfigError
 from broadloom.model.modules.weights import ModuleWeights
 from broadloom.model.sources.initial import InitialWeights
 from broadloom.model.weights import WeightSource
-from broadloom.plan.job import Job
+from broadloom.plan.job import Choice, Job
+from broadloom.plan.layout.grid import Grid
 from broadloom.spec.units import parameters_of
 from broadloom.training.launch.preflight import require_shared
 from broadloom.training.objectives import OBJECTIVES, Start, Task
@@ -65,8 +66,7 @@ def open_run(config: Config, connection: Connection, parts: Parts) -> Iterator[t
         run.begin(
             data.train.fingerprint, steps, job.precision, validation, inputs.fingerprints, _is_read_anew(start, data)
         )
-        if run.extra.get("chosen_for") == _chosen_for(job):
-            job = replace(job, **run.extra["choices"])
+        job = with_earlier_choices(job, run.extra)
         with naming_what_fits(job, connection.device):
             work = None if run.finished else _start(job, connection, run, data, inputs, steps, parts)
             try:
@@ -131,6 +131,16 @@ def _initial_weights(job: Job, connection: Connection) -> tuple[WeightSource, Ca
         own = ModuleWeights(modules, config.seed, [parameter.name for parameter in parameters_of(job.units)])
         return own, own.unused
     return fresh, dict
+
+
+def with_earlier_choices(job: Job, saved: dict[str, Any]) -> Job:
+    """What an older release didn't save has its default."""
+    if "chosen_for" not in saved:
+        return job
+    *sections, precision = saved["chosen_for"]
+    defaults = asdict(Grid()), ParallelConfig().model_dump(mode="json"), dict.fromkeys(Choice._fields)
+    chosen_for = [*(default | section for default, section in zip(defaults, sections, strict=True)), precision]
+    return replace(job, **Choice(**saved["choices"])._asdict()) if chosen_for == _chosen_for(job) else job
 
 
 def _chosen_for(job: Job) -> list[Any]:
