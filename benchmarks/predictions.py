@@ -6,14 +6,21 @@ import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
+
 from benchmarks.workloads import SHAPES
+from broadloom.comm.link import emulated_link
 from broadloom.config import Config, load_config
+from broadloom.doctor import machine
 from broadloom.plan.choice import configured
 from broadloom.plan.estimate.hardware import GIB, HARDWARE
 from broadloom.plan.estimate.memory import memory_by_rank
 from broadloom.plan.estimate.timing import time_step
 from broadloom.plan.forecast import open_job
 from broadloom.spec.huggingface import resolve_architecture
+from broadloom.training.logs.metrics import peak_memory
+from broadloom.training.objectives import Task
+from broadloom.training.rehearsal import RandomRows, median_seconds, rehearsal_trainer
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,7 @@ class Run:
     ranks: int = 1
     rank: int = 0
     link_gbs: float = 350
+    document: int | None = None  # tokens, if a row holds several
 
     def config(self, device: str) -> Config:
         sizes = {"batch_size": self.batch_size, "micro_batch_size": self.micro_batch_size}
@@ -38,14 +46,20 @@ class Run:
                 "device": device,
                 "recompute_layers": 0,
                 "recompute_activations": False,
+                "keep_gathered": 0,
                 "cuda_graph": False,
                 **sizes,
             },
         }
         return load_config(config, self.overrides)
 
+    def rows(self) -> RandomRows:
+        vocabulary = SHAPES[self.shape]["vocab_size"]
+        return RandomRows(self.batch_size, 0, self.sequence_length, vocabulary, document=self.document)
+
 
 PIPELINE = ("parallel={tensor: 8, pipeline: 4, stages_per_rank: 5}",)
+OFFLOAD, KEPT = "optimizer.offload=true", ("training.keep_gathered=16", "parallel.reduce_precision=bf16")
 RUNS = {
     "1b": Run("1b", 4096, 8, 4),
     "8b, rank 0 of 64": Run("8b", 2048, 64, 1, ("parallel.reduce_precision=bf16",), ranks=64),
@@ -62,34 +76,38 @@ RUNS = {
     "hybrid-slice": Run("hybrid-slice", 4096, 8, 4),
     "expert-slice": Run("expert-slice", 4096, 16, 4),
     "30b-a3b, expert 8, rank 0 of 16": Run("30b-a3b", 4096, 64, 2, ("parallel.expert=8",), ranks=16),
+    "1b, documents of 700 tokens": Run("1b", 4096, 8, 4, document=700),
+    "4 layers of 1b, offload": Run("1b", 4096, 8, 4, ("model.architecture.num_hidden_layers=4", OFFLOAD)),
+    "8b, 100 GB/s, 16 blocks kept, rank 0 of 64": Run("8b", 2048, 64, 1, KEPT, ranks=64, link_gbs=100),
 }
 
 
-def predict(run: Run) -> tuple[float, int]:
+def predict(run: Run, host_gbs: float | None = None) -> tuple[float, int]:
     """Seconds and bytes. As in a rehearsal, all traffic shares one link and no other rank is ever late."""
     config = run.config("cuda")
     hardware = replace(HARDWARE["h100"], node_size=run.ranks, node_link_gbs=run.link_gbs)
+    hardware = replace(hardware, host_gbs=host_gbs or hardware.host_gbs)
     job = configured(open_job(config, resolve_architecture(config.model, None), run.ranks, hardware), hardware)
+    if run.document:
+        job = replace(job, sample=run.rows().read(0, 1).contents())
     stage = job.grid.coordinates(run.rank)[0]
     return time_step(job, hardware, only=stage).seconds, memory_by_rank(job)[stage].total
 
 
-def measure(run: Run, steps: int, device: str = "cuda") -> tuple[float, int]:
-    import torch
-
-    from broadloom.comm.link import emulated_link
-    from broadloom.training.logs.metrics import peak_memory
-    from broadloom.training.rehearsal import median_seconds, rehearsal_trainer
-
+def measure(run: Run, steps: int, device: str = "cuda") -> tuple[float, int, float | None]:
+    """Seconds, bytes, and under offload the speed of the host's bus, which differs by half between hosts."""
+    bus = machine.host_gbs(torch.device(device)) if OFFLOAD in run.overrides else None
     gc.collect()
     torch.cuda.empty_cache()
     with emulated_link(run.ranks, run.rank, run.link_gbs):
         trainer, task = rehearsal_trainer(run.config(device), steps=1)
+        task = Task(run.rows(), task.objective) if run.document else task
         trainer.step(task, 1, 1e-5)
         if device == "cuda":
             torch.cuda.reset_peak_memory_stats()
         seconds = median_seconds(lambda: trainer.step(task, 1, 1e-5), steps, trainer.world.device)
-        return seconds, peak_memory(trainer.world.device)["memory_allocated"]
+        trainer.optimizer.wait()
+        return seconds, peak_memory(trainer.world.device)["memory_allocated"], bus
 
 
 def main() -> None:
@@ -103,11 +121,11 @@ def main() -> None:
     print("| Run | Step, ms | Planned | Error | Peak, GiB | Planned | Error |\n|---|--:|--:|--:|--:|--:|--:|")
     for name in list(results) or [list(RUNS)[number] for number in given.runs]:
         try:
-            seconds, size = results[name] = results.get(name) or measure(RUNS[name], given.steps)
+            seconds, size, *bus = results[name] = results.get(name) or measure(RUNS[name], given.steps)
         except Exception as error:
             print(f"{name} failed: {error!r}", flush=True)
             continue
-        planned_seconds, planned_size = predict(RUNS[name])
+        planned_seconds, planned_size = predict(RUNS[name], *bus)
         time = f"{seconds * 1e3:.0f} | {planned_seconds * 1e3:.0f} | {planned_seconds / seconds - 1:+.1%}"
         print(
             f"| {name} | {time} | {size / GIB:.2f} | {planned_size / GIB:.2f} | {planned_size / size - 1:+.1%} |",

@@ -45,6 +45,17 @@ def test_the_json_adds_up(config):
     assert {bar["rank"] for bar in plan["timeline"]["bars"]} == {0, 1}
 
 
+def test_the_datas_documents_and_prompts_shorten_the_step_and_leave_its_memory(config, tmp_path):
+    (tmp_path / "chats.jsonl").write_text((json.dumps({"prompt": "p" * 300, "completion": "c" * 99}) + "\n") * 160)
+    keys = "objective=sft", f"data.train={tmp_path / 'chats.jsonl'}", "training={epochs: 1, steps: null}"
+    given = "plan", config, *keys, "training.micro_batch_size=2", "--ranks", 8, "--json"
+    full, real = (json.loads(run(*given, *flag).stdout) for flag in ([], ["--read-data"]))
+    assert real["sample"]["scored"] == pytest.approx(5 * 100 / 2048, rel=0.02)
+    assert real["sample"]["documents"] == pytest.approx([400] * 16, abs=1)
+    assert (full["run"], real["run"]["tokens"]) == (None, pytest.approx(160 * 400, rel=0.01))
+    assert real["step"]["compute"] < 0.95 * full["step"]["compute"] and real["memory"] == full["memory"]
+
+
 def test_a_job_that_does_not_fit_is_shown_with_what_would(config):
     text = " ".join(run("plan", config, "--gpu", "A100").stdout.split())
     assert "It doesn't fit" in text and "optimizer.offload=true" in text and "not measured" in text

@@ -1,4 +1,4 @@
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from itertools import pairwise
 
 import pytest
@@ -13,14 +13,14 @@ from tests.plan.jobs import LLAMA_8B, LLAMA_70B, TINY, changed, job_of, schedule
 H100 = HARDWARE["h100"]
 
 
-def unit_time(layers, micro_batches, gather=0.0, reduce=0.0, host=0.0, transfer=0.0, **keys):
+def unit_time(layers, micro_batches, gather=0.0, reduce=0.0, host=0.0, transfer=0.0, crossing=0.0, **keys):
     """A block's forward, input gradient and weight gradient take a second each. The other units take none."""
     schedule, units = scheduled(changed(TINY, num_hidden_layers=layers, vocab_size=1), micro_batches, **keys)
     second, free = Computation(1.0, host=host), UnitCosts(Computation())
     table = (free, *[UnitCosts(second, second, second)] * layers, free)
     owners = (OwnerCosts(), *[OwnerCosts(Collective(gather), reduce=Collective(reduce))] * layers, OwnerCosts())
     costs = Costs((table,) * micro_batches, owners, (Computation(),) * len(schedule.actions), transfer)
-    return simulate(schedule, units, costs)
+    return simulate(schedule, units, replace(costs, crossings=(0.0, *[crossing] * layers, 0.0)))
 
 
 @pytest.mark.parametrize(
@@ -41,6 +41,12 @@ def test_deferred_weight_gradients_leave_a_third_of_the_bubble(schedule, loops):
 
 def test_only_the_first_gather_and_the_last_reduce_are_exposed_on_a_quick_link():
     assert unit_time(8, 1, gather=0.5, reduce=1.0).exposed_communication == pytest.approx(0.5 + 1.0)
+
+
+@pytest.mark.parametrize(("crossing", "unhidden"), [(0.5, 0.5), (3.0, 8 * 3 - 7)])
+def test_the_first_forward_pass_follows_an_offloaded_update_block_by_block(crossing, unhidden):
+    timing = unit_time(8, 2, crossing=crossing, data=1)
+    assert (timing.update, timing.seconds) == (unhidden, 2 * 8 * 3 + unhidden)
 
 
 def test_a_slow_link_bounds_the_step_until_a_wave_shares_its_work():

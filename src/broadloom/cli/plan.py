@@ -1,18 +1,21 @@
 """`broadloom plan`."""
 
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from broadloom.cli.arguments import AsJson, ConfigFile, Overrides, print_json
+from broadloom.errors import BroadloomError
 
 if TYPE_CHECKING:
     from broadloom.plan.forecast import Forecast
+    from broadloom.plan.job import Job
 
 _FORMAT_VERSION = 1
+_SAMPLE_TOKENS = 2**21
 
 
 def _positive(value: float | None) -> float | None:
@@ -44,6 +47,9 @@ def plan(
     ] = None,
     measured: Annotated[Path | None, typer.Option(help="What `doctor --json` printed, in place of --gpu.")] = None,
     search: Annotated[bool, typer.Option("--search", help="Rank the layouts that fit, and show the best.")] = False,
+    read_data: Annotated[
+        bool, typer.Option("--read-data", help="Prepare the data, and plan for its documents, targets and padding.")
+    ] = False,
     as_json: AsJson = False,
     memory_gib: Annotated[float | None, _figure("A GPU's memory.")] = None,
     peak_tflops: Annotated[float | None, _figure("Its dense bf16 peak.")] = None,
@@ -59,7 +65,7 @@ def plan(
     overhead: Annotated[float, _rate("The whole site's power over that of its GPUs.")] = 1.5,
     co2_per_kwh: Annotated[float, _rate("Kilograms of CO2 for a kWh.")] = 0.4,
 ) -> None:
-    """Predict a run's memory, speed and cost, with no GPU and no data."""
+    """Predict a run's memory, speed and cost, with no GPU."""
     from rich.console import Console, Group
 
     from broadloom.config import open_config
@@ -83,8 +89,9 @@ def plan(
     with open_config(config, overrides or ()) as settings:
         architecture = open_architecture(settings.model, load_tokenizer(settings.model).vocab_size)
         job = open_job(settings, architecture, ranks, hardware, open_teacher(settings, architecture))
+        job, steps = _with_data(job) if read_data else (job, settings.training.steps)
         jobs = best_jobs(job, hardware) if search else [configured(job, hardware)]
-        forecasts = [forecast(job, hardware, site) for job in jobs]
+        forecasts = [forecast(job, hardware, site, steps) for job in jobs]
     timeline = make_timeline(jobs[0], hardware)
 
     if as_json:
@@ -101,7 +108,21 @@ def plan(
         print(f"\n# The best layout, for your config:\n{display.config_lines(forecasts[0])}")
 
 
+def _with_data(job: "Job") -> tuple["Job", int]:
+    """The job with a sample of its rows, which come shuffled, and its number of steps."""
+    from broadloom.data import prepare_data, show_progress
+    from broadloom.text import load_tokenizer
+
+    config = job.config
+    if job.objective.samples:
+        raise BroadloomError(f"{config.objective} samples its rows, so the data doesn't tell. Leave out --read-data.")
+    with show_progress() as progress:
+        data = prepare_data(config, load_tokenizer(config.model), progress)
+    rows = data.train.read(0, min(data.train.length, -(-_SAMPLE_TOKENS // config.data.sequence_length)))
+    return replace(job, sample=rows.contents()), data.steps(config.training.batch_size)
+
+
 def _record(forecast: "Forecast") -> dict[str, Any]:
     record = asdict(forecast)
     del record["step"]["spans"]
-    return record
+    return record | {"sample": forecast.sample and forecast.sample._asdict()}

@@ -6,6 +6,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from broadloom.spec.cost import SPARSE_TARGETS, Contents
+
 IGNORED = -100
 
 
@@ -30,6 +32,14 @@ class Rows:
         """Whether each slot lies in one of those documents."""
         lengths, trained = self._documents()
         return trained.repeat(lengths).reshape(self.tokens.shape)
+
+    def contents(self, quantiles: int = 16) -> Contents:
+        """For the planner. Padding takes time as any document does."""
+        lengths, trained = self._documents()
+        by_token = np.sort(lengths).repeat(np.sort(lengths))
+        typical = by_token[(2 * np.arange(quantiles) + 1) * len(by_token) // (2 * quantiles)]
+        targets, filled = float((self.labels != IGNORED).mean()), float(lengths[trained].sum() / len(by_token))
+        return Contents(tuple(typical.tolist()), targets if targets < SPARSE_TARGETS else 1.0, filled)
 
     def _documents(self) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         starts = np.flatnonzero(self.positions == 0)

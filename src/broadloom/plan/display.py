@@ -28,7 +28,8 @@ _MARKS = {
 def describe_forecast(forecast: Forecast, hardware: Hardware, site: Site) -> Iterator[RenderableType]:
     grid, step = forecast.grid, forecast.step
     splits = f"{grid.pipeline} pipeline x {grid.data} data x {grid.context} context x {grid.tensor} tensor"
-    yield Text(f"{grid.ranks:,} x {hardware.name}: {splits}. Simulated, for full rows.", style="bold")
+    rows = "rows like the data's" if forecast.sample else "full rows"
+    yield Text(f"{grid.ranks:,} x {hardware.name}: {splits}. Simulated, for {rows}.", style="bold")
     yield Text(
         " ".join(f"{key}={_spelt(value)}" for key, value in forecast.settings.items() if _matters(key, forecast))
     )

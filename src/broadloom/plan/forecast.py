@@ -16,6 +16,7 @@ from broadloom.plan.job import Job
 from broadloom.plan.layout.grid import Grid
 from broadloom.plan.search import search
 from broadloom.spec.architecture import Architecture
+from broadloom.spec.cost import Contents
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,11 @@ class Bill:
 
 @dataclass(frozen=True)
 class Forecast:
-    """All of it is simulated, for full rows of one document each."""
+    """All of it is simulated. Tokens leave out the padding."""
 
     grid: Grid
     settings: dict[str, Any]  # by dotted key: the config's, and the planner's where it left them open
+    sample: Contents | None  # if the data was read; otherwise rows are taken to be full
     fits: bool
     advice: str | None  # if it doesn't fit
     peak_memory: int
@@ -50,7 +52,7 @@ class Forecast:
     step: Timing
     tokens_per_s: float
     mfu: float
-    run: Bill | None  # None if the run is given in epochs, since the planner reads no data, or if it samples
+    run: Bill | None  # None if the run is given in epochs and the data wasn't read, or if it samples
     billion_tokens: Bill
     estimated: bool  # its layers are transformers', whose memory and time are only roughly known
 
@@ -74,13 +76,15 @@ def best_jobs(job: Job, hardware: Hardware) -> list[Job]:
     return [one.job for one in found]
 
 
-def forecast(job: Job, hardware: Hardware, site: Site) -> Forecast:
-    length, ranks, steps = job.config.data.sequence_length, job.grid.ranks, job.config.training.steps
+def forecast(job: Job, hardware: Hardware, site: Site, steps: int | None) -> Forecast:
+    ranks, contents = job.grid.ranks, job.contents
+    step_tokens = job.batch_size * job.config.data.sequence_length * contents.filled
     step, memory, fitting = time_step(job, hardware), memory_by_rank(job), fits(job, hardware)
     if graph := uses_graph(job, hardware):
         step = replace(step, seconds=step.seconds - step.host_bound, host_bound=0.0)
-    tokens_per_s = job.batch_size * length / step.seconds
-    flops = job.batch_size * step_flops(job.units, [length])
+    tokens_per_s = step_tokens / step.seconds
+    headless = max(0.0, 1 - contents.scored / contents.filled)
+    flops = step_tokens * contents.per_token(lambda one: step_flops(job.units, one, round(headless * one[0])))
 
     def bill(tokens: int) -> Bill:
         hours = tokens / tokens_per_s / 3600
@@ -90,6 +94,7 @@ def forecast(job: Job, hardware: Hardware, site: Site) -> Forecast:
     return Forecast(
         grid=job.grid,
         settings=_settings(job) | ({"training.cuda_graph": True} if graph else {}),
+        sample=job.sample,
         fits=fitting,
         advice=None if fitting else remedies(job, hardware),
         usable_memory=usable_bytes(job, hardware),
@@ -100,7 +105,7 @@ def forecast(job: Job, hardware: Hardware, site: Site) -> Forecast:
         step=step,
         tokens_per_s=tokens_per_s,
         mfu=flops / step.seconds / (ranks * hardware.peak_tflops * 1e12),
-        run=None if steps is None or job.objective.samples else bill(steps * job.batch_size * length),
+        run=None if steps is None or job.objective.samples else bill(round(steps * step_tokens)),
         billion_tokens=bill(10**9),
         estimated=not job.architecture.is_native,
     )

@@ -15,7 +15,7 @@ from broadloom.plan.schedule.build import build_schedule
 from broadloom.plan.schedule.order import waves_of
 from broadloom.spec.architecture import Architecture
 from broadloom.spec.balancing import balancing_of
-from broadloom.spec.cost import Cost, Usage
+from broadloom.spec.cost import Contents, Cost, Usage
 from broadloom.spec.objectives import ObjectiveSpec, objective_of
 from broadloom.spec.optimizers import OptimizerSpec, UpdateCost
 from broadloom.spec.parameters import round_up
@@ -63,6 +63,7 @@ class Job:
     keep_gathered: int = 0
     cuda_graph: bool = False
     training: bool = True
+    sample: Contents | None = None  # of the real rows
 
     @classmethod
     def of(
@@ -106,6 +107,11 @@ class Job:
     @cached_property
     def objective(self) -> ObjectiveSpec:
         return objective_of(self.config)
+
+    @property
+    def contents(self) -> Contents:
+        """Without a sample, a row is full, of one document or one preference pair."""
+        return self.sample or Contents((self.config.data.sequence_length // (1 + (self.objective.rows == "pairs")),))
 
     @property
     def optimizer(self) -> OptimizerSpec:
@@ -213,6 +219,7 @@ class Job:
             self.units[self.units[unit].exemplar],
             tokens=self.tokens(rows),
             sequence_length=self.config.data.sequence_length,
+            contents=self.contents,
             hidden_size=a.hidden_size,
             element=self.element,
             tensor=self.grid.tensor,

@@ -1,11 +1,17 @@
 """What a layer asks of a device and its links. The planner sums these, and turns them into seconds and bytes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from operator import add, attrgetter, mul
 from typing import Literal, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from broadloom.spec.parameters import Parameter
+
+# Below this share of targets, picking them out costs less than the head's work on the other tokens.
+SPARSE_TARGETS = 0.95
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +84,18 @@ class Scoring:
     beside: bool = False  # both sets exist at once
 
 
+class Contents(NamedTuple):
+    """What rows hold. It changes their time, while memory is always planned for the worst."""
+
+    documents: tuple[int, ...]  # lengths, each of which stands for an equal share of the tokens
+    scored: float = 1.0  # the share of the tokens that goes through the head
+    filled: float = 1.0  # and the share that isn't padding
+
+    def per_token(self, work: Callable[[NDArray[np.int64]], float]) -> float:
+        """Given the work for documents of some lengths."""
+        return sum(work(np.array([length])) / length for length in self.documents) / len(self.documents)
+
+
 @dataclass(frozen=True)
 class Usage:
     """How a layer is run."""
@@ -85,6 +103,7 @@ class Usage:
     parameters: Mapping[str, Parameter]  # by the names that the layer gives them, with adapters and what is frozen
     tokens: int  # of a context rank
     sequence_length: int
+    contents: Contents
     hidden_size: int
     element: int  # bytes of an activation
     tensor: int = 1

@@ -12,14 +12,12 @@ from broadloom.comm.world import World
 from broadloom.data.rows import IGNORED, Rows, RowSet
 from broadloom.model.batch import Batch, Documents, Noise
 from broadloom.plan.estimate.work import step_flops
+from broadloom.spec.cost import SPARSE_TARGETS
 from broadloom.spec.layers import Router
 from broadloom.spec.parameters import round_up
 from broadloom.spec.units import Unit
 
 Array = NDArray[np.int64]
-
-# Below this share of targets, picking them out costs less than the head's work on the other tokens.
-_SPARSE_TARGETS = 0.95
 
 
 @dataclass(frozen=True)
@@ -108,7 +106,7 @@ class DataLoader:
         inputs = Batch(tokens, positions, documents, noise, own.start, rows=members)
 
         targets = np.flatnonzero(labels != IGNORED)
-        scored = targets if len(targets) < _SPARSE_TARGETS * len(labels) and not self._fixed_shapes else slice(None)
+        scored = targets if len(targets) < SPARSE_TARGETS * len(labels) and not self._fixed_shapes else slice(None)
         pairs = None
         if rows.sequences is not None:
             sequences = flat(rows.sequences, -1)
@@ -137,7 +135,7 @@ class DataLoader:
             is_target, lengths = rows.labels.ravel() != IGNORED, rows.document_lengths()
             pairs = 0 if rows.sequences is None else int(_opens_pair(rows.sequences, rows.positions).sum())
             targets, tokens = int(is_target.sum()), int(lengths.sum())
-            headless = tokens - targets if targets < _SPARSE_TARGETS * len(is_target) else 0
+            headless = tokens - targets if targets < SPARSE_TARGETS * len(is_target) else 0
             flops = step_flops(self._units, lengths, headless)
             counts = counts.new_tensor([targets, pairs, tokens, flops])
         targets, pairs, tokens, flops = world.host.sum(counts).tolist()

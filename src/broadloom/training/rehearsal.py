@@ -52,20 +52,21 @@ class Rehearsal:
 
 @dataclass(frozen=True)
 class RandomRows:
-    """Full rows of random tokens: one document each, or one preference pair."""
+    """Full rows of random tokens: one preference pair each, or documents of one length, by default a row's."""
 
     length: int
     pairs: int
     sequence_length: int
     vocabulary: int
     fingerprint: str = "random"
+    document: int | None = None
 
     def read(self, start: int, stop: int) -> Rows:
         width = self.sequence_length
         tokens = np.random.default_rng(start).integers(self.vocabulary, size=(stop - start, width + 1))
         slots = np.tile(np.arange(width), (stop - start, 1))
         if not self.pairs:
-            return Rows(tokens[:, :-1], tokens[:, 1:], slots)
+            return Rows(tokens[:, :-1], tokens[:, 1:], slots % (self.document or width))
         rejected = slots >= width // 2
         pair = np.arange(start, stop)[:, None] % self.pairs
         return Rows(tokens[:, :-1], tokens[:, 1:], slots - rejected * (width // 2), 2 * pair + rejected)

@@ -78,6 +78,7 @@ class Costs:
     tied_sum: float = 0.0  # between the two ends of a pipeline
     collective_host: float = 0.0
     one_link: bool = False  # tensor or context collectives queue behind the side stream's
+    crossings: tuple[float, ...] = ()  # by owner: the last step's update is still on the host's bus for so long
 
 
 def job_costs(job: Job, hardware: Hardware) -> Costs:
@@ -151,10 +152,16 @@ def update_costs(job: Job, hardware: Hardware, elements: int, units: int) -> Com
     if not job.training:
         return Computation()
     load = update_load(job, elements, units)
-    moved = job.update_cost().crossing_bytes
-    crossing = moved * elements / (hardware.host_gbs * 1e9) if job.config.optimizer.offload else 0.0
+    # Muon's update is over before the next step begins. AdamW's crosses beside it: see `Costs.crossings`.
+    crossing = crossing_seconds(job, hardware, elements) if load.flops else 0.0
     device, norm = load.seconds(_rates(job, hardware)), hardware.link(job.grid.ranks, stride=1).all_reduce(8)
     return Computation(max(device, crossing), norm, load.launches * _host(hardware, "update"))
+
+
+def crossing_seconds(job: Job, hardware: Hardware, elements: int, early: int = 0) -> float:
+    """For offloaded state, but the `early` first moments that travel at other times."""
+    moved = job.update_cost().crossing_bytes * elements - 4 * early
+    return moved / (hardware.host_gbs * 1e9) if job.config.optimizer.offload else 0.0
 
 
 def _for_each_unit(job: Job, work: Callable[[int], _Result]) -> tuple[_Result, ...]:

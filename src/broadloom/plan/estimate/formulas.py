@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from broadloom.config.schema import PipelineSchedule
-from broadloom.plan.estimate.costs import owner_costs, unit_costs, update_costs
+from broadloom.plan.estimate.costs import crossing_seconds, owner_costs, unit_costs, update_costs
 from broadloom.plan.estimate.hardware import Hardware
 from broadloom.plan.estimate.memory import usable_bytes
 from broadloom.plan.estimate.work import forward_flops
@@ -98,7 +98,8 @@ class Formulas:
         self._gather = sum(owner.gather.link + owner.gather_frozen.link for owner in owners) / ranks
         self._reduce = sum(owner.reduce.link for owner in owners) / ranks
         self._replicas = sum(owner.sum_replicas.link for owner in owners) / ranks
-        self._update = update_costs(job, hardware, int(trained), len(units) // ranks).seconds
+        update = update_costs(job, hardware, int(trained), len(units) // ranks).seconds
+        self._update = max(update, crossing_seconds(job, hardware, int(trained)) - self._forward)
 
     def candidates(self, scope: Scope) -> Iterator[Candidate]:
         for variant in self._variants(scope):

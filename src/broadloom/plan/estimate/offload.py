@@ -1,6 +1,6 @@
-"""How much offloaded optimizer state can cross the bus during the backward pass."""
+"""How much offloaded optimizer state crosses the bus during the backward pass, and how long the rest takes."""
 
-from broadloom.plan.estimate.costs import unit_costs
+from broadloom.plan.estimate.costs import crossing_seconds, unit_costs
 from broadloom.plan.estimate.hardware import Hardware
 from broadloom.plan.job import Job
 from broadloom.spec.parameters import ALIGNMENT
@@ -20,3 +20,11 @@ def early_moments(job: Job, hardware: Hardware) -> dict[int, int]:
             size = min(job.cost(unit).kept, seconds * hardware.host_gbs * 1e9) * rows / len(job.micro_batches[0])
             counts[unit] = min(int(size) // 4 // ALIGNMENT * ALIGNMENT, job.layouts[unit].trained.shard_size)
     return counts
+
+
+def crossings(job: Job, hardware: Hardware) -> tuple[float, ...]:
+    """Seconds for each owner. They cross in turn, and the next forward pass follows them."""
+    if not job.training or not job.config.optimizer.offload or job.update_cost().flops:
+        return ()
+    early, owners = early_moments(job, hardware), range(len(job.units))
+    return tuple(crossing_seconds(job, hardware, job.shard_size(owner), early.get(owner, 0)) for owner in owners)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 from broadloom.plan.estimate.costs import Collective, Computation, Costs
@@ -56,7 +57,7 @@ def simulate(
     # The host never waits within a step, so it only matters when all its launches take longer than the device.
     seconds = max(device, *(rank.host + update.host for rank, update in zip(ranks, updates, strict=True)))
     compute, exposed = (sum(getattr(rank, part) for rank in ranks) / len(ranks) for part in ("busy", "exposed"))
-    update = sum(update.seconds for update in updates) / len(ranks)
+    update = sum(update.seconds + rank.stalled for rank, update in zip(ranks, updates, strict=True)) / len(ranks)
     bubble = max(0.0, device - compute - exposed - update)
     return Timing(seconds, compute, update, exposed, bubble, seconds - device, tuple(spans or ()))
 
@@ -100,7 +101,9 @@ class _Rank:
         self.number, self._actions, self._next = number, schedule.actions[number], 0
         self._placement, self._holding = schedule.placement, schedule.placement.holdings[number]
         self._units, self._costs, self._wires, self._spans = units, costs, wires, spans
-        self.now = self.side = self.host = self.busy = self.exposed = 0.0
+        self.now = self.side = self.host = self.busy = self.exposed = self.stalled = 0.0
+        updated = sorted(self._holding.gradient_slots) if costs.crossings else []
+        self._updated = dict(zip(updated, accumulate(costs.crossings[owner] for owner in updated), strict=True))
         self._interference = 0.0  # that collectives under way still owe to the computation beside them
         self._gathered: dict[int, float] = {}
         self._drained: dict[int, float] = {}
@@ -131,6 +134,7 @@ class _Rank:
             return self._compute(action)
         costs = self._costs.owners[unit]
         if kind is Kind.GATHER:
+            self.side = max(self.side, self._updated.get(unit, 0.0))
             shared = self._tenants[self._holding.weight_slots[unit]] > 1
             self._gathered[unit] = self._aside(action, costs.gather, costs.gather_frozen if shared else Collective())
         elif kind is Kind.CLAIM:
@@ -170,7 +174,10 @@ class _Rank:
                 if message not in self._wires.arrivals:
                     return False
                 self._receive(self._wires.arrivals.pop(message))
-            self.wait(self._gathered.get(self._units[action.unit].owner, 0.0))
+            owner = self._units[action.unit].owner
+            if (stall := self._updated.get(owner, 0.0) - self.now) > 0:
+                self.now, self.stalled = self.now + stall, self.stalled + stall
+            self.wait(self._gathered.get(owner, 0.0))
         parts = self._parts(action)
         device, collectives = sum(part.device for part in parts), sum(part.collectives for part in parts)
         if collectives and self._costs.one_link:

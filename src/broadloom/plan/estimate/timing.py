@@ -5,6 +5,7 @@ from operator import attrgetter
 
 from broadloom.plan.estimate.costs import job_costs
 from broadloom.plan.estimate.hardware import Hardware
+from broadloom.plan.estimate.offload import crossings
 from broadloom.plan.estimate.simulator import Span, Timing, simulate
 from broadloom.plan.job import Job
 
@@ -21,7 +22,8 @@ def time_step(job: Job, hardware: Hardware, only: int | None = None, record: boo
 
 
 def _with_teacher(job: Job, hardware: Hardware, only: int | None, record: bool) -> Timing:
-    own = simulate(job.schedule, job.units, job_costs(job, hardware), only, record)
+    costs = replace(job_costs(job, hardware), crossings=crossings(job, hardware))
+    own = simulate(job.schedule, job.units, costs, only, record)
     if job.teaching is None:
         return own
     first = _with_teacher(job.teaching, hardware, only, record)

@@ -115,7 +115,7 @@ class Attention(Layer):
 
     def _kernels(self, usage: Usage, width: int) -> Cost:
         length = usage.sequence_length
-        keys = round(self.mixing_flops(np.array([length])) / length) / (4 * self.head_dim) + self.heads * _WASTED_KEYS
+        keys = round(usage.contents.per_token(self.mixing_flops)) / (4 * self.head_dim) + self.heads * _WASTED_KEYS
         pairs = usage.tokens * keys / usage.tensor
         dense = self.sparse is None and not self.cap and (self.window is None or self.window >= length)
         copies, more_launches = (2, 4) if usage.context > 1 else (0, 0)  # context ranks reorder what they trade

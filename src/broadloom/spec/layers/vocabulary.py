@@ -51,7 +51,8 @@ def scoring_cost(table: Parameter, usage: Usage, capped: bool = False) -> Cost:
     """The objective's work with the head's matrix. It makes its gradients at once, so all of it counts as forward."""
     (vocabulary, hidden), tokens, scoring = table.share(usage.tensor), usage.tokens, usage.scoring
     rows = min(tokens, 1 << (max(1, _CHUNK_LOGITS // vocabulary).bit_length() - 1))
-    chunks, logits = -(-tokens // rows), tokens * vocabulary
+    scored = round(tokens * usage.contents.scored)
+    chunks, logits = -(-scored // rows), scored * vocabulary
     # The features and their gradient, copies of those that are picked out, and a chunk of each set of logits.
     passing = (
         usage.size((2 + scoring.picks_targets) * hidden)
@@ -61,7 +62,7 @@ def scoring_cost(table: Parameter, usage: Usage, capped: bool = False) -> Cost:
         return Cost(passing=passing)
 
     def matmul(width: int, weight_bytes: int = usage.element) -> Load:
-        operands = chunks * vocabulary * width * weight_bytes + (logits + tokens * width) * usage.element
+        operands = chunks * vocabulary * width * weight_bytes + (logits + scored * width) * usage.element
         return Load(flops=2 * logits * width, operand_bytes=operands, launches=chunks)
 
     def sweeps(count: int) -> Load:
