@@ -193,5 +193,7 @@ def test_saved_and_hub_data_sets(tmp_path, monkeypatch):
     (tmp_path / "repository").mkdir()
     write_lines(tmp_path / "repository" / "test.jsonl", RECORDS)
     assert texts_of(prepare({"path": f"hf:{tmp_path}/repository", "split": "test"}).train_once) == TEXTS
+    for part, texts in (("test[:1]", TEXTS[:1]), ("test[50%:]", TEXTS[round(len(TEXTS) / 2) :])):
+        assert texts_of(prepare({"path": f"hf:{tmp_path}/repository", "split": part}).train_once) == texts
     with pytest.raises(BroadloomError, match="`split`"):
         prepare(f"hf:{tmp_path}/repository")

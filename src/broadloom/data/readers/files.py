@@ -156,10 +156,10 @@ def _download(source: Source) -> list[Path]:
     except ImportError:
         raise BroadloomError(f"{source.path}: hub data sets need `pip install 'broadloom[datasets]'`.") from None
     split = source.split or "train"
-    if "[" in split:
-        raise BroadloomError(f"{source.path}: `split` takes a whole split. Take its first records with `limit`.")
     try:
         dataset = datasets.load_dataset(source.path.removeprefix(HUB_PREFIX), source.subset, split=split)
+        if "[" in split:  # a slice is only a view of the whole split's files, until it is written to one of its own
+            dataset = dataset.flatten_indices()
     except Exception as error:  # the library's own errors and the network's share no narrower base
         raise BroadloomError(f"{source.path}: can't be loaded. Check its name, `subset` and `split`: {error}") from None
     return [Path(file["filename"]) for file in dataset.cache_files]
