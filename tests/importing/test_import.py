@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ import broadloom
 from broadloom import BroadloomError
 from broadloom.cli import main
 from broadloom.importing import import_config
-from tests.families import tiny_config, tiny_model
+from broadloom.spec.huggingface import resolve_architecture
+from broadloom.spec.units import configured_units, parameters_of
+from tests.families import tiny_model
 
 AXOLOTL = """
 base_model: base
@@ -90,9 +93,42 @@ model:
 """
 
 
+GRPO = """
+base_model: base
+rl: grpo
+datasets: [{path: prompts.jsonl}]
+trl: {reward_funcs: [scores.short], reward_weights: [2], num_generations: 3, max_completion_length: 4, use_vllm: true}
+sequence_len: 124
+micro_batch_size: 3
+gradient_accumulation_steps: 2
+max_steps: 4
+learning_rate: 1e-3
+warmup_ratio: 0.25
+output_dir: out
+"""
+LLAMA_FACTORY_V1 = """
+model: base
+peft_config: {name: lora, r: 4, target_modules: all}
+dist_config: {name: fsdp2}
+train_dataset: sets.yaml
+micro_batch_size: 1
+global_batch_size: 4
+cutoff_len: 64
+max_steps: 4
+output_dir: out
+"""
+SIZES = {"vocab_size": 259, "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 8}
+
+
+def use_model(family, **keys):
+    Path("base/config.json").write_text(json.dumps(SIZES | {"model_type": family, "num_hidden_layers": 4} | keys))
+
+
 @pytest.fixture(autouse=True)
 def _folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "base").mkdir()
+    use_model("llama")
     (tmp_path / "data").mkdir()
     (tmp_path / "data/dataset_info.json").write_text(json.dumps(DATASET_INFO))
 
@@ -121,14 +157,19 @@ def rates_in_transformers(name, lr, warmup, steps):
         (AXOLOTL, 2 * 3 * 128, ("cosine", 2e-3, 1)),
         (LLAMA_FACTORY, 2 * 256, ("linear", 5e-5, 2)),
         (FAST_LLM + FAST_LLM_TODAY, 3 * 32, ("cosine", 1e-3, 1)),
+        (GRPO, 2 * 128, ("cosine", 1e-3, 1)),
+        (LLAMA_FACTORY_V1, 4 * 64, ("constant", 1e-4, 0)),
     ],
-    ids=["axolotl", "llama-factory", "fast-llm"],
+    ids=["axolotl", "llama-factory", "fast-llm", "grpo", "llama-factory-v1"],
 )
 def test_an_imported_config_trains_with_the_same_step_and_schedule(imported, tmp_path, text, tokens, schedule):
     tiny_model("llama").save_pretrained("base")
     chats = ([{"who": "user", "said": f"{n}?"}, {"who": "assistant", "said": f"{n}!"}] for n in range(40))
     (tmp_path / "chats.jsonl").write_text("".join(json.dumps({"log": chat}) + "\n" for chat in chats))
     (tmp_path / "data/pairs.json").write_text(json.dumps([{"q": f"{n}?", "a": "yes", "b": "no"} for n in range(20)]))
+    (tmp_path / "prompts.jsonl").write_text('{"prompt": "1?", "instruction": "1?", "output": "2"}\n' * 4)
+    (tmp_path / "scores.py").write_text("def short(completions): return [-len(text) for text in completions]")
+    (tmp_path / "sets.yaml").write_text("sums: {path: prompts.jsonl, source: local, converter: alpaca}")
     config, _ = imported(text)
     assert config.training.batch_size * config.data.sequence_length == tokens
     broadloom.train(broadloom.load_config("run.yaml", ["model.tokenizer=bytes", "training.device=cpu"]))
@@ -178,13 +219,101 @@ def test_fast_llms_versions_give_one_model_and_its_global_batch_stays(imported):
 
 
 def test_llama_factory_freezes_all_but_the_last_layers_and_names_a_hub_set(imported, tmp_path):
-    (tmp_path / "base").mkdir()
-    (tmp_path / "base/config.json").write_text(json.dumps(tiny_config("llama") | {"num_hidden_layers": 3}))
+    use_model("llama", num_hidden_layers=3)
     config, notes = imported("{model_name_or_path: base, finetuning_type: freeze, dataset: remote, max_samples: 70}")
-    assert config.model.freeze == ("model.embed_tokens.*", "model.norm.*", "lm_head.*", "model.layers.0.*")
+    assert config.model.freeze == ("model.embed_tokens", "model.layers.0", "lm_head", "model.norm")
     (source,) = config.data.train
     assert (source.path, source.split, source.limit, source.format) == ("hf:owner/set", "test", 50, "sharegpt")
     assert (config.training.epochs, config.training.batch_size, notes) == (3, 8, ["dataset_info.json", "packing"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "modules"),
+    [
+        ("qwen3_5_text", r"model.layers.[\d]+.(mlp|self_attn).(up|q|k)_proj"),
+        ("llama", r".*\.(1|3)\.self_attn\.[qv]_proj"),
+        ("phi3", ["q_proj", "o_proj", "mlp.down_proj"]),
+    ],
+)
+def test_adapters_go_where_peft_puts_them(imported, family, modules):
+    peft = pytest.importorskip("peft")
+    model = tiny_model(family, **{"num_hidden_layers": 4} if family == "llama" else {})
+    model.config.save_pretrained("base")
+    theirs = {
+        name
+        for name, _ in peft.inject_adapter_in_model(peft.LoraConfig(target_modules=modules), model).named_parameters()
+        if "lora" in name
+    }
+    config, notes = imported(f"{AXOLOTL}lora_target_modules: {json.dumps(modules)}")
+    assert trained(config) == {name.replace(".default", "") for name in theirs} and not notes
+
+
+def trained(config):
+    units = configured_units(resolve_architecture(config.model, None), config.model)
+    return {weight.name for weight in parameters_of(units) if not weight.frozen}
+
+
+@pytest.mark.parametrize("keys", ["lora_target_modules: [q_proj, w1]", "lora_target_parameters: [experts.down_proj]"])
+def test_experts_get_adapters_and_ranks_of_their_own(imported, keys):
+    use_model("mixtral")
+    config, notes = imported(f"{AXOLOTL}{keys}\nlora_dropout: 0.1\nexpert_parallel_size: 2", ranks=4)
+    assert "model.layers.3.mlp.experts.down_proj.lora_A.weight" in trained(config)
+    assert (config.parallel.expert, config.training.batch_size, notes) == (2, 24, ["lora_dropout", "lora_r"])
+    assert config.model.lora.alpha / config.model.lora.rank**0.5 == pytest.approx(6 / 4**0.5)
+
+
+def test_only_what_is_unfrozen_is_trained(imported):
+    use_model("mixtral", attention_dropout=0.1)
+    unfrozen = "unfrozen_parameters: [^lm_head.weight$, 'model.layers.[3-9].block_sparse_moe.experts']"
+    config, notes = imported(AXOLOTL.replace("adapter: lora", unfrozen))
+    experts = {f"model.layers.3.mlp.experts.{name}" for name in ("gate_up_proj", "down_proj")}
+    assert trained(config) == {"lm_head.weight", *experts}
+    assert (config.model.architecture, notes) == ({"attention_dropout": 0}, ["config.json"])
+
+
+def test_a_model_that_cannot_be_read_is_named_where_it_matters(imported):
+    Path("base/config.json").unlink()
+    assert imported(AXOLOTL)[0].model.lora.targets == ("q_proj", "v_proj")
+    config, notes = imported(AXOLOTL + "lora_target_modules: .*q_proj")
+    assert config.model.lora.targets is None and notes == ["lora_target_modules"]
+    assert "has no config.json" in Path("run.yaml").read_text()
+
+
+def test_grpo_counts_prompts_and_whole_batches(imported):
+    config, notes = imported(GRPO.replace("use_vllm: true", "num_iterations: 2, epsilon_high: 0.3, top_k: 9"), ranks=4)
+    assert (config.training.batch_size, config.training.steps, config.grpo.clip_high, notes) == (
+        8,
+        2,
+        0.3,
+        ["trl.top_k"],
+    )
+    assert [(reward.function, reward.weight) for reward in config.grpo.rewards] == [("scores.py:short", 2)]
+
+
+def test_early_stopping_exports_the_best_step(imported):
+    config, _ = imported(AXOLOTL + "val_set_size: 0.1\neval_steps: 0.5\nearly_stopping_patience: 3")
+    assert (config.training.evaluate_every, config.training.patience, config.checkpoint.export) == (2, 3, "best")
+    assert imported(AXOLOTL + "early_stopping_patience: 3")[1] == ["early_stopping_patience"]
+
+
+def test_fast_llms_infilling_and_earliest_keys(imported):
+    wrapped = FAST_LLM_TODAY.replace("{type: random}", "{type: fim, rate: 0.3, dataset: {type: memmap, path: code}}")
+    early = FAST_LLM_BEFORE.replace("{datasets: {Training: {type: random}}}", "{path: [code], fim: {rate: 0.3}}")
+    early = early.replace("rotary: {type: default}", "use_rotary_embeddings: yes, rotary_embedding_scale: -9.21034037")
+    (today, notes), (before, more) = imported(FAST_LLM + wrapped), imported(FAST_LLM + early)
+    assert (today.model, today.data.train, notes + more) == (before.model, before.data.train, [])
+    assert (today.data.train[0].fim.rate, before.data.validation_share) == (0.3, 30 / 999)
+
+
+def test_fast_llms_losses_and_adapter(imported):
+    losses = "{a: {type: distillation, weight: 3, temperature: 2}, b: {type: label}}"
+    text = FAST_LLM_TODAY.replace("head: {", f"peft: {{type: lora}}\n    head: {{losses: {losses}, ")
+    config, notes = imported(FAST_LLM + text + "reference_models: {teacher: {pretrained: {path: base}}}")
+    assert (config.distill.teacher, config.distill.temperature, config.distill.label_weight) == ("base", 2, 0.25)
+    assert (config.model.lora.rank, config.model.lora.targets, notes) == (8, ("q_proj", "v_proj"), [])
+    with pytest.raises(BroadloomError, match="with `objective: grpo`"):
+        imported(FAST_LLM + text.replace("distillation", "gspo"))
 
 
 @pytest.mark.parametrize(
@@ -213,7 +342,11 @@ def test_what_would_change_the_result_is_named_in_a_comment_and_a_warning(import
         ("- 1", "isn't a training config"),
         (AXOLOTL + "micro_batch_size: two", r"yaml:\d+: micro_batch_size: should be a valid integer"),
         (AXOLOTL + "rl: kto", "no such objective"),
-        (AXOLOTL + "rl: grpo", "with `objective: grpo`"),
+        (AXOLOTL + "diffusion: {eps: 0.1}", "no such objective"),
+        (GRPO + "trl: {reward_funcs: [owner/model]}", "A reward model"),
+        (GRPO + "micro_batch_size: 2", "groups of 3"),
+        (AXOLOTL + "lora_target_modules: [fc1]", "matches no linear layer"),
+        (AXOLOTL + "lora_target_modules: '(q'", "isn't a regular expression"),
         (AXOLOTL + "lora_r: -1", "model.lora.rank"),
         (LLAMA_FACTORY + "dataset: pair", "Did you mean pairs"),
         (FAST_LLM + FAST_LLM_TODAY.replace("gated: true", "activation: relu"), "no family"),

@@ -42,6 +42,8 @@ def other_trainer(values: Any) -> str | None:
     inner = {f"{key}.{name}" for key, section in values.items() if isinstance(section, dict) for name in section}
     if inner & {"training.train_iters", "model.base_model", "run.experiment_dir"}:
         return "Fast-LLM"
+    if "train_dataset" in values and isinstance(values.get("model"), str):
+        return "LLaMA-Factory v1"
     return "axolotl" if "base_model" in values else "LLaMA-Factory" if "model_name_or_path" in values else None
 
 

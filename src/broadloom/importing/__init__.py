@@ -7,12 +7,18 @@ from broadloom.config import load_config
 from broadloom.config.document import read_yaml, write_yaml
 from broadloom.config.keys import other_trainer
 from broadloom.errors import BroadloomError, ConfigError
-from broadloom.importing import axolotl, fast_llm, llama_factory
+from broadloom.importing import axolotl, fast_llm, llama_factory, llama_factory_v1
 from broadloom.importing.translation import Translation
+from broadloom.spec.huggingface import dropouts
 
 logger = logging.getLogger(__name__)
 
-_TRAINERS = {"Fast-LLM": fast_llm.translate, "axolotl": axolotl.translate, "LLaMA-Factory": llama_factory.translate}
+_TRAINERS = {
+    "Fast-LLM": fast_llm.translate,
+    "axolotl": axolotl.translate,
+    "LLaMA-Factory": llama_factory.translate,
+    "LLaMA-Factory v1": llama_factory_v1.translate,
+}
 
 
 def import_config(path: Path, ranks: int = 1) -> str:
@@ -27,6 +33,7 @@ def import_config(path: Path, ranks: int = 1) -> str:
     translation = Translation(document.value, path, ranks)
     try:
         _TRAINERS[trainer](translation)
+        _turn_dropout_off(translation)
     except ConfigError as error:
         line = document.lines.get(tuple(error.key.split(".")))
         raise BroadloomError(f"{path}:{line}: {error}" if line else f"{path}: {error}") from None
@@ -40,3 +47,9 @@ def import_config(path: Path, ranks: int = 1) -> str:
     header = [f"Imported from {trainer}, for {ranks} rank{'s' * (ranks > 1)}."]
     header += ["These settings could not be carried over as they are:", *(f"- {note}" for note in notes)] * bool(notes)
     return "".join(f"# {line}\n" for line in header) + write_yaml(config)
+
+
+def _turn_dropout_off(t: Translation) -> None:
+    for key in dropouts(t.model.source) if t.model and t.model.is_native else ():
+        t.put(f"model.architecture.{key}", 0)
+        t.note(f"config.json: {key}", "Native layers have no dropout. `model.implementation: transformers` has it.")

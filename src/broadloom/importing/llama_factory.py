@@ -3,27 +3,28 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, PositiveInt, ValidationError
+from pydantic import BaseModel, NegativeInt, PositiveInt, ValidationError
 
-from broadloom.config.hub import model_folder
 from broadloom.config.jsonfile import read_json
 from broadloom.errors import BroadloomError, ConfigError, suggestion
 from broadloom.importing.training_arguments import (
+    NOT_QUANTISED,
     OWN_TEMPLATE,
     hold_out,
     hub_split,
-    lora_modules,
     note_packing,
     note_pairs,
     translate_arguments,
 )
 from broadloom.importing.translation import Translation, source
+from broadloom.importing.weights import freeze_all_but, translate_lora, translate_targets
 
 _IRRELEVANT = """
     preprocessing_* plot_loss cache_dir tokenized_path streaming buffer_size use_fast_tokenizer use_unsloth* use_kt kt_*
     disable_gradient_checkpointing use_reentrant_gc upcast_* print_param_status compute_accuracy eval_on_each_dataset
     image_* video_* audio_* media_dir freeze_vision_tower freeze_multi_modal_projector resize_vocab
-    *_model_parallel_size sequence_parallel overlap_* *_fusion use_distributed_optimizer recompute_* moe_grouped_gemm
+    moe_token_dispatcher_type virtual_pipeline_model_parallel_size
+    sequence_parallel overlap_* *_fusion use_distributed_optimizer recompute_* moe_grouped_gemm
 """
 _OBJECTIVES = {"pt": "pretrain", "sft": "sft", "dpo": "dpo"}
 _INFO = "dataset_info.json"
@@ -60,8 +61,9 @@ def translate(t: Translation) -> None:
         t.carry("dpo.beta", "pref_beta dpo_beta", float)
         if t.take("pref_loss", str, "sigmoid") != "sigmoid":
             t.note("pref_loss", "DPO's own loss is used in its place.")
-    data_ranks = t.data_ranks(context=t.take("sequence_parallel_size", int, 1))
-    translate_arguments(t, t.take("per_device_train_batch_size", PositiveInt, 8), data_ranks, 3, "linear")
+    splits = {name: t.take(f"{name}_model_parallel_size", int, 1) for name in ("expert", "tensor", "pipeline")}
+    data_ranks = t.data_ranks(**splits, context=t.take("context_parallel_size sequence_parallel_size", int, 1))
+    translate_arguments(t, t.take("per_device_train_batch_size", PositiveInt, 8), data_ranks)
     t.drop(_IRRELEVANT)
     t.drop("*", when=(False,))
 
@@ -73,18 +75,37 @@ def _model(t: Translation) -> None:
     if method == "lora":
         _lora(t)
     elif method == "freeze":
-        _freeze(t)
+        freeze_layers(t, "finetuning_type")
     elif method != "full":
         raise ConfigError("finetuning_type", "Broadloom has no such method. It imports lora, freeze and full.")
     t.drop("lora_*" if method != "lora" else "")
 
 
-def _lora(t: Translation) -> None:
-    if (bits := t.take("quantization_bit", int)) == 4 and t.take("quantization_type", str, "nf4") == "nf4":
+def quantise(t: Translation, key: str) -> None:
+    if (bits := t.take(key, int)) == 4 and t.take("quantization_type", str, "nf4") == "nf4":
         t.put("model.quantize", "nf4")
         t.drop("quantization_method", when=("bnb", "bitsandbytes"))
+        t.drop("double_quantization")
     elif bits:
-        t.note("quantization_bit", "The frozen weights aren't quantised. Broadloom has only `model.quantize: nf4`.")
+        t.note(key, NOT_QUANTISED)
+
+
+def freeze_layers(t: Translation, key: str, section: str = "") -> None:
+    """Only the last layers are trained, or the first if their number is negative."""
+    count, depth = (
+        t.take(f"{section}freeze_trainable_layers", PositiveInt | NegativeInt, 2),
+        t.model.layers if t.model else 0,
+    )
+    layers = range(depth - count, depth) if count > 0 else range(-count)
+    if count > 0 and t.take("use_llama_pro", bool):  # the new blocks are spread evenly among the old
+        layers = range(depth - 1, -1, -max(1, depth // count))
+    modules = ["" if name == "all" else name for name in t.take_list(f"{section}freeze_trainable_modules") or ["all"]]
+    parts = [f".{layer}.{name}" for layer in layers for name in modules] + t.take_list(f"{section}freeze_extra_modules")
+    freeze_all_but(t, key, lambda name: any(part in name for part in parts))
+
+
+def _lora(t: Translation) -> None:
+    quantise(t, "quantization_bit")
     earlier = t.take_list("adapter_name_or_path")
     if len(earlier) == 1 and not t.take("create_new_adapter", bool):
         t.put("model.adapter", earlier[0])
@@ -92,25 +113,9 @@ def _lora(t: Translation) -> None:
         return
     if earlier:
         t.note("adapter_name_or_path", "Merge the adapters into the model, and name the result as model.pretrained.")
-    t.put("model.lora.rank", rank := t.take("lora_rank", int, 8))
-    t.carry("model.lora.alpha", "lora_alpha", int | float, 2 * rank)
-    t.put("model.lora.dropout", t.take("lora_dropout", float) or None)
-    t.put("model.lora.rslora", t.take("use_rslora", bool) or None)
-    lora_modules(t, "lora_target", "additional_target")
-
-
-def _freeze(t: Translation) -> None:
-    """Only the last layers are trained, or the first if their number is negative."""
-    config = read_json(model_folder(t.get("model.pretrained")) / "config.json")
-    if not isinstance(depth := config.get("num_hidden_layers"), int):
-        raise ConfigError("finetuning_type", "the model's config.json doesn't say how many layers there are to freeze.")
-    count = t.take("freeze_trainable_layers", int, 2)
-    frozen = range(depth - count) if count > 0 else range(-count, depth)
-    outer = ["model.embed_tokens", "model.norm", *([] if config.get("tie_word_embeddings") else ["lm_head"])]
-    extra = t.take_list("freeze_extra_modules")
-    names = [name for name in outer if name.rpartition(".")[2] not in extra] + [f"model.layers.{i}" for i in frozen]
-    t.put("model.freeze", [f"{name}.*" for name in names])
-    t.drop("freeze_trainable_modules", when=("all",))
+    t.assume({"lora_alpha": 2 * t.take("lora_rank", int, 8)})
+    translate_targets(t, "lora_target", "additional_target")
+    translate_lora(t, "lora_rank", "lora_alpha", "lora_dropout", "use_rslora")
 
 
 def _data(t: Translation, stage: str) -> None:
@@ -165,7 +170,7 @@ def _source(t: Translation, folder: Path, name: str, stage: str) -> dict[str, An
     if entry.hf_hub_url:
         if entry.folder:
             t.note(f"{where}.folder", "The whole data set is read. Download that folder, and name it in data.train.")
-        part = hub_split(t, f"{where}.split", entry.split)
+        part = hub_split(entry.split)
         part["limit"] = min(filter(None, (part["limit"], limit)), default=None)
         return source(f"hf:{entry.hf_hub_url}", subset=entry.subset, **part, **_shape(entry, stage))
     if not entry.file_name:

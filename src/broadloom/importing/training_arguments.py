@@ -1,5 +1,6 @@
 """What axolotl and LLaMA-Factory have in common: the arguments of transformers' `Trainer`, and peft's."""
 
+import math
 import re
 from typing import Any
 
@@ -20,26 +21,27 @@ _IRRELEVANT = """
 """
 _SCHEDULES = {"cosine_with_min_lr": "cosine", "constant_with_warmup": "constant", "warmup_stable_decay": "wsd"}
 _SCHEDULES |= {name: name for name in ("linear", "cosine", "constant")}
-_EMBEDDINGS = ("embed_tokens", "lm_head")
+_PATIENCE = ("early_stopping_patience", "early_stopping_steps")
 
+NOT_QUANTISED = "The frozen weights aren't quantised. Broadloom has only `model.quantize: nf4`."
 OWN_TEMPLATE = (
     "The model's own chat template is used, or Broadloom's if it has none. To change it, set model.chat_template."
 )
 
 
-def translate_arguments(t: Translation, micro_batch_size: int, data_ranks: int, epochs: float, schedule: str) -> None:
-    """The defaults that are passed in are those in which the two trainers differ."""
+def translate_arguments(t: Translation, micro_batch_size: int, data_ranks: int) -> None:
+    """The defaults are transformers', unless others have been assumed."""
     t.carry("output", "output_dir", str)
     t.carry("seed", "seed", int, 42)
     if (steps := t.take("max_steps", int, -1)) > 0:
         t.put("training.steps", steps)
         t.drop("num_epochs num_train_epochs")
     else:
-        t.carry("training.epochs", "num_epochs num_train_epochs", int | float, epochs)
+        t.carry("training.epochs", "num_epochs num_train_epochs", int | float, 3)
     t.put("training.batch_size", micro_batch_size * t.take("gradient_accumulation_steps", PositiveInt, 1) * data_ranks)
     _precision(t)
     _optimizer(t)
-    _schedule(t, schedule)
+    _schedule(t)
     _validation_and_saving(t)
     if "tensorboard" in t.take_list("report_to") or t.take("use_tensorboard", bool):
         t.put("logging.tensorboard", True)
@@ -57,13 +59,11 @@ def note_packing(t: Translation, key: str) -> None:
     )
 
 
-def hub_split(t: Translation, key: str, split: str | None) -> dict[str, Any]:
+def hub_split(split: str | None) -> dict[str, Any]:
     """A source's keys for a split that may have a slice, as `train[:1000]` has."""
-    name, _, part = (split or "train").partition("[")
-    first = re.fullmatch(r"0?:(\d+)]", part)
-    if part and not first:
-        t.note(key, "The whole split is read. A source's `limit` takes only its first records.")
-    return {"split": None if name == "train" else name, "limit": int(first[1]) if first else None}
+    first = re.fullmatch(r"(\w+)\[0?:(\d+)]", split or "")
+    name = first[1] if first else split
+    return {"split": None if name == "train" else name, "limit": int(first[2]) if first else None}
 
 
 def note_pairs(t: Translation, key: str) -> None:
@@ -76,23 +76,6 @@ def hold_out(t: Translation, key: str) -> None:
     if (size := t.take(key, NonNegativeFloat, 0)) >= 1:
         t.note(key, "Broadloom holds out a share, not a count. This config holds out 1%: see data.validation_share.")
     t.put("data.validation_share", 0.01 if size >= 1 else size or None)
-
-
-def lora_modules(t: Translation, targets_key: str, whole_key: str) -> None:
-    targets = [re.sub(r"^(\w+\.)+(?=\w+$)", "", name) for name in t.take_list(targets_key)]
-    whole = t.take_list(whole_key)
-    if not all(name.isidentifier() for name in targets if name != "all-linear"):
-        t.note(targets_key, "Targets are plain names here, so every linear layer of a block gets an adapter.")
-    elif not {"all", "all-linear"} & set(targets):
-        t.put("model.lora.targets", [name for name in targets if name not in _EMBEDDINGS])
-    if set(targets) & set(_EMBEDDINGS):
-        t.note(
-            targets_key, "The embedding and the head get no adapter. model.lora.train_embeddings trains them in full."
-        )
-    if set(whole) & set(_EMBEDDINGS):
-        t.put("model.lora.train_embeddings", True)
-    if whole and set(whole) != set(_EMBEDDINGS):
-        t.note(whole_key, "Beside the adapters, only the embedding and the head can be trained, and only together.")
 
 
 def _precision(t: Translation) -> None:
@@ -119,9 +102,9 @@ def _optimizer(t: Translation) -> None:
     t.carry("optimizer.clip", "max_grad_norm", float)
 
 
-def _schedule(t: Translation, default: str) -> None:
+def _schedule(t: Translation) -> None:
     key = "lr_scheduler" if t.take("lr_scheduler") else "lr_scheduler_type"
-    name = t.take(key, str, default)
+    name = t.take(key, str, "linear")
     if name not in _SCHEDULES:
         t.note(key, "A cosine schedule is used in its place.")
     t.put("optimizer.schedule", _SCHEDULES.get(name, "cosine"))
@@ -141,13 +124,21 @@ def _schedule(t: Translation, default: str) -> None:
 
 
 def _validation_and_saving(t: Translation) -> None:
-    """An interval that is a share of the run can't be told in steps yet, and changes no weight."""
-    every = {key: t.take(key, float, 0) for key in ("eval_steps", "save_steps")}
     validates = t.get("data.validation") or t.get("data.validation_share")
-    if validates and every["eval_steps"] >= 1:
-        t.put("training.evaluate_every", int(every["eval_steps"]))
-        t.carry("training.patience", "early_stopping_patience early_stopping_steps", int)
+    every = _interval(t, "eval_steps")
+    if validates and every:
+        t.put("training.evaluate_every", every)
+        t.carry("training.patience", " ".join(_PATIENCE), int)
         t.put("checkpoint.export", "best" if t.take("load_best_model_at_end", bool) else None)
         t.drop("metric_for_best_model", when=("loss", "eval_loss"))
-    t.put("checkpoint.every", int(every["save_steps"]) or None)
+    for key in (*_PATIENCE, "load_best_model_at_end") if not (validates and every) else ():
+        if t.take(key, int):
+            t.note(key, "This needs data to validate on, and an interval in steps as training.evaluate_every.")
+    t.put("checkpoint.every", _interval(t, "save_steps"))
     t.put("checkpoint.keep", t.take("save_total_limit", int) or None)
+
+
+def _interval(t: Translation, key: str) -> int | None:
+    """A share of a run that is given in epochs can't be told in steps yet, and changes no weight."""
+    every = t.take(key, NonNegativeFloat, 0)
+    return math.ceil(every if every >= 1 else every * (t.get("training.steps") or 0)) or None

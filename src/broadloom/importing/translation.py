@@ -6,16 +6,21 @@ a key that nobody thought of is never lost in silence.
 
 import json
 from collections.abc import Iterator
+from copy import copy
 from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from broadloom.config.schema import Config
-from broadloom.errors import ConfigError
+from broadloom.config.schema import Config, ModelConfig
+from broadloom.errors import BroadloomError, ConfigError
+from broadloom.model.opening import open_architecture
+from broadloom.spec.architecture import Architecture
 
 _LONGEST_SHOWN = 60
+_DESCRIBE_MODEL = {"pretrained", "architecture"}
 
 
 class Translation:
@@ -27,6 +32,21 @@ class Translation:
         self._left = dict(self._given)
         self._ours: dict[str, Any] = {"output": f"runs/{path.stem}"}
         self._notes: list[str] = []
+        self.model_problem = ""  # a sentence for the notes, if `model` turns out to be None
+
+    @cached_property
+    def model(self) -> Architecture | None:
+        """Once it has been put. It may be gated, or on another machine, and most of a config can do without it."""
+        own = self._nested().get("model", {})
+        try:
+            return open_architecture(ModelConfig(**{key: own[key] for key in own.keys() & _DESCRIBE_MODEL}))
+        except (BroadloomError, ValidationError) as error:
+            self.model_problem = f"The model couldn't be read: {error}"
+            return None
+
+    def assume(self, defaults: dict[str, Any]) -> None:
+        """The other trainer's values for keys that the file leaves out."""
+        self._given = defaults | self._given
 
     def take(self, keys: str, kind: Any = str, default: Any = None) -> Any:
         """The value of the first of these keys that is set. They are one setting's names in several versions."""
@@ -82,18 +102,24 @@ class Translation:
     def carry(self, key: str, theirs: str, kind: Any, default: Any = None) -> None:
         self.put(key, self.take(theirs, kind, default))
 
-    def data_ranks(self, **splits: int) -> int:
-        """Keep the ways to split the model that the ranks allow, and return how many ranks that leaves for the data."""
-        ranks = self.ranks
+    def data_ranks(self, expert: int = 1, **splits: int) -> int:
+        """Keep the splits of the model that can run here, and return how many ranks they left for the data."""
+        ranks, samples = self.ranks, self.get("objective") == "grpo"
         for name, size in splits.items():
             if size > 1 and ranks % size == 0:
-                self.put(f"parallel.{name}", size)
                 ranks //= size
+                if (name == "context" or not samples) and (not self.model or self.model.is_native):
+                    self.put(f"parallel.{name}", size)
+        if expert > 1 and ranks % expert == 0 and not samples and self.model and self.model.has_experts:
+            self.put("parallel.expert", expert)
         return ranks
 
     def finish(self) -> tuple[dict[str, Any], list[str]]:
         for key in list(self._left):
             self.note(key, "Broadloom has no counterpart, and trains without it.")
+        return self._nested(), ["".join(filter(str.isprintable, note)) for note in dict.fromkeys(self._notes)]
+
+    def _nested(self) -> dict[str, Any]:
         config: dict[str, Any] = {}
         sections = list(Config.model_fields)
         for key in sorted(self._ours, key=lambda key: sections.index(key.partition(".")[0])):
@@ -101,8 +127,8 @@ class Translation:
             section = config
             for parent in parents:
                 section = section.setdefault(parent, {})
-            section[name] = self._ours[key]
-        return config, ["".join(filter(str.isprintable, note)) for note in dict.fromkeys(self._notes)]
+            section[name] = copy(self._ours[key])
+        return config
 
 
 def source(path: str, **keys: Any) -> dict[str, Any]:

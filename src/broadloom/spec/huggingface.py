@@ -130,9 +130,13 @@ def split_sparse(config: Mapping[str, Any]) -> tuple[dict[str, Any], SparseAtten
     return dense, typed(SparseAttentionConfig, settings, "sparse_attention.")
 
 
+def dropouts(config: Mapping[str, Any]) -> list[str]:
+    return [key for key in _DROPOUTS if config.get(key)]
+
+
 def refuse_dropout(config: Mapping[str, Any]) -> None:
     """Dropout plays no part in scoring or sampling, so only training refuses a native model that asks for it."""
-    if keys := [key for key in _DROPOUTS if config.get(key)]:
+    if keys := dropouts(config):
         remedy = ", ".join(f"{key}: 0" for key in keys)
         raise ConfigError(
             f"model.architecture.{keys[0]}",

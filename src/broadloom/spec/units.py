@@ -15,7 +15,7 @@ from broadloom.spec.parameters import Parameter
 from broadloom.spec.quantization import quantized_names
 
 ALL = ("*",)  # as `freeze`, for a model that only runs forward
-_EXPERTS = "experts"  # as a target of LoRA
+EXPERTS = "experts"  # as a target of LoRA
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,7 +101,7 @@ def _adapted(architecture: Architecture, layer: Layer, block: int, lora: LoraCon
         for linear in layer.find(Linear):
             if lora.targets is None or any(_is_named(linear, target) for target in lora.targets):
                 yield from linear.adapters(lora.rank)
-        for experts in layer.find(Experts) if _EXPERTS in (lora.targets or ()) else ():
+        for experts in layer.find(Experts) if EXPERTS in (lora.targets or ()) else ():
             yield from experts.adapters(lora.rank)
 
 
@@ -110,7 +110,7 @@ def _is_named(linear: Linear, target: str) -> bool:
 
 
 def _check_adapters(architecture: Architecture, lora: LoraConfig) -> None:
-    linears, stacks = list(architecture.find(Linear)), [_EXPERTS] * architecture.has_experts
+    linears, stacks = list(architecture.find(Linear)), [EXPERTS] * architecture.has_experts
     for target in lora.targets or ():
         if target in stacks and lora.rank % MULTIPLE:
             raise ConfigError("model.lora.rank", f"must be a multiple of {MULTIPLE} for adapters on experts.")
