@@ -50,6 +50,6 @@ def import_config(path: Path, ranks: int = 1) -> str:
 
 
 def _turn_dropout_off(t: Translation) -> None:
-    for key in dropouts(t.model.source) if t.model and t.model.is_native else ():
+    for key in dropouts(t.native.source) if t.native else ():
         t.put(f"model.architecture.{key}", 0)
         t.note(f"config.json: {key}", "Native layers have no dropout. `model.implementation: transformers` has it.")

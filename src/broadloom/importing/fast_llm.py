@@ -229,7 +229,7 @@ def _model(t: Translation) -> None:
     t.drop("pretrained.optimizer_state", when=(False, "no"))
     t.carry("model.tokenizer", "data.tokenizer.path", str)
     key = _in_block("mlp.auxiliary_loss_coefficient expert_auxiliary_loss_coefficient")
-    if t.model and t.model.has_experts:
+    if t.native and t.native.has_experts:
         t.carry("training.balance_loss", key, float, 0.01)
 
 

@@ -20,7 +20,6 @@ from broadloom.model.opening import open_architecture
 from broadloom.spec.architecture import Architecture
 
 _LONGEST_SHOWN = 60
-_DESCRIBE_MODEL = {"pretrained", "architecture"}
 
 
 class Translation:
@@ -37,12 +36,12 @@ class Translation:
     @cached_property
     def model(self) -> Architecture | None:
         """Once it has been put. It may be gated, or on another machine, and most of a config can do without it."""
-        own = self._nested().get("model", {})
-        try:
-            return open_architecture(ModelConfig(**{key: own[key] for key in own.keys() & _DESCRIBE_MODEL}))
-        except (BroadloomError, ValidationError) as error:
-            self.model_problem = f"The model couldn't be read: {error}"
-            return None
+        return self.native or self._open("auto")
+
+    @cached_property
+    def native(self) -> Architecture | None:
+        """The same if it has native layers. That needs no torch, and takes no time."""
+        return self._open("native")
 
     def assume(self, defaults: dict[str, Any]) -> None:
         """The other trainer's values for keys that the file leaves out."""
@@ -108,9 +107,9 @@ class Translation:
         for name, size in splits.items():
             if size > 1 and ranks % size == 0:
                 ranks //= size
-                if (name == "context" or not samples) and (not self.model or self.model.is_native):
+                if (name == "context" or not samples) and (self.native or not self.model):
                     self.put(f"parallel.{name}", size)
-        if expert > 1 and ranks % expert == 0 and not samples and self.model and self.model.has_experts:
+        if expert > 1 and ranks % expert == 0 and not samples and self.native and self.native.has_experts:
             self.put("parallel.expert", expert)
         return ranks
 
@@ -118,6 +117,14 @@ class Translation:
         for key in list(self._left):
             self.note(key, "Broadloom has no counterpart, and trains without it.")
         return self._nested(), ["".join(filter(str.isprintable, note)) for note in dict.fromkeys(self._notes)]
+
+    def _open(self, implementation: str) -> Architecture | None:
+        own = {key: value for key, value in self._nested()["model"].items() if key in ("pretrained", "architecture")}
+        try:
+            return open_architecture(ModelConfig.model_validate(own | {"implementation": implementation}))
+        except (BroadloomError, ValidationError) as error:
+            self.model_problem = f"The model couldn't be read: {error}"
+            return None
 
     def _nested(self) -> dict[str, Any]:
         config: dict[str, Any] = {}

@@ -46,8 +46,8 @@ def translate_targets(
         t.put("model.lora.train_embeddings", True)
     if whole and whole != _EMBEDDINGS:
         t.note(whole_key, "Beside the adapters, only the embedding and the head can be trained, and only together.")
-    if stacks and not (t.model and t.model.has_experts):
-        t.note(stacks_key, f"Only the experts of a native family can get adapters. {t.model_problem}")
+    if stacks and not (t.native and t.native.has_experts):
+        t.note(stacks_key, "These get no adapter. That needs a native family with experts, and its config.json.")
         stacks = []
     modules = [name for name in modules if name.rpartition(".")[2] not in _EMBEDDINGS]
     if not stacks and (not modules or _EVERY_LINEAR & set(modules)):
