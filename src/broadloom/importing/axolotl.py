@@ -96,7 +96,7 @@ def _model(t: Translation) -> None:
         whole = [re.sub(r"(?<=\$)\[\d*:\d*]$", "", name) for name in unfrozen]
         if whole != unfrozen:
             t.note(key, "A matrix is trained whole here, and not only some of its rows.")
-        patterns = [pattern(key, re.sub(r"\.(?![+*])", r"\\.", name)) for name in whole]
+        patterns = [pattern(key, re.sub(r"\.(?!\+)", r"\\.", name)) for name in whole]
         freeze_all_but(t, key, lambda name: any(each.match(name) for each in patterns))
 
 

@@ -64,7 +64,8 @@ def freeze_all_but(t: Translation, key: str, trains: Callable[[str], bool]) -> N
     if not t.model:
         t.note(key, f"Nothing is frozen. {t.model_problem}")
         return
-    trained, frozen = [], []
+    trained: list[str] = []
+    frozen: list[str] = []
     for unit in declare_units(t.model):
         for weight in (weight for weight in unit.parameters if not weight.frozen):
             own = [weight.name.removeprefix(unit.prefix), *weight.stored_as]
