@@ -58,7 +58,12 @@ output_dir: out
 DATASET_INFO = {
     "pairs": {"file_name": "pairs.json", "ranking": True, "columns": {"prompt": "q", "chosen": "a", "rejected": "b"}},
     "more": {"file_name": "pairs.json", "ranking": True, "columns": {"prompt": "q", "chosen": "b", "rejected": "a"}},
-    "remote": {"hf_hub_url": "owner/set", "split": "test[:50]", "formatting": "sharegpt", "columns": {"images": "i"}},
+    "remote": {
+        "hf_hub_url": "owner/set",
+        "split": "test[:50]",
+        "formatting": "sharegpt",
+        "columns": {"images": "i", "system": ""},
+    },
 }
 FAST_LLM = """
 training: {train_iters: 4, num_workers: 2, logs: {interval: 1}}
@@ -341,6 +346,7 @@ def test_what_would_change_the_result_is_named_in_a_comment_and_a_warning(import
     [
         ("- 1", "isn't a training config"),
         (AXOLOTL + "micro_batch_size: two", r"yaml:\d+: micro_batch_size: should be a valid integer"),
+        (AXOLOTL.replace("base_model: ", "base_model:\N{NO-BREAK SPACE}base # a model\n#"), "a plain space follows"),
         (AXOLOTL + "rl: kto", "no such objective"),
         (AXOLOTL + "diffusion: {eps: 0.1}", "no such objective"),
         (GRPO + "trl: {reward_funcs: [owner/model]}", "A reward model"),

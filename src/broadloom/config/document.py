@@ -156,7 +156,7 @@ def _explain(error: yaml.MarkedYAMLError, origin: str) -> str:
         message += f" ({error.context} on line {error.context_mark.line + 1})"
     if "'\\t'" in message:
         return f"{message}. Indent with spaces, not tabs."
-    if "mapping values" in message:
+    if "mapping values" in message or "<block mapping start>" in message:
         return f"{message}. Check the indentation, and that here and above a plain space follows each key's colon."
     if "alias" in (error.context or "") or "undefined alias" in message:
         return f"{message}. Put a path that starts with * in quotes."

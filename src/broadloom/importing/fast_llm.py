@@ -99,7 +99,7 @@ def _optimizer(t: Translation) -> None:
     t.carry("optimizer.eps", "optimizer.epsilon", float)
     t.carry("optimizer.weight_decay", "optimizer.weight_decay", float, 0.01)
     t.carry("optimizer.clip", "optimizer.gradient_norm_clipping", float)
-    style = t.take(f"{rate}.decay_style", str, "constant")
+    style = t.take(f"{rate}.decay_style", Literal["constant", "linear", "power", "cosine"], "constant")
     t.put("optimizer.schedule", "linear" if style == "power" else style)
     t.put("optimizer.warmup_steps", t.take(f"{rate}.warmup_iterations", int) or None)
     floor, end = t.take(f"{rate}.minimum", float), t.take(f"{rate}.decay_iterations", int)

@@ -48,7 +48,9 @@ class _DataSet(BaseModel):
 def translate(t: Translation) -> None:
     stage = t.take("stage", str, "sft")
     if stage not in _OBJECTIVES:
-        raise ConfigError("stage", f"Broadloom has no such objective. It imports {', '.join(_OBJECTIVES)}.")
+        raise ConfigError(
+            "stage", f"Broadloom has no such objective as {stage!r}. It imports {', '.join(_OBJECTIVES)}."
+        )
     if not t.take("do_train", bool, True) or not t.take_list("dataset"):
         raise ConfigError(
             "do_train", "this config doesn't train on a data set, and only one that does can be imported."
@@ -77,7 +79,9 @@ def _model(t: Translation) -> None:
     elif method == "freeze":
         freeze_layers(t, "finetuning_type")
     elif method != "full":
-        raise ConfigError("finetuning_type", "Broadloom has no such method. It imports lora, freeze and full.")
+        raise ConfigError(
+            "finetuning_type", f"Broadloom has no such method as {method!r}. It imports lora, freeze and full."
+        )
     t.drop("lora_*" if method != "lora" else "")
 
 

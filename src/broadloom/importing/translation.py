@@ -140,7 +140,7 @@ class Translation:
 
 def source(path: str, **keys: Any) -> dict[str, Any]:
     """One of `data.train`, without the keys that say nothing."""
-    keys["fields"] = {usual: own for usual, own in keys.get("fields", {}).items() if own not in (None, usual)}
+    keys["fields"] = {usual: own for usual, own in keys.get("fields", {}).items() if own not in (None, "", usual)}
     return {"path": path} | {key: value for key, value in keys.items() if value}
 
 
