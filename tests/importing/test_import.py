@@ -268,6 +268,11 @@ def test_experts_get_adapters_and_ranks_of_their_own(imported, keys):
     assert config.model.lora.alpha / config.model.lora.rank**0.5 == pytest.approx(6 / 4**0.5)
 
 
+def test_ranks_that_shared_a_pipeline_had_one_batch(imported):
+    config, _ = imported(LLAMA_FACTORY + "pipeline_model_parallel_size: 4", ranks=8)
+    assert (config.training.batch_size, config.parallel.pipeline) == (4, 1)
+
+
 def test_only_what_is_unfrozen_is_trained(imported):
     use_model("mixtral", attention_dropout=0.1)
     unfrozen = "unfrozen_parameters: [^lm_head.weight$, 'model.layers.[3-9].block_sparse_moe.experts']"

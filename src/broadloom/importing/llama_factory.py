@@ -27,6 +27,7 @@ _IRRELEVANT = """
     sequence_parallel overlap_* *_fusion use_distributed_optimizer recompute_* moe_grouped_gemm
 """
 _OBJECTIVES = {"pt": "pretrain", "sft": "sft", "dpo": "dpo"}
+_MEGATRON_SPLITS = ("expert", "tensor", "pipeline")
 _INFO = "dataset_info.json"
 _USUAL_ROLES = {"human", "user", "gpt", "assistant", "system", "observation", "tool", "function_call"}
 
@@ -63,8 +64,10 @@ def translate(t: Translation) -> None:
         t.carry("dpo.beta", "pref_beta dpo_beta", float)
         if t.take("pref_loss", str, "sigmoid") != "sigmoid":
             t.note("pref_loss", "DPO's own loss is used in its place.")
-    splits = {name: t.take(f"{name}_model_parallel_size", int, 1) for name in ("expert", "tensor", "pipeline")}
-    data_ranks = t.data_ranks(**splits, context=t.take("context_parallel_size sequence_parallel_size", int, 1))
+    expert, tensor, pipeline = (t.take(f"{name}_model_parallel_size", PositiveInt, 1) for name in _MEGATRON_SPLITS)
+    data_ranks = t.data_ranks(expert, context=t.take("context_parallel_size sequence_parallel_size", int, 1))
+    # Megatron needs these two to fit the weights, which ZeRO shards here. So they only count towards the batch.
+    data_ranks //= tensor * pipeline if data_ranks % (tensor * pipeline) == 0 else 1
     translate_arguments(t, t.take("per_device_train_batch_size", PositiveInt, 8), data_ranks)
     t.drop(_IRRELEVANT)
     t.drop("*", when=(False,))
