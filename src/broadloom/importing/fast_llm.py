@@ -1,14 +1,12 @@
 """Fast-LLM's config. Its keys have moved between versions, so most settings are looked for under several names."""
 
-import math
 import re
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveInt
 
-from broadloom.config.hub import model_folder
-from broadloom.config.jsonfile import read_json
 from broadloom.errors import ConfigError
+from broadloom.importing.fast_llm_model import MODEL, translate_model
 from broadloom.importing.translation import Translation, source
 from broadloom.importing.weights import translate_lora
 
@@ -20,26 +18,8 @@ _IRRELEVANT = """
     batch.*micro_batches batch.micro_sequence_length data.sampling.gpu data.gpu data.multiprocessing_context
     data.data_sample_warn_time_ms data.tokenizer data.*seed pretrained.load_config
     *.use_flash_attention *.implementation *.cross_entropy_* *.*recompute_level *.triton *.triton_rotary *.use_triton
-    *.sequence_first *.debug_*
-    *.parallel_embeddings *.vocab_parallel
+    *.sequence_first *.debug_* *.parallel_embeddings *.vocab_parallel
 """
-_MODEL = "model.base_model"
-_BLOCKS = (f"{_MODEL}.decoder.block", f"{_MODEL}.transformer")
-_ROPE_KEYS: dict[str, dict[str, tuple[str, float | None]]] = {
-    "llama3": {
-        "factor": ("scale_factor", 8.0),
-        "low_freq_factor": ("low_frequency_factor", 1.0),
-        "high_freq_factor": ("high_frequency_factor", 4.0),
-        "original_max_position_embeddings": ("original_context_length", 8192),
-    },
-    "yarn": {
-        "factor": ("scale_factor", 8.0),
-        "attention_factor": ("attention_factor", None),
-        "beta_fast": ("beta_fast", 32.0),
-        "beta_slow": ("beta_slow", 1.0),
-        "original_max_position_embeddings": ("original_context_length", 8192),
-    },
-}
 
 
 def translate(t: Translation) -> None:
@@ -47,7 +27,7 @@ def translate(t: Translation) -> None:
     t.carry("seed", "model.distributed.seed", int, 1234)
     t.put("training.steps", t.require("training.train_iters", PositiveInt))
     rows = _rows(t)
-    _model(t)
+    translate_model(t)
     _batch(t, rows)
     _data(t)
     _losses(t)
@@ -175,13 +155,13 @@ def _with_fim(t: Translation, key: str, sources: list[dict[str, Any]]) -> list[d
 
 def _losses(t: Translation) -> None:
     """The head has any number of losses, each under a name of the user's."""
-    losses = {t.require(f"{key}.type"): key for key in t.sections(f"{_MODEL}.head.losses")}
+    losses = {t.require(f"{key}.type"): key for key in t.sections(f"{MODEL}.head.losses")}
     weights = {kind: t.take(f"{key}.weight", NonNegativeFloat, 1.0) for kind, key in losses.items()}
     main = [kind for kind in ("dpo", "distillation", "label") if weights.get(kind)]
     for kind in weights.keys() - {"dpo", "distillation", "label", "z_loss"}:
         advice = " Write this run by hand, with `objective: grpo`." * (kind in ("grpo", "gspo"))
         raise ConfigError(f"{losses[kind]}.type", f"this loss can't be imported.{advice}")
-    z_loss = t.take(f"{_MODEL}.head.logit_z_loss {_MODEL}.logit_z_loss", float, weights.get("z_loss"))
+    z_loss = t.take(f"{MODEL}.head.logit_z_loss {MODEL}.logit_z_loss", float, weights.get("z_loss"))
     if main[:1] == ["dpo"]:
         t.put("objective", "dpo")
         t.carry("dpo.beta", f"{losses['dpo']}.beta", float, 1.0)
@@ -197,128 +177,15 @@ def _losses(t: Translation) -> None:
         t.put("distill.label_weight", weights.get("label", 0) / sum(weights[kind] for kind in main) or None)
         t.drop(teacher)
     if z_loss and t.get("objective") in ("dpo", "distill"):
-        t.note(f"{_MODEL}: z_loss", "This objective has no z-loss here.")
+        t.note(f"{MODEL}: z_loss", "This objective has no z-loss here.")
     else:
         t.put("training.z_loss", z_loss or None)
-    t.drop(f"{_MODEL}.head.losses.*.loss_type", when=("cross_entropy", "forward_kl"))
+    t.drop(f"{MODEL}.head.losses.*.loss_type", when=("cross_entropy", "forward_kl"))
 
 
 def _lora(t: Translation) -> None:
-    for key in (f"{_MODEL}.peft", f"{_MODEL}.transformer.peft"):
+    for key in (f"{MODEL}.peft", f"{MODEL}.transformer.peft"):
         if t.take(f"{key}.type", Literal["none", "lora"]) == "lora":
             t.put("model.lora.targets", ["q_proj", "v_proj"])
             translate_lora(t, f"{key}.rank", f"{key}.alpha", f"{key}.dropout", "")
             t.drop(f"{key}.freeze_others", when=(True,))
-
-
-def _model(t: Translation) -> None:
-    path, layout = t.take("pretrained.path"), t.take("pretrained.format")
-    if path is None:
-        t.put("model.architecture", _architecture(t))
-    elif layout in ("distributed", "fast_llm"):
-        t.put("model.pretrained", path)
-        t.note(
-            "pretrained.format", "Convert it to a Hugging Face folder with Fast-LLM, and name that as model.pretrained."
-        )
-    elif t.take("pretrained.model_weights", bool, True):
-        t.put("model.pretrained", path)
-    else:
-        t.put("model.architecture", read_json(model_folder(path) / "config.json"))
-        t.put("model.tokenizer", path)
-    t.drop("pretrained.model_weights", when=(True, "yes"))
-    t.drop("pretrained.optimizer_state", when=(False, "no"))
-    t.carry("model.tokenizer", "data.tokenizer.path", str)
-    key = _in_block("mlp.auxiliary_loss_coefficient expert_auxiliary_loss_coefficient")
-    if t.native and t.native.has_experts:
-        t.carry("training.balance_loss", key, float, 0.01)
-
-
-def _in_block(names: str) -> str:
-    return " ".join(f"{block}.{name}" for block in _BLOCKS for name in names.split())
-
-
-def _architecture(t: Translation) -> dict[str, Any]:
-    """The config.json of the family that has this block. The defaults are Fast-LLM's."""
-    if not t.sections(_MODEL):
-        raise ConfigError(_MODEL, "is missing, and so is pretrained.path. One of them must describe the model.")
-    if (
-        t.take(f"{_MODEL}.decoder.type", str, "fixed") != "fixed"
-        or t.take(_in_block("mixer.type"), str, "attention") != "attention"
-    ):
-        raise ConfigError(
-            _MODEL, "only equal blocks with attention can be imported. Start from an export of the model."
-        )
-    hidden = t.take(
-        f"{_MODEL}.hidden_size {_MODEL}.embeddings.hidden_size {_in_block('hidden_size')}", PositiveInt, 1024
-    )
-    heads = t.take(_in_block("mixer.heads num_attention_heads"), PositiveInt, 8)
-    old = not t.sections(f"{_MODEL}.decoder")
-    vocabulary = " ".join(f"{_MODEL}.{part}vocab_size" for part in ("embeddings.", "embeddings_layer.", ""))
-    tied = ("tied_embedding_weight", "head.tied_weight", "output_layer.tied_weight", "tie_word_embeddings")
-    sizes = {
-        "vocab_size": t.take(vocabulary, int, 49152),
-        "hidden_size": hidden,
-        "intermediate_size": t.take(
-            _in_block("mlp.intermediate_size ffn_hidden_size"), int, 4 * hidden if old else 4096
-        ),
-        "num_hidden_layers": t.take(f"{_MODEL}.decoder.num_blocks {_in_block('num_layers')}", int, 12),
-        "num_attention_heads": heads,
-        "num_key_value_heads": t.take(_in_block("mixer.head_groups head_groups"), int, 1),
-        "head_dim": t.take(_in_block("mixer.head_size kv_channels"), int, hidden // heads if old else 128),
-        "max_position_embeddings": t.get("data.sequence_length"),
-        "tie_word_embeddings": t.take(" ".join(f"{_MODEL}.{name}" for name in tied), bool, old),
-        "initializer_range": t.take(_in_block("init_method_std"), float, round(hidden**-0.5, 6)),
-        "rope_parameters": _rope(t),
-    }
-    family = _family(t)
-    return {"model_type": family.pop("model_type")} | sizes | family
-
-
-def _family(t: Translation) -> dict[str, Any]:
-    norm = t.take(_in_block("normalization.type"), str, "layer_norm")
-    epsilon = t.take(_in_block("normalization.epsilon"), float, 1e-5)
-    t.drop(f"{_MODEL}.head.normalization {_MODEL}.output_layer.normalization", when=(norm, epsilon))
-    gated = t.take(_in_block("mlp.gated gated"), bool, False)
-    activation = t.take(_in_block("mlp.activation activation_type"), str, "silu" if gated else "gelu")
-    window = t.take(_in_block("mixer.window_size window_size"), int)
-    biased = t.take(_in_block("mixer.add_linear_biases add_linear_biases"), Any, True)
-    mlp_bias = t.take(_in_block("mlp.add_linear_biases add_linear_biases"), Any, True) in (True, "yes", "everywhere")
-    *qkv, output = (
-        t.take(_in_block(f"mixer.{name}_layer.bias.enabled"), bool, biased in (True, "yes", "everywhere", also))
-        for name, also in (*((name, "only_attn_qkv") for name in ("query", "key", "value")), ("dense", True))
-    )
-    biases = {*qkv, output, mlp_bias}
-    if (norm, gated, activation) == ("layer_norm", False, "gelu") and len(biases) == 1:
-        return {"model_type": "starcoder2", "norm_epsilon": epsilon, "use_bias": output, "sliding_window": window}
-    if (norm, gated, activation) == ("rms_norm", True, "silu"):
-        keys = {"rms_norm_eps": epsilon}
-        if biases == {False} and (experts := t.take(_in_block("mlp.experts num_experts"), int, 1)) > 1:
-            t.take(_in_block("mlp.type"))
-            chosen = t.take(_in_block("mlp.experts_per_token num_experts_per_token"), int, 1)
-            keys |= {"num_local_experts": experts, "num_experts_per_tok": chosen, "sliding_window": window}
-            return {"model_type": "mixtral"} | keys
-        if biases == {False} and window:
-            return {"model_type": "mistral", "sliding_window": window} | keys
-        if not window and all(qkv) and not output and not mlp_bias:
-            return {"model_type": "qwen2"} | keys
-        if not window and len({*qkv, output}) == 1:
-            return {"model_type": "llama", "attention_bias": output, "mlp_bias": mlp_bias} | keys
-    raise ConfigError(
-        _MODEL,
-        f"no family of models has this block, with {norm}, {'gated ' * gated}{activation} and these biases. "
-        "Llama's has rms_norm and gated silu, and StarCoder2's has layer_norm and gelu.",
-    )
-
-
-def _rope(t: Translation) -> dict[str, Any]:
-    def take(name: str, kind: Any, default: Any) -> Any:
-        return t.take(_in_block(f"mixer.rotary.{name} rotary.{name}"), kind, default)
-
-    kind = take("type", str, "default" if t.take(_in_block("use_rotary_embeddings"), bool) else "none")
-    exponent = t.take(_in_block("rotary_embedding_scale"), Annotated[float, Field(gt=-100)], -math.log(1e4))
-    if kind not in ("default", *_ROPE_KEYS):
-        t.note(f"{_MODEL}: rotary.type", "Positions are always rotary here, so the default rotation is used.")
-        kind = "default"
-    scaling = {ours: take(theirs, int | float, default) for ours, (theirs, default) in _ROPE_KEYS.get(kind, {}).items()}
-    rope = {"rope_type": kind, "rope_theta": take("theta", float, round(math.exp(-exponent), 3))} | scaling
-    return {name: value for name, value in rope.items() if value is not None}
