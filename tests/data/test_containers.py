@@ -14,7 +14,7 @@ import zstandard
 
 from broadloom.data.readers import decoding, json_values
 from broadloom.errors import BroadloomError
-from tests.data.fixtures import prepare, texts_of, write_lines, write_texts
+from tests.data.fixtures import prepare, prepare_records, texts_of, write_lines, write_texts
 
 TEXTS = ["NA", "007", 'a "quoted", café', "two\nlines", "line\u2028separator\x85", "1e3"]
 RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
@@ -197,3 +197,17 @@ def test_saved_and_hub_data_sets(tmp_path, monkeypatch):
         assert texts_of(prepare({"path": f"hf:{tmp_path}/repository", "split": part}).train_once) == texts
     with pytest.raises(BroadloomError, match="`split`"):
         prepare(f"hf:{tmp_path}/repository")
+
+
+def test_keys_that_a_kind_of_source_has_no_use_for_are_named(tmp_path, caplog):
+    lines, table = write_lines(tmp_path / "a.jsonl", [{"text": "a"}]), tmp_path / "a.csv"
+    table.write_text("text\na\n")
+    prepare([{"path": table, "quoted": False}, {"path": lines, "encoding": "cp1252"}])
+    assert "no effect" not in caplog.text
+    (tmp_path / "a.bin").write_bytes(b"a\0\0\1")
+    idle = [("quoted", True, lines), ("encoding", "utf-16", tmp_path / "a.bin"), ("split", "test", "random")]
+    for key, value, path in idle:
+        prepare({"path": path, key: value, "limit": 1 if path == "random" else None})
+        assert f"{path}: `{key}` has no effect" in caplog.text
+    prepare_records([{"text": "a"}], "pretrain", subset="news")
+    assert "`subset` has no effect on rows in memory" in caplog.text

@@ -13,6 +13,7 @@ from broadloom.data.continuation import Continuation
 from broadloom.data.infilling import Infilled, Infilling
 from broadloom.data.layouts import PackingRule
 from broadloom.data.order import InOrder, Shuffled
+from broadloom.data.readers.files import KEYS_OF_FILES, warn_of_idle_keys
 from broadloom.data.readers.memory import MemoryRows, RowData
 from broadloom.data.rows import RowSet
 from broadloom.data.sources import PreparedSource, prepare_blend, prepare_prompts, prepare_source
@@ -177,14 +178,16 @@ def _with_rows(
     elif validation_data is not None:
         given["validation"] = [(Source(path="validation_data"), validation_data)]
 
-    data = config.data
     in_memory: dict[str, MemoryRows] = {}
     for key, pairs in given.items():
         in_memory |= {source.path: MemoryRows(source.path, rows) for source, rows in pairs}
-        listed = {source.path for source in getattr(data, key)}
-        kept = getattr(data, key) if listed & in_memory.keys() else ()
-        data = data.model_copy(update={key: (*kept, *(source for source, _ in pairs if source.path not in listed))})
-    return config.model_copy(update={"data": data}), in_memory
+        listed = {source.path for source in getattr(config.data, key)}
+        kept = getattr(config.data, key) if listed & in_memory.keys() else ()
+        for source in (source for source in kept if source.path in in_memory):
+            warn_of_idle_keys(source, "rows in memory", *KEYS_OF_FILES)
+        added = (source for source, _ in pairs if source.path not in listed)
+        config = config.changed("data", **{key: (*kept, *added)})
+    return config, in_memory
 
 
 def _check_settings(config: Config) -> None:

@@ -33,6 +33,7 @@ CONTAINERS: dict[str, Container] = {
 FOREIGN_SUFFIXES = {".zip", ".tar", ".tgz", ".7z", ".xlsx", ".xls", ".pdf", ".docx", ".pkl", ".pt", ".npy", ".npz"}
 NOTES_ABOUT_DATA = {"readme", "license", "licence", "dataset_info", "dataset_infos"}
 HUB_PREFIX = "hf:"
+KEYS_OF_FILES = ("encoding", "quoted", "split", "subset")  # of a source
 FAST_LLM_CONFIG = "fast_llm_config*.yaml"
 
 
@@ -48,6 +49,7 @@ def container_of(path: Path) -> Container:
 def find_files(source: Source) -> list[Path]:
     """The source's files. A Megatron pair is listed once, by its `.bin`."""
     if source.path.startswith(HUB_PREFIX):
+        warn_of_idle_keys(source, "a hub data set", "encoding", "quoted")
         return _download(source)
     path = Path(os.path.expanduser(source.path))  # noqa: PTH111 (Path's own raises on an unknown user)
     if (path / "dataset_dict.json").is_file():
@@ -70,7 +72,18 @@ def find_files(source: Source) -> list[Path]:
             )
         if not file.is_file():
             raise BroadloomError(f"{file} is missing, or is a pipe or a device. Give a regular file.")
+    containers = set(map(container_of, files))
+    if containers <= {"parquet", "arrow", "tokens"}:
+        warn_of_idle_keys(source, "binary files", "encoding")
+    if not containers & {"csv", "tsv"}:
+        warn_of_idle_keys(source, "files other than CSV and TSV", "quoted")
     return list(dict.fromkeys(file.with_suffix(".bin") if file.suffix == ".idx" else file for file in files))
+
+
+def warn_of_idle_keys(source: Source, what: str, *keys: str) -> None:
+    for key in keys:
+        if getattr(source, key) != Source.model_fields[key].default:
+            logger.warning(f"{source.path}: `{key}` has no effect on {what}.")
 
 
 def _expand(path: Path) -> list[Path]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from broadloom.config.schema import Objective, Source
 from broadloom.data.cache import digest
-from broadloom.data.readers.files import container_of
+from broadloom.data.readers.files import KEYS_OF_FILES, container_of, warn_of_idle_keys
 from broadloom.data.tokens import fast_llm
 from broadloom.data.tokens.files import open_token_file
 from broadloom.data.tokens.shards import DiskArray, Shard, between
@@ -88,6 +88,7 @@ def random_tokens(source: Source, sequence_length: int, paired: bool, vocab_size
     if source.path != RANDOM or Path(RANDOM).exists():
         return None
     _refuse_record_settings(source)
+    warn_of_idle_keys(source, "random tokens", *KEYS_OF_FILES)
     logger.info("The source `random` gives random tokens, which are good for timing and teach nothing.")
     each = 2 if paired else 1
     documents, length = each * (source.limit or RANDOM_ROWS), sequence_length // each
