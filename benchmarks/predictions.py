@@ -18,7 +18,7 @@ from broadloom.plan.estimate.memory import memory_by_rank
 from broadloom.plan.estimate.timing import time_step
 from broadloom.plan.forecast import open_job
 from broadloom.spec.huggingface import resolve_architecture
-from broadloom.training.logs.metrics import peak_memory
+from broadloom.training.devices import peak_memory
 from broadloom.training.objectives import Task
 from broadloom.training.rehearsal import RandomRows, median_seconds, rehearsal_trainer
 

@@ -8,7 +8,7 @@ import transformers
 from transformers import AutoModelForCausalLM
 
 from broadloom import BroadloomError
-from broadloom.checkpoint import export, exporting, open_weights
+from broadloom.checkpoint import export, open_weights
 from broadloom.config.hub import model_folder
 from broadloom.config.schema import ModelConfig
 from broadloom.model.standalone import Transformer
@@ -126,8 +126,8 @@ def test_the_merged_model_has_the_loss_that_training_saw(tmp_path, unbroken):
 
 def test_a_large_model_is_written_in_shards_and_in_runs_of_rows(unbroken, tmp_path, monkeypatch):
     export(unbroken / "checkpoints/step-000002", tmp_path / "out")
-    monkeypatch.setattr(exporting, "SHARD_BYTES", 30_000)
-    monkeypatch.setattr(exporting, "_ELEMENTS_AT_ONCE", 100)
+    monkeypatch.setattr("broadloom.checkpoint.exporting.model.SHARD_BYTES", 30_000)
+    monkeypatch.setattr("broadloom.checkpoint.exporting.model._ELEMENTS_AT_ONCE", 100)
     export(unbroken, tmp_path / "out")
     assert len(list((tmp_path / "out").glob("model-*"))) > 2 and not (tmp_path / "out/model.safetensors").exists()
     assert torch.equal(logits(load(tmp_path / "out")), logits(load(unbroken / "model")))

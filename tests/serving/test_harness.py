@@ -7,7 +7,7 @@ from functools import partialmethod
 import pytest
 
 import broadloom
-from broadloom.cli.serve import lm_eval as command
+from broadloom.cli.lm_eval import lm_eval as command
 from tests.generation.models import save_llama
 from tests.serving.servers import KEY, serving
 

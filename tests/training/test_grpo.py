@@ -67,7 +67,7 @@ def settings(model, output, *overrides):
 
 def record(config, steps=1, rewards=REWARDS):
     """The gradient of each update, and the weights at which it was taken."""
-    config = config.model_copy(update={"checkpoint": config.checkpoint.model_copy(update={"enabled": False})})
+    config = config.changed("checkpoint", enabled=False)
     parts, gradients, weights = Parts(train_data=ROWS, rewards=rewards).with_rewards(config), [], []
     with connect(config.training.device, 2) as connection, open_run(config, connection, parts) as (_, work):
         engine = work.trainer.engine

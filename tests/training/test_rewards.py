@@ -1,4 +1,4 @@
-"""Prompts as users have them, and rewards as users write them."""
+"""Rewards as users write them."""
 
 import json
 import time
@@ -7,32 +7,17 @@ import numpy as np
 import pytest
 
 from broadloom.cli import main
-from broadloom.config import load_config
-from broadloom.config.schema import GrpoConfig, ModelConfig
-from broadloom.data import prepare_data
+from broadloom.config.schema import GrpoConfig
 from broadloom.data.prompts import Prompt, prompts_at
-from broadloom.errors import BroadloomError, RewardError
-from broadloom.text import load_tokenizer
-from broadloom.training.rewards import Completion, load_rewards
+from broadloom.errors import RewardError
+from broadloom.training.rewards import load_rewards
+from broadloom.training.rewards.calling import Completion
+from tests.data.test_prompts import ANSWERED, ASKED, CONFIG, prepared
 from tests.training.harness import LLAMA
-
-ASKED, ANSWERED = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}
-CONFIG = {
-    "output": "run",
-    "objective": "grpo",
-    "model": {"architecture": LLAMA},
-    "data": {"sequence_length": 64},
-    "training": {"epochs": 1},
-    "grpo": {"max_new_tokens": 8, "rewards": "exact"},
-}
 
 
 def completion(text, answer=None, place="row 1"):
     return Completion(Prompt(np.ones(1, int), "Why?", {"answer": answer}, place), text, list(text.encode()))
-
-
-def prepared(rows, *overrides):
-    return prepare_data(load_config(CONFIG, overrides), load_tokenizer(ModelConfig()), train_data=rows)
 
 
 @pytest.mark.parametrize(
@@ -95,37 +80,6 @@ def test_a_chats_reward_gets_messages_that_it_may_change_and_may_be_async():
     (prompt,) = prompts_at(prepared([{"prompt": [ASKED], "level": 2}]).train, range(8))
     assert load_rewards(GrpoConfig(), [reward])[0].scores([Completion(prompt, "So.", [7])], minutes=1) == [1]
     assert prompt.content == [ASKED]
-
-
-@pytest.mark.parametrize(
-    ("row", "overrides", "content", "fields"),
-    [
-        ({"prompt": "Why?", "completion": "So."}, [], "Why?", {"completion": "So."}),
-        ({"text": "Why?"}, ["grpo.chat=true"], [ASKED], {}),
-        ({"Question": "Why?", "answer": 4}, [], [ASKED], {"answer": 4}),
-        ({"messages": [ASKED, ANSWERED]}, [], [ASKED], {"answer": "So."}),
-        ({"conversations": [{"from": "human", "value": "Why?"}]}, [], [ASKED], {}),
-        ({"instruction": "Why?", "output": "So."}, [], [ASKED], {"output": "So."}),
-        ({"chosen": [ASKED, ANSWERED]}, [], [ASKED], {"answer": "So."}),
-        ({"q": "Why?", "id": 1}, ["data.train={path: train_data, fields: {prompt: q}, ignore: [id]}"], "Why?", {}),
-    ],
-)
-def test_prompts_come_from_any_format(row, overrides, content, fields):
-    (prompt,) = prompts_at(prepared([row], *overrides).train, range(8))
-    assert (prompt.content, prompt.fields) == (content, fields)
-
-
-def test_prompts_with_no_room_are_dropped_and_held_out_ones_are_never_trained(caplog):
-    rows = [{"prompt": "x" * length} for length in range(49, 59)] + [{"prompt": ""}, {"prompt": "y", "extra": 1}]
-    data = prepared(rows, "data.validation_share=0.2")
-    trained, held = (
-        [p.content for p in prompts_at(one, range(99))] for one in (data.train, data.validation["held_out"])
-    )
-    assert len(held) == 2 and sorted(trained + held) == [row["prompt"] for row in rows[:9] + rows[-1:]]
-    assert "train_data[9]): over 57 tokens" in caplog.text and "the prompt is empty" in caplog.text
-    assert all("extra" in prompt.fields for prompt in prompts_at(data.train, range(99)))
-    with pytest.raises(BroadloomError, match=r"train_data\[0\]: the record's fields are `q`, and a prompt is one of"):
-        prepared([{"q": "Why?"}])
 
 
 def test_inspect_tries_the_rewards_and_plan_runs_none_but_counts_the_cache(tmp_path, monkeypatch, capsys):

@@ -35,6 +35,10 @@ class Conversation:
     reasoning: Literal["template", "keep", "drop"] = "template"  # `keep` puts back what the template leaves out
     date: datetime.date | None = None  # for a template that writes it; by default today
 
+    @classmethod
+    def asking(cls, question: str) -> "Conversation":
+        return cls([{"role": "user", "content": question}])
+
 
 @dataclass(frozen=True)
 class Rendering:

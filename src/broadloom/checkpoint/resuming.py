@@ -35,7 +35,7 @@ def with_saved_description(config: Config) -> Config:
         raise ConfigError("model.pretrained", f"{problem} Give the place where that model is now.")
     for name in set(gone.values()):
         logger.info(f"{name} can't be found any more, so the run takes what it needs from {saved}.")
-    return config.model_copy(update={"model": config.model.model_copy(update=dict.fromkeys(gone, str(saved)))})
+    return config.changed("model", **dict.fromkeys(gone, str(saved)))
 
 
 def tokenizer_of(config: Config) -> Tokenizer:

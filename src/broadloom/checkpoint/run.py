@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from datetime import timedelta
+from functools import partial
 from itertools import starmap
 from pathlib import Path
 from typing import Any, Self
@@ -18,9 +19,11 @@ from torch import Tensor
 
 from broadloom.checkpoint import resuming
 from broadloom.checkpoint.changes import compare
-from broadloom.checkpoint.exporting import is_exported, move_added_files, write_export
+from broadloom.checkpoint.contents import borrowed_parameters, carried_piece, describe_model
+from broadloom.checkpoint.exporting import write_export
+from broadloom.checkpoint.exporting.folder import is_exported, move_added_files
 from broadloom.checkpoint.folder import claim, keep_old_metrics, retire_export, retired_exports, write_config
-from broadloom.checkpoint.manifest import RunSettings, StoredParameter
+from broadloom.checkpoint.manifest import RunSettings
 from broadloom.checkpoint.reading import Checkpoint, Search, require_checkpoint, search_run
 from broadloom.checkpoint.retention import Retention, validation_sets
 from broadloom.checkpoint.saving import Destination, Saver
@@ -29,16 +32,12 @@ from broadloom.comm.agreement import exchange, on_first_rank, wait_for_first_ran
 from broadloom.comm.group import ALONE, Group
 from broadloom.config import Config
 from broadloom.config.hub import EXPORT, is_hub_name
-from broadloom.config.jsonfile import json_text
 from broadloom.config.schema import Precision
 from broadloom.engine.state import Piece
 from broadloom.errors import ConfigError
 from broadloom.plan.job import Model
-from broadloom.plan.layout.buffers import Box
 from broadloom.spec.architecture import Architecture
-from broadloom.spec.huggingface import config_json, refuse_dropout
-from broadloom.spec.objectives import OBJECTIVES
-from broadloom.spec.parameters import Parameter
+from broadloom.spec.huggingface import refuse_dropout
 from broadloom.spec.units import parameters_of
 from broadloom.text import Tokenizer
 
@@ -68,7 +67,7 @@ class Run:
         self._config, self._architecture, self._tokenizer, self._host = config, architecture, tokenizer, host
         self._pretrained = None if architecture.is_given else config.model.pretrained  # else it names the tokenizer
         self._parameters = parameters_of(Model.of(architecture, config).units)
-        self._borrowed = _borrowed(config, architecture, self._parameters)
+        self._borrowed = borrowed_parameters(config, architecture, self._parameters)
         self._retention = Retention(self.folder, config.checkpoint)
         self._resources = ExitStack()
         self._search: Search | None = None
@@ -161,8 +160,9 @@ class Run:
             pieces = [piece for piece in pieces if piece.parameter.name not in self._borrowed]
             if self._host.rank == 0:
                 tensors = {name: read() for name, read in start.carried().items()} if start else carried()
-                pieces = [*pieces, *starmap(_carried_piece, tensors.items())]
-            destination = Destination(self._retention, self._attempt, self._setup, self._describe_model, self._borrowed)
+                pieces = [*pieces, *starmap(carried_piece, tensors.items())]
+            describe = partial(describe_model, self._config, self._architecture, self._tokenizer)
+            destination = Destination(self._retention, self._attempt, self._setup, describe, self._borrowed)
             self._saver = Saver(pieces, destination, self._second_group())
             size = sum(tensor.nbytes for piece in pieces if piece.primary for tensor in piece.tensors.values())
             size = sum(exchange(self._host, size))
@@ -285,42 +285,6 @@ class Run:
         timeout = timedelta(minutes=self._config.parallel.timeout_minutes)
         return Group.of(dist.new_group(dist.get_process_group_ranks(self._host.handle), timeout, "gloo"))
 
-    def _describe_model(self, folder: Path) -> None:
-        rows = OBJECTIVES[self._config.objective].rows
-        # Where the rows may be text or chats, a template of the user's own says that it was chats.
-        chat = bool(self._config.model.chat_template) if rows == "text or answers" else rows != "text"
-        config = config_json(self._architecture) | self._tokenizer.config_ids(chat)
-        # Servers refuse a context beyond max_position_embeddings, so it must allow for the rows that were trained.
-        if (length := self._config.data.sequence_length) > self._architecture.max_positions:
-            config.get("text_config", config)["max_position_embeddings"] = length
-        (folder / "config.json").write_text(json_text(config))
-        self._tokenizer.save(folder, chat)
-
 
 def _whole_path(name: str | None) -> str | None:
     return name if not name or is_hub_name(name) else str(Path(name).absolute())
-
-
-def _borrowed(
-    config: Config, architecture: Architecture, parameters: Iterable[Parameter]
-) -> dict[str, StoredParameter]:
-    """The weights that checkpoints leave to the base model. Buffers may move, and an adapter may bring its tables."""
-    own = {"buffer", "embedding"} if config.model.adapter and "vocab_size" in config.model.architecture else {"buffer"}
-    left_out = [
-        p for p in parameters if p.quantized or (config.checkpoint.adapter_only and p.frozen and p.role not in own)
-    ]
-    modules = architecture.modules
-    if left_out and config.checkpoint.enabled and modules and (modules.is_given or not config.model.pretrained):
-        key = "model.quantize" if config.model.quantize else "checkpoint.adapter_only"
-        raise ConfigError(key, "needs the model in files, to read it again. Save it, and give it as model.pretrained.")
-    return {
-        p.name: StoredParameter(shape=p.shape, frozen=True, borrowed=True, quantized=p.quantized, parts=[])
-        for p in left_out
-    }
-
-
-def _carried_piece(name: str, tensor: Tensor) -> Piece:
-    parameter = Parameter(name, tuple(tensor.shape), "buffer", frozen=True)
-    return Piece(
-        parameter, Box.whole(parameter), {"weight": tensor.reshape(parameter.matrix)}, primary=True, carried=True
-    )

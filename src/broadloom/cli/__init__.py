@@ -15,12 +15,13 @@ from broadloom.cli.export import export
 from broadloom.cli.generate import generate
 from broadloom.cli.importing import import_config
 from broadloom.cli.inspect import inspect
+from broadloom.cli.lm_eval import lm_eval
 from broadloom.cli.plan import plan
 from broadloom.cli.prepare import prepare
 from broadloom.cli.recall import recall, recall_data
 from broadloom.cli.rehearse import rehearse
 from broadloom.cli.report import report
-from broadloom.cli.serve import lm_eval, serve
+from broadloom.cli.serve import serve
 from broadloom.cli.train import train
 from broadloom.errors import BroadloomError
 from broadloom.terminal import print_error, show_log

@@ -1,11 +1,14 @@
-"""Arguments that several commands share."""
+"""Arguments and checks that several commands share."""
 
 import json
 from enum import StrEnum
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+from broadloom.errors import BroadloomError
 
 
 def _not_blank(text: str) -> str:
@@ -40,3 +43,8 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON on standar
 
 def print_json(result: Any) -> None:
     print(json.dumps(result))
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if not all(map(find_spec, modules)):
+        raise BroadloomError(f"`broadloom {extra}` needs more packages. Run: pip install 'broadloom[{extra}]'")

@@ -90,7 +90,7 @@ def _read_prompts(prompt: str | None, file: str | None, field: str | None) -> li
 def _as_chat(prompt: "str | Conversation", system: str | None) -> "Conversation":
     from broadloom.text import Conversation
 
-    chat = Conversation([{"role": "user", "content": prompt}]) if isinstance(prompt, str) else prompt
+    chat = Conversation.asking(prompt) if isinstance(prompt, str) else prompt
     if system is None or any(message["role"] == "system" for message in chat.messages):
         return chat
     return replace(chat, messages=[{"role": "system", "content": system}, *chat.messages])

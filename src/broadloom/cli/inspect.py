@@ -14,7 +14,7 @@ from broadloom.terminal import printable
 if TYPE_CHECKING:
     from broadloom.data import RowSet
     from broadloom.text import Tokenizer
-    from broadloom.training.rewards import Reward
+    from broadloom.training.rewards.calling import Reward
 
 
 def inspect(
@@ -73,7 +73,7 @@ def _prompts(
 ) -> Iterator[tuple[dict[str, Any], list[str]]]:
     """The completions are an empty one, and then each of the record's fields, of which one should score well."""
     from broadloom.data.prompts import prompts_at
-    from broadloom.training.rewards import Completion
+    from broadloom.training.rewards.calling import Completion
 
     for row, prompt in zip(span, prompts_at(rows, span), strict=True):
         texts = ["", *(str(value) for value in prompt.fields.values() if isinstance(value, str | int | float))]

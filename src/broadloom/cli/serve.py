@@ -1,16 +1,13 @@
-"""`broadloom serve` and `broadloom lm-eval`."""
+"""`broadloom serve`."""
 
 import ipaddress
-import json
 import logging
 import socket
-import sys
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
-from broadloom.cli.arguments import Device, ModelName, Precision
+from broadloom.cli.arguments import Device, ModelName, Precision, require_extra
 from broadloom.errors import BroadloomError
 
 logger = logging.getLogger(__name__)
@@ -37,7 +34,7 @@ def serve(
     precision: Precision = None,
 ) -> None:
     """Answer OpenAI's completion and chat requests with a model."""
-    _need("serve", "starlette", "uvicorn")
+    require_extra("serve", "starlette", "uvicorn")
     if api_key is not None and not (api_key.isascii() and api_key.split() == [api_key]):
         raise BroadloomError("The API key must be ASCII, with no spaces, and not empty.")
     with _listen(host, port) as listener:  # first, so that a port in use shows before a model has loaded
@@ -60,35 +57,6 @@ def serve(
             f"{rows:,} samples at once and {queue:,} waiting."
         )
         Server(generator, model, limits, api_key).web_server().run([listener])
-
-
-def lm_eval(
-    model: ModelName,
-    options: Annotated[
-        list[str], typer.Argument(metavar="OPTIONS", help="lm-eval's own, such as --tasks hellaswag --limit 100.")
-    ],
-    device: Device = None,
-    precision: Precision = None,
-) -> None:
-    """Score a model on the tasks of EleutherAI's lm-eval."""
-    _need("lm-eval", "lm_eval")
-    if model.startswith("-") or any(option.partition("=")[0] in ("--model", "-M") for option in options):
-        raise BroadloomError("Give the model first, with no option: broadloom lm-eval MODEL --tasks NAME.")
-
-    from lm_eval.__main__ import cli_evaluate
-
-    import broadloom.serving.harness  # noqa: F401 - registers the model
-    from broadloom.serving.loading import choose_device
-
-    ours = ["--model", "broadloom", "--model_args", json.dumps({"pretrained": model, "precision": precision})]
-    defaults = ["--device", choose_device(device).type, "--batch_size", "auto"]
-    sys.argv = ["broadloom lm-eval", "run", *ours, *defaults, *options]
-    cli_evaluate()
-
-
-def _need(extra: str, *modules: str) -> None:
-    if not all(map(find_spec, modules)):
-        raise BroadloomError(f"`broadloom {extra}` needs more packages. Run: pip install 'broadloom[{extra}]'")
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -374,3 +374,7 @@ class Config(Section):
     """Prompts that the model answers at each validation, into `samples.jsonl` and the report."""
     logging: LoggingConfig = LoggingConfig()
     """What is recorded beside `metrics.jsonl`."""
+
+    def changed(self, section: str, **values: Any) -> "Config":
+        """A copy with other values in one section. They aren't checked."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})

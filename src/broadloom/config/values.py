@@ -1,6 +1,7 @@
 """The kinds of value that the schema is made of, and their shorthands."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -72,16 +73,18 @@ def _text_or_messages(value: Any, validate: ValidatorFunctionWrapHandler) -> Any
     return prompt
 
 
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
 def source_list(value: Any) -> list[Any]:
     """A source may be just its path, and a list of one may be just that one."""
-    sources = value if isinstance(value, list | tuple) else [] if value is None else [value]
-    return [{"path": source} if isinstance(source, str | os.PathLike) else source for source in sources]
+    return [{"path": source} if isinstance(source, str | os.PathLike) else source for source in _listed(value)]
 
 
 def reward_list(value: Any) -> list[Any]:
     """A reward may be just its function, and a list of one may be just that one."""
-    rewards = value if isinstance(value, list | tuple) else [] if value is None else [value]
-    return [{"function": reward} if isinstance(reward, str) else reward for reward in rewards]
+    return [{"function": reward} if isinstance(reward, str) else reward for reward in _listed(value)]
 
 
 def named_sources(value: Any) -> list[Any]:

@@ -16,10 +16,10 @@ from broadloom.doctor import links, machine
 from broadloom.doctor.kernels import Verdict, check_kernels
 from broadloom.model.precision import default_precision
 from broadloom.ops import cards
+from broadloom.training.devices import device_name, memory_bytes
 from broadloom.training.launch.preflight import require_same_start, require_shared
 from broadloom.training.startup.inputs import Inputs
 from broadloom.training.startup.notices import announce
-from broadloom.training.startup.setup import device_name, memory_bytes
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from broadloom.comm.group import Group
-
-_SENDS_IN_FLIGHT = 4  # a sent tensor stays allocated until its send is waited for
+from broadloom.plan.estimate.memory import SENDS_IN_FLIGHT
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Transfers:
     def send(self, tensor: Tensor, peer: int) -> None:
         tensor = tensor.contiguous()
         self._sends.append(Transfer(tensor, dist.isend(tensor, group=self._group, group_dst=peer)))
-        if len(self._sends) > _SENDS_IN_FLIGHT:
+        if len(self._sends) > SENDS_IN_FLIGHT:
             self._sends.popleft().wait()
 
     def receive(self, buffer: Tensor, peer: int) -> Transfer:

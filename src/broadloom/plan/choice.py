@@ -30,7 +30,13 @@ class Recomputations(NamedTuple):
     """The values that may be tried, from least to most."""
 
     layers: Sequence[int]
-    activations: Sequence[bool] = (False, True)
+    activations: Sequence[bool]
+
+    @classmethod
+    def possible(cls, job: Job) -> "Recomputations":
+        """Inputs are only offloaded for recomputed blocks, so a config that asks for that needs one."""
+        layers = range(bool(job.config.training.offload_inputs), job.architecture.layers + 1)
+        return cls(layers, (False, True) if job.architecture.can_recompute_activations else (False,))
 
 
 def configured(job: Job, hardware: Hardware) -> Job:
@@ -63,13 +69,10 @@ def job_grid(job: Job) -> Grid:
 
 def fastest_fit(job: Job, hardware: Hardware) -> Job:
     """Varies only what the config leaves open. If nothing fits, the job that needs the least memory."""
-    given, layers = job.config.training, job.architecture.layers
+    given, possible = job.config.training, Recomputations.possible(job)
     sizes = [job.micro_batch_size] if given.micro_batch_size else micro_batch_sizes(job, hardware)
-    counts = range(layers + 1) if given.recompute_layers is None else [job.recompute_layers]
-    may_remake = given.recompute_activations is None and job.architecture.can_recompute_activations
-    cheaply = (False, True) if may_remake else (job.recompute_activations,)
-    if job.offload_inputs and given.recompute_layers is None:
-        counts = counts[1:]
+    counts = possible.layers if given.recompute_layers is None else [job.recompute_layers]
+    cheaply = possible.activations if given.recompute_activations is None else [job.recompute_activations]
     for thrifty in _for_long_rows(job, hardware, lambda key: getattr(given, key) is None, counts[-1] > 0):
         if found := _fastest(thrifty, hardware, sizes, Recomputations(counts, cheaply)):
             return keeping_blocks(found, hardware) if given.keep_gathered is None else found
@@ -116,7 +119,7 @@ def fits(job: Job, hardware: Hardware) -> bool:
 
 def least_recomputation(job: Job, hardware: Hardware, allowed: Recomputations | None = None) -> Job | None:
     """The job with the cheapest recomputation that makes it fit."""
-    counts, cheaply = allowed or Recomputations(range(job.architecture.layers + 1))
+    counts, cheaply = allowed or Recomputations.possible(job)
     if fits(plain := replace(job, recompute_layers=counts[0], recompute_activations=cheaply[0]), hardware):
         return plain
     options = (_fewest_layers(replace(job, recompute_activations=on), hardware, counts) for on in cheaply)
@@ -208,7 +211,7 @@ def _savings(job: Job) -> Iterator[tuple[list[str], Job]]:
 
 
 def _with(job: Job, section: str, **values: object) -> Job:
-    config = job.config.model_copy(update={section: getattr(job.config, section).model_copy(update=values)})
+    config = job.config.changed(section, **values)
     return replace(job, config=config, model=Model.of(job.architecture, config))
 
 

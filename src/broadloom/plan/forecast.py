@@ -112,16 +112,6 @@ def forecast(job: Job, hardware: Hardware, site: Site, steps: int | None) -> For
 
 
 def _settings(job: Job) -> dict[str, Any]:
-    keys: tuple[str, ...] = (
-        "tensor",
-        "context",
-        "expert",
-        "pipeline",
-        "stages_per_rank",
-        "schedule",
-        "breadth",
-        "zero",
-        "shard_ranks",
-    )
+    keys = ("tensor", "context", "expert", "pipeline", "stages_per_rank", "schedule", "breadth", "zero", "shard_ranks")
     settings = {f"parallel.{key}": getattr(job.parallel, key) for key in keys}
     return settings | {f"training.{key}": value for key, value in job.choice._asdict().items()}

@@ -50,8 +50,7 @@ def generate(
     prompts, or to stream, keep the model loaded with `load_generator`.
     """
     Sampling(**sampling)  # a mistake shows before the model loads
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    request = prompt if isinstance(prompt, str) and not chat else Conversation(messages)
+    request = Conversation(prompt) if not isinstance(prompt, str) else Conversation.asking(prompt) if chat else prompt
     return load_generator(model, device, precision).generate([request], **sampling)[0]
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from broadloom.comm.world import World
 from broadloom.data.rows import IGNORED, Rows, RowSet
 from broadloom.model.batch import Batch, Documents, Noise
+from broadloom.ops.dispatch import upload
 from broadloom.plan.estimate.work import step_flops
 from broadloom.spec.cost import SPARSE_TARGETS
 from broadloom.spec.layers import Router
@@ -95,9 +96,8 @@ class DataLoader:
         documents = self._documents(np.flatnonzero(all_positions == 0), count, total)
         positions, noise = self._move(all_positions[own]), None
         if noise_key:
-            noise = Noise(
-                noise_key, first_row, self._move((np.arange(total)[own] + first_row * length).astype(np.int32))
-            )
+            places = np.arange(total)[own] + first_row * length
+            noise = Noise(noise_key, first_row, self._move(places.astype(np.int32)))
         tokens = self._move(flat(rows.tokens, 0)[own])
         members = None
         if self._routes:
@@ -109,11 +109,8 @@ class DataLoader:
         scored = targets if len(targets) < SPARSE_TARGETS * len(labels) and not self._fixed_shapes else slice(None)
         pairs = None
         if rows.sequences is not None:
-            sequences = flat(rows.sequences, -1)
-            opens = _opens_pair(sequences, all_positions)
-            numbers = sequences[opens] // 2
-            local = np.where(sequences < 0, 2 * len(numbers), 2 * (opens.cumsum() - 1) + sequences % 2)
-            pairs = Pairs(self._move(numbers), self._move(local[own][scored]))
+            numbers, sequences = _numbered_pairs(flat(rows.sequences, -1), all_positions)
+            pairs = Pairs(self._move(numbers), self._move(sequences[own][scored]))
         picked = None if isinstance(scored, slice) else self._move(scored)
         origins = None if rows.origins is None else self._move(flat(rows.origins, -1)[own][scored])
         return MicroBatch(inputs, picked, self._move(labels[scored]), pairs, origins)
@@ -142,8 +139,14 @@ class DataLoader:
         return Counts(int(targets), int(pairs), int(tokens), flops)
 
     def _move(self, array: NDArray[np.integer | np.bool_]) -> Tensor:
-        tensor, device = torch.from_numpy(np.ascontiguousarray(array)), self._world.device
-        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+        return upload(np.ascontiguousarray(array), self._world.device)
+
+
+def _numbered_pairs(sequences: Array, positions: Array) -> tuple[Array, Array]:
+    """The two fields of `Pairs`, from sequences that are numbered through the whole data set."""
+    opens = _opens_pair(sequences, positions)
+    numbers = sequences[opens] // 2
+    return numbers, np.where(sequences < 0, 2 * len(numbers), 2 * (opens.cumsum() - 1) + sequences % 2)
 
 
 def _opens_pair(sequences: Array, positions: Array) -> NDArray[np.bool_]:

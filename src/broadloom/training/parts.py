@@ -82,7 +82,7 @@ class Parts:
             config = _for_own_loss(config)
         origin, named = getattr(self.model, "name_or_path", None), config.model.pretrained or config.model.tokenizer
         if origin and not named and (not Path(origin).exists() or (Path(origin) / "tokenizer.json").exists()):
-            config = config.model_copy(update={"model": config.model.model_copy(update={"tokenizer": origin})})
+            config = config.changed("model", tokenizer=origin)
         return config
 
 
@@ -99,5 +99,4 @@ def _for_own_loss(config: Config) -> Config:
     if config.parallel.tensor > 1:
         raise ConfigError("parallel.tensor", "splits the logits, and a loss of your own needs them whole. Remove it.")
     # The function may make the host wait for the device, which a CUDA graph can't hold.
-    training = config.training.model_copy(update={"cuda_graph": bool(config.training.cuda_graph)})
-    return config.model_copy(update={"training": training})
+    return config.changed("training", cuda_graph=bool(config.training.cuda_graph))

@@ -20,9 +20,9 @@ from broadloom.model.sources.initial import InitialWeights
 from broadloom.plan.estimate.hardware import peak_flops
 from broadloom.plan.estimate.work import step_flops
 from broadloom.text import load_tokenizer
-from broadloom.training.logs.metrics import Timestamp, peak_memory
+from broadloom.training.devices import Timestamp, device_name, peak_memory
 from broadloom.training.objectives import OBJECTIVES, Task
-from broadloom.training.startup.setup import device_name, naming_what_fits, plan_job
+from broadloom.training.startup.setup import naming_what_fits, plan_job
 from broadloom.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)

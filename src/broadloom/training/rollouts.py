@@ -21,7 +21,7 @@ from broadloom.generation.sampling import Sampling
 from broadloom.generation.whole import whole_model
 from broadloom.spec.objectives import MOST_DECODED
 from broadloom.text import Tokenizer
-from broadloom.training.rewards import Completion, Reward
+from broadloom.training.rewards.calling import Completion, Reward
 
 
 @dataclass(frozen=True)

@@ -52,5 +52,5 @@ class PromptSampler:
 
 def _request(prompt: str | list[dict[str, str]], chat: bool) -> str | Conversation:
     if isinstance(prompt, str):
-        return Conversation([{"role": "user", "content": prompt}]) if chat else prompt
+        return Conversation.asking(prompt) if chat else prompt
     return Conversation(prompt)

@@ -72,10 +72,9 @@ class Trainer:
 
     def _load(self, task: Task, step: int, most_rows: int) -> StepData:
         size = self.config.training.batch_size
-        noise_key = (
-            (self.config.seed, step) if self.config.model.lora or self.job.architecture.may_have_dropout else None
-        )
-        return task.objective.load(self.loader, task.rows, range((step - 1) * size, step * size)[:most_rows], noise_key)
+        span = range((step - 1) * size, step * size)[:most_rows]
+        may_drop = self.config.model.lora or self.job.architecture.may_have_dropout
+        return task.objective.load(self.loader, task.rows, span, (self.config.seed, step) if may_drop else None)
 
     def _update(
         self, objective: Objective, data: StepData, lr: float, before_update: Callable[[], None] | None

@@ -5,7 +5,6 @@ from broadloom.plan.estimate.hardware import Hardware
 from broadloom.plan.estimate.memory import memory_by_rank, usable_bytes
 from broadloom.plan.estimate.timing import time_step
 from broadloom.plan.job import Job
-from broadloom.spec.layers import Router
 
 _LEAST_GAIN = 0.1  # the share of a step in which the device would wait for the host's launches
 
@@ -31,7 +30,7 @@ def _obstacle(job: Job, hardware: Hardware, has_kernels: bool) -> str | None:
         "a single rank": job.grid.ranks == 1,
         "training.precision bf16": job.precision == "bf16",
         "the objective pretrain or sft": not (job.objective.second_model or job.objective.samples),
-        "a model without experts": not any(job.architecture.find(Router)),
+        "a model without experts": not job.architecture.has_experts,
         "LoRA without dropout": not (lora and lora.dropout),
         "optimizer.offload to be off": not job.config.optimizer.offload,
         "training.offload_inputs to be off": not job.offload_inputs,

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from broadloom.config.jsonfile import read_json
+from broadloom.config.jsonfile import first_problem, read_json
 from broadloom.errors import BroadloomError
 from broadloom.plan.estimate.hardware import GIB, Hardware, hardware_of
 
@@ -44,7 +44,7 @@ def measured_hardware(path: Path) -> Hardware:
     try:
         findings = _Findings.model_validate(read_json(path))
     except ValidationError as errors:
-        problem = f"{'.'.join(map(str, errors.errors()[0]['loc']))}: {errors.errors()[0]['msg']}"
+        problem = first_problem(errors)
         raise BroadloomError(f"{path} isn't what `doctor --json` prints ({problem}). Run that again.") from None
     ranks, device = findings.ranks, findings.ranks[0].device
     if device == "cpu":

@@ -14,7 +14,7 @@ from broadloom.spec.layers import Attention, DeltaNet
 from broadloom.spec.objectives import MOST_DECODED
 
 _LIBRARY_WORKSPACES = 64 * 2**20  # cuBLAS and cuBLASLt
-_SENDS_IN_FLIGHT = 4
+SENDS_IN_FLIGHT = 4  # between pipeline ranks. A sent tensor stays allocated until its send is waited for
 # Outside torch's count: the CUDA context with its kernels, the buffers of each of NCCL's communicators on NVLink,
 # and what the allocator can't reuse.
 _CONTEXT, _COMMUNICATOR, _FRAGMENTATION = 0.8 * GIB, 0.6e9, 0.03
@@ -146,7 +146,7 @@ def _other(job: Job, rank: int) -> int:
         # Where the loop closes, the tensors of a whole wave may arrive before their stage's turn.
         closes = job.parallel.stages_per_rank > 1 and rank in (0, grid.pipeline - 1)
         waiting = job.wave - grid.pipeline if closes and job.parallel.schedule == "breadth_first" else 0
-        in_flight = min(_SENDS_IN_FLIGHT, count * job.parallel.stages_per_rank) + max(1, waiting)
+        in_flight = min(SENDS_IN_FLIGHT, count * job.parallel.stages_per_rank) + max(1, waiting)
         size += in_flight * job.stream_bytes
     return size
 

@@ -19,7 +19,7 @@ from broadloom.plan.job import Job
 from broadloom.report.history import METRICS_FILE, STARTS_FILE, Answers, Start, read_starts
 from broadloom.spec.architecture import outline
 from broadloom.spec.huggingface import config_json
-from broadloom.training.startup.setup import device_name, memory_bytes
+from broadloom.training.devices import device_name, memory_bytes
 
 logger = logging.getLogger(__name__)
 

@@ -2,9 +2,6 @@
 
 import logging
 import math
-import resource
-import sys
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,36 +16,17 @@ from broadloom.errors import NotFiniteError
 from broadloom.plan.estimate.hardware import peak_flops
 from broadloom.plan.job import Job
 from broadloom.report.history import LOADS_FILE
+from broadloom.training.devices import Timestamp, device_name, peak_memory
 from broadloom.training.logs.journal import Journal, record_start
 from broadloom.training.logs.profiling import trace
 from broadloom.training.logs.progress import Progress
 from broadloom.training.logs.trackers import Trackers
-from broadloom.training.startup.setup import device_name
 
 logger = logging.getLogger(__name__)
 
 _MOST_LOADS = 200  # steps of a run at which each expert's load is kept
 
 Values = Mapping[str, Tensor | float]
-
-
-class Timestamp:
-    """The time at which the device reaches this point of its queue."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._clock = time.perf_counter()
-        self._event = torch.cuda.Event(enable_timing=True, blocking=True) if device.type == "cuda" else None
-        if self._event is not None:
-            self._event.record()
-
-    def wait(self) -> None:
-        if self._event is not None:
-            self._event.synchronize()
-
-    def seconds_since(self, earlier: "Timestamp") -> float:
-        if self._event is None or earlier._event is None:
-            return self._clock - earlier._clock
-        return float(earlier._event.elapsed_time(self._event)) / 1000
 
 
 class _Reading:
@@ -206,14 +184,3 @@ class _Logs:
 
 def _was_skipped(values: Mapping[str, float]) -> bool:
     return not math.isfinite(values["grad_norm"])
-
-
-def peak_memory(device: torch.device) -> dict[str, int]:
-    """On a CPU, both are the process's peak resident size."""
-    if device.type == "cuda":
-        stats = torch.cuda.memory_stats_as_nested_dict(device)
-        allocated, reserved = (stats[f"{kind}_bytes"]["all"]["peak"] for kind in ("allocated", "reserved"))
-    else:
-        unit = 1 if sys.platform == "darwin" else 1024
-        allocated = reserved = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    return {"memory_allocated": allocated, "memory_reserved": reserved}

@@ -42,8 +42,8 @@ class Inputs:
         self.fingerprints = {"objective=": parts.objective.name} if parts.objective else {}
         if parts.model is not None:
             self.fingerprints["model="] = fingerprint(parts.model)
-            sized = {"pretrained": None, "architecture": {"vocab_size": architecture.vocab_size}}
-            self._config = self._config.model_copy(update={"model": self._config.model.model_copy(update=sized)})
+            sizes = {"vocab_size": architecture.vocab_size}
+            self._config = self._config.changed("model", pretrained=None, architecture=sizes)
 
     def prepare(self, start: Checkpoint | None = None) -> PreparedData:
         """The part that may take hours: tokenising the data, and downloading the weights."""

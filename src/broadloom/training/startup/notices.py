@@ -14,7 +14,7 @@ from broadloom.plan.layout.buffers import Box
 from broadloom.spec.layers import Attention
 from broadloom.spec.units import parameters_of
 from broadloom.text import Tokenizer
-from broadloom.training.startup.setup import device_name
+from broadloom.training.devices import device_name
 
 logger = logging.getLogger(__name__)
 

@@ -25,6 +25,7 @@ from broadloom.plan.layout.grid import Grid
 from broadloom.spec.architecture import Architecture
 from broadloom.spec.layers import Attention
 from broadloom.spec.units import parameters_of
+from broadloom.training.devices import device_name, memory_bytes
 
 
 def plan_job(
@@ -86,13 +87,3 @@ def _check_float8(job: Job, device: torch.device) -> None:
             refuse(f"needs multiples of {MULTIPLE}, but a rank's share of {parameter.name} is {share}")
     if not has_float8(device):
         refuse(f"needs an NVIDIA GPU of compute capability 8.9 or later, and this device is {device_name(device)}")
-
-
-def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
-
-
-def memory_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return host_memory_per_rank()
