@@ -10,10 +10,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import torch
 import yaml
 
-import tests.ranks  # noqa: F401 - chooses what the server imports
+from tests.ranks import settle_in
 
 SMALL_RUN = {
     "output": "run",
@@ -116,7 +115,7 @@ def _run(function, args, folder, directory, environment):
     os.environ.clear()
     os.environ.update(environment, OMP_NUM_THREADS="1")
     tempfile.tempdir = str(folder)  # so that nothing stays behind when the job is killed
-    torch.set_num_threads(1)
+    settle_in()
     for stream, name in ((sys.stdout, "stdout"), (sys.stderr, "stderr")):
         os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream.fileno())
     function(*args)

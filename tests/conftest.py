@@ -1,7 +1,14 @@
+import gc
 import os
 
 import pytest
-import torch
+
+# Torch reads this at its first allocation. With small pages, faults take much of the time of a real model's test.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+# Python's default suits small programs. With torch and transformers loaded, a full collection takes half a second.
+gc.set_threshold(50_000)
+
+import torch  # noqa: E402
 
 # Triton reads this when it is imported. Without a GPU, kernels are checked in its interpreter.
 if not torch.cuda.is_available():
@@ -13,6 +20,13 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _spare_the_collector():
+    """Whatever outlives a file of tests is a library, which no collection need look at again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")

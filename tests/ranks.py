@@ -1,6 +1,7 @@
 """Run a function on several real ranks. They fork from a server that has imported torch, so starting them is cheap."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -8,14 +9,19 @@ import signal
 import tempfile
 import time
 import traceback
+from contextlib import contextmanager
 from multiprocessing.connection import wait
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import _world
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.ranks", "torch._dynamo", "pydantic", "pytest", "broadloom.training.loop"])
+_PRELOADED = ["tests.ranks", "torch._dynamo", "pytest", "broadloom.cli", "broadloom.training.loop"]
+# These look for a GPU as they are imported, and no fork could then use it.
+_PRELOADED_WITHOUT_GPU = ["transformers.trainer"]
+_CONTEXT.set_forkserver_preload(_PRELOADED + _PRELOADED_WITHOUT_GPU * (torch.version.cuda is None))
 
 
 def run_ranks(function, ranks, *args, device="cpu", timeout=None):
@@ -38,6 +44,25 @@ def run_ranks(function, ranks, *args, device="cpu", timeout=None):
         return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(ranks)]
 
 
+@contextmanager
+def closing_groups():
+    """Ends the gloo groups that were made inside. Each keeps a polling thread, and hundreds of them fill the cores."""
+    before = set(_world.pg_map)
+    yield
+    if dist.is_initialized() and dist.get_backend() == "gloo":
+        dist.barrier()
+        for group in _world.pg_map.keys() - before:
+            dist.destroy_process_group(group)
+        gc.collect()
+
+
+def settle_in():
+    """For a forked process. A collection would copy every page of the server's that holds an object."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+    torch.set_num_threads(1)
+
+
 def _wait_for(processes, folder, timeout):
     running = {process.sentinel: rank for rank, process in enumerate(processes)}
     while running:
@@ -58,7 +83,7 @@ def _whereabouts(rank, process_id, folder):
 def _run_rank(rank, function, args, ranks, device, folder, environment):
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     faulthandler.register(signal.SIGUSR2, (folder / f"{rank}.stack").open("w"))
-    torch.set_num_threads(1)
+    settle_in()
     if device == "cuda":
         # NCCL refuses two ranks on one card unless each poses as a host of its own.
         os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_NVLS_ENABLE="0")

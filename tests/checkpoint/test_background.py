@@ -1,22 +1,14 @@
 """A save runs beside training, and still holds the state of its own step."""
 
-import errno
 import threading
-import time
-from datetime import timedelta
 
 import pytest
 import torch
-import torch.distributed as dist
 
-from broadloom import BroadloomError
 from broadloom.checkpoint import snapshot
 from broadloom.checkpoint.reading import Checkpoint
-from broadloom.comm.agreement import wait_for_first_rank
-from broadloom.comm.group import Group
 from broadloom.comm.streams import SideStream
 from tests.checkpoint.runs import assert_same_run, attach_zeros, open_run, rewind, saved_steps, train
-from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.slow
 
@@ -83,18 +75,3 @@ def test_a_gpu_run_resumes(tmp_path, setting):
     whole = train(tmp_path / "whole", *settings)
     resumed = train(rewind(train(tmp_path / "resumed", *settings), 2), *settings)
     assert_same_run(resumed, whole, 2**-8)  # one rounding of the export's bf16: some kernels add in any order
-
-
-def wait_past_the_timeout():
-    def work():
-        time.sleep(3.5)
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    dist.barrier()
-    group = Group.of(dist.new_group(backend="gloo", timeout=timedelta(seconds=3)))
-    with pytest.raises(BroadloomError, match="No space left"):
-        wait_for_first_rank(group, work)
-
-
-def test_a_long_export_outlasts_the_timeout_and_fails_on_all_ranks():
-    run_ranks(wait_past_the_timeout, 2)

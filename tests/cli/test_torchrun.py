@@ -2,6 +2,7 @@ import json
 import os
 import socket
 from contextlib import ExitStack
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -14,13 +15,15 @@ from tests.commands import Job, run, write_small_run
 
 pytestmark = pytest.mark.slow
 
+AS_TYPED = ["-m", "broadloom"]
+FORKED = ["--start-method=fork", "--run-path", find_spec("broadloom.__main__").origin]  # which imports nothing again
 COMMAND = ["train", "run.yaml", "training.steps=40"]
 
 
 def agent(*options):
     from torch.distributed import run as torchrun
 
-    torchrun.main([*options, "-m", "broadloom", *COMMAND])
+    torchrun.main([*options, *COMMAND])
 
 
 def losses(folder):
@@ -32,8 +35,10 @@ def free_port():
         return server.getsockname()[1]
 
 
-@pytest.mark.parametrize("nodes_left", [2, 1], ids=["a worker dies", "its node dies too"])
-def test_two_nodes_restart_by_themselves_and_train_as_one_rank_does(tmp_path, monkeypatch, nodes_left):
+@pytest.mark.parametrize(
+    ("nodes_left", "worker"), [(2, FORKED), (1, AS_TYPED)], ids=["a worker dies", "its node dies too"]
+)
+def test_two_nodes_restart_by_themselves_and_train_as_one_rank_does(tmp_path, monkeypatch, nodes_left, worker):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
     write_small_run(tmp_path)
@@ -49,12 +54,12 @@ def test_two_nodes_restart_by_themselves_and_train_as_one_rank_does(tmp_path, mo
     patience = "keep_alive_interval=1,keep_alive_max_attempt=4,last_call_timeout=3" if nodes_left == 1 else ""
     with ExitStack() as stack:
         settings = [f"--rdzv-conf=is_host={node == 0},{patience}".rstrip(",") for node in range(2)]
-        nodes = [stack.enter_context(Job(agent, *options, setting)) for setting in settings]
+        nodes = [stack.enter_context(Job(agent, *options, setting, *worker)) for setting in settings]
         nodes[0].wait_until(lambda: any(Path().glob("run/checkpoints/step-*")))
-        (worker,) = psutil.Process(nodes[1].process.pid).children()
+        (victim,) = psutil.Process(nodes[1].process.pid).children()
         if nodes_left == 1:
             nodes[1].process.kill()
-        worker.kill()
+        victim.kill()
         assert all(node.wait().status == 0 for node in nodes[:nodes_left]), nodes[0].stderr + nodes[1].stderr
     first, *_, last = read_starts(Path("run"))
     assert (first.step, first.ranks, last.ranks) == (0, 2, nodes_left) and last.step >= 3

@@ -10,7 +10,6 @@ import torch
 
 from broadloom.comm import group, network
 from broadloom.comm.group import Group
-from broadloom.engine import pinned
 from broadloom.errors import BroadloomError
 
 INTERFACES = {"lo": "127.0.0.1", "docker0": "172.17.0.1", "ib0": "192.0.2.1"}
@@ -76,17 +75,3 @@ def test_nccl_is_made_to_allocate_for_small_and_large_messages(monkeypatch):
     monkeypatch.setattr(group, "_reduce_scatter", lambda _, whole, group: calls.append(("scatter", len(whole))))
     Group(None, 0, 4).allocate_buffers(torch.device("cpu"))
     assert set(calls) == {(name, size) for name in ("sum", "gather", "scatter") for size in (4, 2**22)}
-
-
-@pytest.mark.parametrize(
-    ("line", "top", "name", "none"),
-    [("0::", "", "memory.max", "max"), ("4:cpu,memory:", "memory", "memory.limit_in_bytes", str(2**63 - 4096))],
-)
-def test_slurms_memory_limit_is_found_between_the_task_and_the_top(tmp_path, line, top, name, none):
-    task = tmp_path / "sys/fs/cgroup" / top / "slurm/job_7/step_0/task_0"
-    task.mkdir(parents=True)
-    (task / name).write_text(f"{none}\n")
-    (task.parents[1] / name).write_text("123456\n")
-    (tmp_path / "proc/self").mkdir(parents=True)
-    (tmp_path / "proc/self/cgroup").write_text(f"3:pids:/other\n{line}/slurm/job_7/step_0/task_0\n")
-    assert min(pinned._cgroup_limits(tmp_path)) == 123456

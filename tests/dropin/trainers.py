@@ -34,10 +34,7 @@ def wait_for_rank_zero():
 def run(trainer, **options):
     """Trainer collects garbage, which takes longer than these runs do unless the imported modules are left out."""
     gc.freeze()
-    try:
-        trainer.train(**options)
-    finally:
-        gc.unfreeze()
+    trainer.train(**options)
 
 
 def train(kind, folder, model, resume=None, shard=None, **changes):

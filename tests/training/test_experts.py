@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.func import functional_call
 
-from broadloom import ops
 from broadloom.errors import ConfigError
 from broadloom.model.standalone import Transformer
+from broadloom.ops import orthogonalise
 from broadloom.spec.huggingface import resolve_architecture
 from tests.training.harness import (
     GLM,
@@ -65,15 +65,6 @@ def test_adapters_on_experts_have_the_gradients_of_merged_weights(family):
     documents = [document for row in range(4) for document in rows_for(config).documents(row)]
     next_token_loss(config)(partial(functional_call, model, weights), documents)["loss"].backward()
     assert_same_tensors(run_alone(config, steps=1).gradients[0], {name: each.grad for name, each in adapters.items()})
-
-
-def test_muon_takes_each_matrix_of_each_expert_alone():
-    config = make_config("optimizer={name: muon, lr: 0.01, clip: null, weight_decay: 0}", **MIXTURE | TWO_LAYERS)
-    record, name = run_alone(config, steps=1), "model.layers.1.mlp.experts.gate_up_proj"
-    steps = (record.weights[name] - LivelyWeights().state_dict(config)[name]).view(16, 24, 32)
-    for step, gradient in zip(steps, record.gradients[0][name].view_as(steps), strict=True):
-        expected = -0.01 * 0.2 * 32**0.5 * ops.orthogonalise(gradient[None])[0]
-        torch.testing.assert_close(step, expected, rtol=0, atol=1e-5)
 
 
 def plain_balance(model, config):
@@ -136,3 +127,12 @@ def test_the_loss_is_over_rows_and_the_bias_over_the_step_without_padding(settin
 def test_refusals(override, architecture, message):
     with pytest.raises(ConfigError, match=message):
         run_alone(make_config(override, **architecture))
+
+
+def test_muon_takes_the_gate_and_the_up_of_each_expert_alone():
+    config = make_config("optimizer.name=muon", "optimizer.weight_decay=0", **MIXTURE)
+    name = "model.layers.1.mlp.experts.gate_up_proj"
+    record = run_alone(config, steps=1)
+    change = LivelyWeights().state_dict(config)[name] - record.weights[name]
+    expected = orthogonalise(record.gradients[0][name].reshape(16, 24, 32)) * 0.2 * 32**0.5 * config.optimizer.lr
+    assert_same_tensors({name: change.view_as(expected)}, {name: expected}, tolerance=1e-3)

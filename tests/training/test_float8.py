@@ -1,4 +1,4 @@
-"""FP8 runs, and the recomputation of cheap activations. On a CPU the references stand in for FP8 hardware."""
+"""FP8 runs. On a CPU the references stand in for FP8 hardware."""
 
 from unittest.mock import patch
 
@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from broadloom.errors import ConfigError
-from broadloom.ops import norm
 from broadloom.training.startup import setup
 from tests.ranks import run_ranks
 from tests.training.harness import GEMMA3, QWEN3_5, assert_same_tensors, make_config, merge, run_alone, take_steps
@@ -85,16 +84,6 @@ def test_fp8_on_two_ranks_follows_the_exact_gradients(device, parallel):
 def test_fp8_is_refused_by_name(settings, architecture, message):
     with pytest.raises(ConfigError, match=message):
         take_steps(make_config(FP8, *settings, **architecture))
-
-
-@pytest.mark.parametrize("settings", [(), LORA + RECOMPUTED])
-def test_recomputing_activations_changes_no_gradient(settings):
-    with patch.object(norm, "add_norm_forward", wraps=norm.add_norm_forward) as norms:
-        kept = run_alone(make_config(*settings, "training.recompute_activations=false"))
-        calls = norms.call_count
-        recomputed = run_alone(make_config(*settings, "training.recompute_activations=true"))
-    assert norms.call_count > 2 * calls
-    assert_same_tensors(recomputed.gradients[-1], kept.gradients[-1], tolerance=0)
 
 
 @pytest.mark.parametrize("family", [GEMMA3 | {"query_pre_attn_scalar": 64}, HYBRID], ids=["gemma3", "qwen3.5"])

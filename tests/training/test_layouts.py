@@ -223,9 +223,15 @@ def records_on(ranks):
     return dict(zip(layouts, zip(*records, strict=True), strict=True))
 
 
+def record_alone(config, known={}):  # noqa: B006 - many layouts have the same model and settings
+    if (key := config.model_dump_json()) not in known:
+        known[key] = run_alone(config)
+    return known[key]
+
+
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_layout_takes_the_steps_of_one_rank(layout):
-    actual, expected = merge(records_on(layout.ranks)[layout]), run_alone(layout.config(alone=True))
+    actual, expected = merge(records_on(layout.ranks)[layout]), record_alone(layout.config(alone=True))
     for step, metrics in enumerate(expected.metrics):
         assert actual.metrics[step] == pytest.approx(metrics, rel=1e-5, abs=1e-6)
         assert_same_tensors(actual.gradients[step], expected.gradients[step])

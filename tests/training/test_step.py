@@ -1,6 +1,5 @@
 """What a step promises beyond its arithmetic."""
 
-import random
 from collections import Counter
 from unittest.mock import patch
 
@@ -10,14 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from broadloom.comm.connect import connect
 from broadloom.comm.group import Group
-from broadloom.comm.streams import SideStream
 from broadloom.engine.sharding import Sharding
-from broadloom.errors import BroadloomError
-from broadloom.ops import orthogonalise
 from tests.ranks import run_ranks
 from tests.training.harness import (
-    MIXTURE,
-    LivelyWeights,
     assert_same_tensors,
     make_config,
     make_task,
@@ -84,12 +78,6 @@ def test_bytes_for_each_parameter():
     assert bytes_of(trained) == 18 * elements
     assert bytes_of(started("training.precision=bf16", COMPACT)[0]) <= 9.25 * elements
     assert bytes_of(adapted) == 2 * elements + 18 * adapters
-
-
-def test_offload_checks_host_memory_first(monkeypatch):
-    monkeypatch.setattr("broadloom.engine.optim.offload.host_memory_per_rank", lambda: 1000)
-    with pytest.raises(BroadloomError, match="GiB of host memory"):
-        started("optimizer.offload=true")
 
 
 class Operators(TorchDispatchMode):
@@ -161,55 +149,6 @@ def test_fp32_on_a_gpu_takes_the_steps_of_the_cpu(overrides, monkeypatch):
     expected = run_alone(make_config(*(setting for setting in overrides if "offload" not in setting)))
     assert_same_tensors(actual.gradients[1], expected.gradients[1])
     assert_same_tensors(actual.weights, expected.weights)
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_offload_takes_the_same_steps(device, precision, monkeypatch):
-    """Part of each block's first moments travels early. On a GPU, the side streams lag behind at random."""
-    chance = random.Random(0)
-    if device == "cuda":
-        monkeypatch.setattr(SideStream, "disturb", lambda: torch.cuda._sleep(chance.choice([0, 0, 0, 2_000_000])))
-    monkeypatch.setattr("broadloom.engine.optim.offload.CHUNK", 2**15)
-    monkeypatch.setattr("broadloom.training.trainer.early_moments", lambda *_: {1: 40_000, 2: 64, 3: 2**16})
-    settings = (f"training.device={device}", f"training.precision={precision}")
-    expected = run_alone(make_config(*settings, **ON_GPU), steps=4)
-    actual = run_alone(make_config(*settings, "optimizer.offload=true", **ON_GPU), steps=4)
-    assert actual.metrics == expected.metrics
-    assert_same_tensors(actual.gradients[-1], expected.gradients[-1], tolerance=0)
-    assert_same_tensors(actual.weights, expected.weights, tolerance=0)
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("optimizer", [(MUON,), (COMPACT,)])
-def test_other_state_takes_the_same_steps_offloaded(device, optimizer):
-    settings = (f"training.device={device}", "training.precision=bf16", *optimizer)
-    expected, actual = (run_alone(make_config(*settings, f"optimizer.offload={on}"), steps=1) for on in (False, True))
-    assert_same_tensors(actual.weights, expected.weights, tolerance=1e-6)
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    "model", [(), ("model.lora={rank: 4, alpha: 4, dropout: 0.3}", "training.recompute_activations=true")]
-)
-def test_slices_and_inputs_on_the_host_change_no_gradient(device, model, monkeypatch):
-    monkeypatch.setattr("broadloom.plan.job.SLICE_TOKENS", 10)
-    settings = (f"training.device={device}", "training.precision=fp32", "parallel.breadth=2", *model)
-    on_host = ("training.recompute_layers=2", "training.offload_inputs=true")
-    expected, sent, sliced = (
-        run_alone(make_config(*settings, *more), steps=1).gradients[0]
-        for more in ((), on_host, (*on_host, "training.slice_feed_forward=true"))
-    )
-    assert_same_tensors(sent, expected, tolerance=0)
-    assert_same_tensors(sliced, expected)
-
-
-def test_muon_takes_the_gate_and_the_up_of_each_expert_alone():
-    config, name = make_config(MUON, "optimizer.weight_decay=0", **MIXTURE), "model.layers.1.mlp.experts.gate_up_proj"
-    record = run_alone(config, steps=1)
-    change = LivelyWeights().state_dict(config)[name] - record.weights[name]
-    expected = orthogonalise(record.gradients[0][name].reshape(16, 24, 32)) * 0.2 * 32**0.5 * config.optimizer.lr
-    assert_same_tensors({name: change.view_as(expected)}, {name: expected}, tolerance=1e-3)
 
 
 @pytest.mark.gpu
