@@ -14,6 +14,7 @@ from broadloom.attention.kernels.tiles import (
     Job,
     Statistics,
     View,
+    Work,
     capped,
     document_rows,
     load_rows,
@@ -25,6 +26,7 @@ from broadloom.attention.kernels.tiles import (
     work_item,
 )
 from broadloom.attention.kernels.walks import (
+    QueryWalk,
     Span,
     first_query,
     head_stripes,
@@ -54,6 +56,21 @@ def attention_key_gradients(
     walk = query_walk(job, work, S)
     if (walk.turns if S.remote else work.length) == 0:
         return
+    tensors = Q, K, V, GradOut, statistics, GradK, GradV, partials
+    if not S.apart:
+        _tile_gradients(*tensors, job, work, walk, S, True, True)
+    elif tl.program_id(1) == 0:
+        _tile_gradients(*tensors, job, work, walk, S, True, False)
+    else:
+        _tile_gradients(*tensors, job, work, walk, S, False, True)
+
+
+@triton.jit
+def _tile_gradients(
+    Q: View, K: View, V: View, GradOut: View, statistics: Statistics, GradK: View, GradV: View, partials: tl.tensor,
+    job: Job, work: Work, walk: QueryWalk, S: tl.constexpr, OF_KEYS: tl.constexpr, OF_VALUES: tl.constexpr,
+) -> None:  # fmt: skip
+    """The compiler drops whatever only the other gradient needs."""
     row, columns = tl.arange(0, S.rows), tl.arange(0, S.step)
     rows = document_rows(work, key_position(work, walk.stripes, row, S), work.head)
     k, v = load_rows(K, rows, S), load_rows(V, rows, S)
@@ -80,11 +97,15 @@ def attention_key_gradients(
         grad_k = tl.dot(grad_scores.to(q.dtype), q, grad_k)
     if S.remote:
         sums = partial_sums(partials, job, work.sums, work.head, S) + row[:, None] * S.width + tl.arange(0, S.width)
-        tl.store(sums, grad_k * job.scale)
-        tl.store(sums + S.rows * S.width, grad_v)
+        if OF_KEYS:
+            tl.store(sums, grad_k * job.scale)
+        if OF_VALUES:
+            tl.store(sums + S.rows * S.width, grad_v)
     else:
-        store_rows(GradK, rows, grad_k * job.scale, S)
-        store_rows(GradV, rows, grad_v, S)
+        if OF_KEYS:
+            store_rows(GradK, rows, grad_k * job.scale, S)
+        if OF_VALUES:
+            store_rows(GradV, rows, grad_v, S)
 
 
 @triton.jit

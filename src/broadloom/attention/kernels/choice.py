@@ -73,7 +73,7 @@ class Launch:
         return statistics
 
     def run(self, job: Job, *tensors: Any) -> None:
-        _KERNELS[self.kernel][(job.tiles * job.heads,)](
+        _KERNELS[self.kernel][job.tiles * job.heads, 1 + self.shape.apart](
             *tensors, seal_job(job), self.shape, num_warps=self.tiling.warps, num_stages=self.tiling.stages
         )
 
@@ -126,6 +126,7 @@ def _fit(request: Request, tiling: Tiling, width: int, stack: int) -> tuple[Shap
         descriptors=request.aligned and is_hopper(request.device) and width <= 256,
         stages=tiling.stages,
         cap=request.cap,
+        apart=tiling.apart,
     )
     return shape, tiling
 

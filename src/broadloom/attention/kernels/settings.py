@@ -16,6 +16,7 @@ class Tiling:
     step: int  # rows of the other side in each turn of its loop
     warps: int
     stages: int  # steps that are loaded ahead
+    apart: bool = False  # the keys' and the values' gradients have a program each, where both would fill the registers
 
 
 # For the kernels in `hopper/`, which take a launch only if a step fits in a block of the pattern.
@@ -37,7 +38,7 @@ HOPPER: dict[tuple[Kernel, int], Tiling] = {
     ("queries", 256): Tiling(128, 32, 8, 3),
     ("keys", 64): Tiling(64, 64, 4, 3),
     ("keys", 128): Tiling(64, 64, 4, 2),
-    ("keys", 256): Tiling(32, 64, 8, 2),
+    ("keys", 256): Tiling(128, 32, 8, 3, apart=True),
 }
 
 # For every other card, and for the widest heads. These fit the 99 KiB of shared memory of the smallest Ampere cards.

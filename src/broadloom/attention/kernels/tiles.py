@@ -28,6 +28,7 @@ class Shape:
     descriptors: bool  # the loop reads through the tensor memory accelerator
     stages: int  # steps that are loaded ahead
     cap: float = 0.0  # of the scaled scores, or 0
+    apart: bool = False  # as in `Tiling`
 
 
 class View(NamedTuple):
