@@ -27,11 +27,11 @@ def product_then_swiglu(x: Tensor, up: Tensor, curve: Curve) -> tuple[Tensor, Te
 
 
 def product_then_swiglu_backward(gradient: Tensor, down: Tensor, gate_up: Tensor, curve: Curve) -> None:
-    if curve == "gelu" or not _pays(gradient, down.shape[1]):  # GELU's longer epilogue spills registers
+    if not _pays(gradient, down.shape[1]):
         return swiglu_backward(gate_up, gradient @ down, curve)
     _product_then_swiglu_backward[(multiprocessors(down.device),)](
         tiled(gradient.contiguous(), ROWS, STEP), tiled(down, STEP, COLUMNS), gate_up,
-        len(gradient), down.shape[1], len(down), num_warps=8, num_stages=4,
+        len(gradient), down.shape[1], len(down), curve, num_warps=8, num_stages=4,
     )  # fmt: skip
     return None
 
@@ -61,16 +61,18 @@ def _product_then_swiglu(x, up, gate_up, result, tokens, WIDTH: tl.constexpr, DE
 
 
 @triton.jit
-def _replace_with_gradients(gates, inside, incoming, WIDTH: tl.constexpr):
+def _replace_with_gradients(gates, inside, incoming, WIDTH: tl.constexpr, CURVE: tl.constexpr):
     gate = tl.load(gates, eviction_policy="evict_first").to(tl.float32)
     linear = tl.load(gates + WIDTH, eviction_policy="evict_first").to(tl.float32)
-    gate_gradient, linear_gradient = gated_gradients(gate, linear, incoming.to(tl.float32))
+    gate_gradient, linear_gradient = gated_gradients(gate, linear, incoming.to(tl.float32), CURVE)
     tl.store(gates, gate_gradient, inside)
     tl.store(gates + WIDTH, linear_gradient, inside)
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _product_then_swiglu_backward(gradient, weights, gate_up, tokens, WIDTH: tl.constexpr, DEPTH: tl.constexpr):
+def _product_then_swiglu_backward(
+    gradient, weights, gate_up, tokens, WIDTH: tl.constexpr, DEPTH: tl.constexpr, CURVE: tl.constexpr
+):
     down, across = tl.cdiv(tokens, ROWS), tl.cdiv(WIDTH, COLUMNS)
     finished = tl.program_id(0) - tl.num_programs(0)
     for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
@@ -83,7 +85,10 @@ def _product_then_swiglu_backward(gradient, weights, gate_up, tokens, WIDTH: tl.
         row, column = tile_place(finished, down, across, 8)
         corner, token = gate_up + row.to(tl.int64) * ROWS * 2 * WIDTH + column * COLUMNS, tl.arange(0, ROWS)[:, None]
         last = tokens - 1 - row * ROWS  # rows past it read it again, as masked loads would spill registers
-        gates, inside = corner + (tl.minimum(token, last) * 2 * WIDTH + tl.arange(0, HALF)[None, :]), token <= last
-        first, second = halves(total.to(gradient.dtype))
-        _replace_with_gradients(gates, inside, first, WIDTH)
-        _replace_with_gradients(gates + HALF, inside, second, WIDTH)
+        parts = halves(total.to(gradient.dtype))
+        if CURVE == "gelu":  # with more at once, its longer epilogue would spill registers
+            parts = halves(parts[0]) + halves(parts[1])
+        PART: tl.constexpr = COLUMNS // len(parts)
+        gates, inside = corner + (tl.minimum(token, last) * 2 * WIDTH + tl.arange(0, PART)[None, :]), token <= last
+        for part in tl.static_range(len(parts)):
+            _replace_with_gradients(gates + part * PART, inside, parts[part], WIDTH, CURVE)

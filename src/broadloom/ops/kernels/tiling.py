@@ -33,4 +33,4 @@ def tile_place(tile, down, across, GROUP: tl.constexpr):
 
 @triton.jit
 def halves(x):
-    return x.reshape(ROWS, 2, HALF).permute(0, 2, 1).split()
+    return x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from broadloom.ops.kernels.activation import gated, gated_gradients
 from broadloom.ops.kernels.launch import cdiv, multiprocessors
-from broadloom.ops.kernels.mixture.grouped import ROWS, gather, product, split_columns, tile_settings, token_of
-from broadloom.ops.kernels.tiling import tile_place, tiled
+from broadloom.ops.kernels.mixture.grouped import ROWS, gather, product, tile_settings, token_of
+from broadloom.ops.kernels.tiling import halves, tile_place, tiled
 from broadloom.ops.mixture.grouped import Groups
 
 
@@ -56,7 +56,7 @@ def _gather_then_swiglu(
         row, column = tile_place(finished, down, across, 8)
         choice = tl.load(choices + row * ROWS + tl.arange(0, ROWS))
         weight = tl.load(weights + choice, choice >= 0, 0.0)[:, None]
-        gate, linear = split_columns(total.to(result.dtype))
+        gate, linear = halves(total.to(result.dtype))
         gates.store([row * ROWS, column * HALF], gate)
         linears.store([row * ROWS, column * HALF], linear)
         activation = gated(gate.to(tl.float32), linear.to(tl.float32), "silu") * weight
@@ -98,8 +98,8 @@ def _gather_then_swiglu_backward(
         choice = tl.load(choices + row * ROWS + tl.arange(0, ROWS))
         weight, corner = tl.load(weights + choice, choice >= 0, 0.0)[:, None], row.to(tl.int64) * ROWS * WIDTH
         gates, results = gate_up + 2 * corner, result + corner
-        left, right = split_columns(total.to(matrices.dtype))
-        quarters, term = split_columns(left) + split_columns(right), tl.zeros((ROWS,), tl.float32)
+        left, right = halves(total.to(matrices.dtype))
+        quarters, term = halves(left) + halves(right), tl.zeros((ROWS,), tl.float32)
         for quarter in tl.static_range(4):  # more at once would spill registers
             first = column * COLUMNS + quarter * (COLUMNS // 4)
             term += _replace_with_gradients(gates, results, first, quarters[quarter], weight, WIDTH, COLUMNS)

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from broadloom.ops.kernels.launch import cdiv, is_hopper_bf16, multiprocessors, next_power_of_2
-from broadloom.ops.kernels.tiling import tile_place, tiled
+from broadloom.ops.kernels.tiling import halves, tile_place, tiled
 from broadloom.ops.mixture.grouped import Groups
 from broadloom.spec.layers.experts import TILE_ROWS
 
@@ -60,11 +60,6 @@ def grouped_outer_product(
         result, groups.choices, groups.starts, groups.counts, groups.places.shape[1], height, width,
         by_token == "left", by_token == "right", accumulate, **settings,
     )  # fmt: skip
-
-
-@triton.jit
-def split_columns(x):
-    return x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
 
 
 @triton.jit
@@ -141,7 +136,7 @@ def _grouped_product(
             total = product(rows.load([row * ROWS, step * STEP]), weights, total)
         finished += tl.num_programs(0)
         row, column = tile_place(finished, down, across, 8)
-        first, second = split_columns(total.to(result.dtype))
+        first, second = halves(total.to(result.dtype))
         result.store([row * ROWS, column * COLUMNS], first)
         result.store([row * ROWS, column * COLUMNS + COLUMNS // 2], second)
 
