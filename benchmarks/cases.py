@@ -47,10 +47,11 @@ def run_cases(cases: Mapping[str, Case], output: Path | None, alone: bool = True
     jobs = {} if alone else {name: workers[name].submit(cases[name].measure) for name in ready}
     results = {}
     for name in ready:
+        start = time.perf_counter()
         job = jobs.get(name) or workers[name].submit(cases[name].measure)
         if figures := _outcome(name, job.result):
             results[name] = figures
-            report(name, figures, output)
+            report(name, figures | {"case_s": round(time.perf_counter() - start)}, output)
         workers[name].shutdown()
     return results
 

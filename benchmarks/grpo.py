@@ -8,6 +8,7 @@ import statistics
 import tempfile
 import time
 from functools import partial
+from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -88,7 +89,7 @@ def peer(steps: int) -> Figures:
         tokenizer = transformers.PreTrainedTokenizerFast(
             tokenizer_file=write_tokenizer(folder), eos_token=END, pad_token=END
         )
-        with torch.device("cuda"):
+        with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
             model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**ROLLOUT_SHAPE))
         settings = trl.GRPOConfig(
             folder,
@@ -114,8 +115,10 @@ def main() -> None:
     if arguments.steps < 2:
         parser.error("--steps must be at least 2, since the first isn't timed")
     cases = {
-        "broadloom": Case(partial(ours, arguments.steps, arguments.set)),
-        "trl": Case(partial(peer, arguments.steps)),
+        "broadloom": Case(
+            partial(ours, arguments.steps, arguments.set), partial(ours, 2, ["model.architecture.num_hidden_layers=2"])
+        ),
+        "trl": Case(partial(peer, arguments.steps), partial(import_module, "trl.trainer.grpo_trainer")),
     }
     results = run_cases({name: cases[name] for name in arguments.cases}, arguments.output)
     print_ratios(results, "step_s", [("trl", "broadloom")])

@@ -7,8 +7,10 @@ import statistics
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import broadloom
 from benchmarks.cases import Case, Figures
@@ -20,6 +22,7 @@ from broadloom.text import load_tokenizer
 
 GIB = 2**30
 WARM_UP_STEPS = 2
+_UNCOUNTED = 1.5 / 22.5  # the share of a small card that the planner leaves to the driver and to fragmentation
 
 
 def workload_config(workload: Workload, data: str, steps: int, overrides: Iterable[str]) -> Config:
@@ -46,16 +49,16 @@ def training_rows(config: Config) -> RowSet:
     return prepare_data(config, load_tokenizer(config.model)).train
 
 
-def speed_case(train: Callable[[Config], Figures], config: Config) -> Case:
+def speed_case(train: Callable[..., Figures], config: Config, **options: object) -> Case:
     """The warm-up is one micro-batch of a shrunken model, which compiles the layers' kernels in little memory."""
-    rows = config.training.micro_batch_size
-    is_native = train is train_broadloom and config.model.implementation != "transformers"
+    rows = config.training.micro_batch_size or 1
+    is_native = train in (train_broadloom, train_beside_plan) and config.model.implementation != "transformers"
     rows = -(-rows // 4) if is_native else rows  # transformers' layers are compiled for each shape
     brief = ["training.steps=1", f"training.batch_size={rows}", f"training.micro_batch_size={rows}"]
     layers = 4 if "linear_num_value_heads" in config.model.architecture else 2  # so that a hybrid has both kinds
     brief += [f"model.architecture.num_hidden_layers={layers}", f"model.architecture.vocab_size={VOCABULARY}"]
     brief += ["optimizer.warmup_steps=0", "logging.profile_steps=[]"]
-    return Case(partial(train, config), partial(train, load_config(config, brief)))
+    return Case(partial(train, config, **options), partial(train, load_config(config, brief)))
 
 
 def train_broadloom(config: Config) -> Figures:
@@ -67,6 +70,32 @@ def train_broadloom(config: Config) -> Figures:
         traces = [kernel_times(path) for path in folder.glob("traces/*.json.gz")]
     figures = summary([row for row in rows if row["step"] not in config.logging.profile_steps])
     return figures | ({"profile": traces[0]} if traces else {})
+
+
+def train_beside_plan(config: Config, cap_gib: float | None = None) -> Figures:
+    """Adds the planner's choices and its errors for whole rows. `cap_gib` bounds what torch may reserve."""
+    import torch
+
+    from broadloom.plan.estimate.memory import peak_memory
+    from broadloom.plan.estimate.timing import time_step
+    from broadloom.training.startup import setup
+
+    plans, configured = [], setup.configured
+
+    def recorded(job, hardware):
+        card = replace(hardware, memory_gib=cap_gib * (1 + _UNCOUNTED)) if cap_gib else hardware
+        plans.append((configured(job, card), card))
+        return plans[-1][0]
+
+    if cap_gib and torch.cuda.is_available():
+        torch.cuda.set_per_process_memory_fraction(cap_gib * GIB / torch.cuda.mem_get_info()[1])
+    with patch.object(setup, "configured", recorded):
+        figures = train_broadloom(config)
+    job, card = plans[0]
+    seconds = config.training.batch_size * config.data.sequence_length / figures["tokens_per_s"]
+    figures["plan_memory_error"] = peak_memory(job) / GIB / figures["allocated_gib"] - 1
+    figures["plan_time_error"] = time_step(job, card).seconds / seconds - 1
+    return figures | job.choice._asdict()
 
 
 def train_transformers(config: Config, attention: str = "sdpa") -> Figures:

@@ -11,7 +11,7 @@ from functools import partial
 
 from benchmarks import corpus
 from benchmarks.cases import Case, Figures, argument_parser, print_ratios, run_cases
-from benchmarks.runs import speed_case, train_broadloom, train_transformers, workload_config
+from benchmarks.runs import speed_case, train_beside_plan, train_transformers, workload_config
 from benchmarks.workloads import WORKLOADS, Workload
 
 PEERS = {"transformers": "sdpa", "flash": "padding_free"}
@@ -38,7 +38,7 @@ def make_case(workload: Workload, kind: str, steps: int, overrides: list[str], p
         overrides = ["model.implementation=transformers", *overrides]
     if profile:
         overrides = [f"training.steps={steps + 1}", f"logging.profile_steps=[{steps + 1}]", *overrides]
-    return speed_case(train_broadloom, workload_config(workload, data, steps, [*workload.overrides, *overrides]))
+    return speed_case(train_beside_plan, workload_config(workload, data, steps, [*workload.overrides, *overrides]))
 
 
 def main() -> None:

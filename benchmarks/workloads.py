@@ -49,7 +49,7 @@ class Workload:
     sequence_length: int
     batch_size: int
     micro_batch_size: int
-    overrides: tuple[str, ...] = ()
+    overrides: tuple[str, ...] = ()  # ours alone, not a peer's
 
     @property
     def architecture(self) -> dict:
@@ -61,6 +61,7 @@ class Workload:
         return self.sequence_length * self.batch_size
 
 
+LEFT_TO_THE_PLANNER = ("training.micro_batch_size=null", "training.recompute_layers=null")
 WORKLOADS = {
     workload.name: workload
     for workload in [
@@ -68,9 +69,9 @@ WORKLOADS = {
         Workload("8b-slice", 8192, 8, 1),
         Workload("135m", 1024, 60, 60),
         Workload("mistral-7b", 8192, 32, 1, ("optimizer.offload=true",)),
-        Workload("gemma-1b", 4096, 16, 4),
-        Workload("olmo-slice", 8192, 8, 1),
-        Workload("hybrid-slice", 4096, 16, 4),
+        Workload("gemma-1b", 4096, 16, 4, LEFT_TO_THE_PLANNER),
+        Workload("olmo-slice", 8192, 8, 1, LEFT_TO_THE_PLANNER),
+        Workload("hybrid-slice", 4096, 16, 4, LEFT_TO_THE_PLANNER),
         Workload("expert-slice", 4096, 16, 4),
         Workload("tiny", 128, 4, 2),
     ]
