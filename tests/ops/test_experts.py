@@ -64,6 +64,23 @@ def test_the_plain_parts_match_torch(bench, transposed):
         bench.check(ours, theirs)
 
 
+def test_a_token_has_one_row_for_each_rank_of_its_experts(bench):
+    tokens, ranks, experts = (2500, 3, 4) if bench.device == "cuda" else (21, 3, 4)
+    chosen = torch.randint(-1, ranks * experts + 2, (tokens, 3), dtype=torch.int32).to(bench.device)
+    x, weights = bench.random(tokens, 24).requires_grad_(), bench.random(tokens, 3, dtype=torch.float32)
+    to = ops.group_by_rank(chosen, experts, counts := chosen.new_empty(ranks, 2))
+    rows, notes = ops.pack(x, chosen, weights.requires_grad_(), to)
+    hits = torch.stack([(chosen // experts == rank).sum(1) for rank in range(ranks)])
+    rank, token = hits.nonzero().T
+    assert counts.tolist() == [[own.count_nonzero(), own.sum()] for own in hits]
+    assert torch.equal(rows[: len(token)], x[token])
+    assert torch.equal(notes[: len(token)], torch.cat([chosen[token] - experts * rank[:, None], weights[token]], 1))
+    copies, y = hits.count_nonzero(0)[:, None], ops.unpack(rows, to)
+    torch.autograd.backward([y, notes], [gradient := bench.random(tokens, 24), torch.ones_like(notes)])
+    for ours, theirs in ((y, x), (x.grad, gradient), (weights.grad, torch.ones_like(weights))):
+        bench.check(ours, copies * theirs.double())
+
+
 def test_the_sort_is_stable_over_many_choices(bench, monkeypatch):
     chosen = torch.randint(-1, 6, (3000, 3), dtype=torch.int32)
     groups = ops.group_by_expert(chosen.to(bench.device), 5)

@@ -21,6 +21,7 @@ def changed(architecture, **keys):
 
 
 TINY = llama(64, 32, 64, layers=4, heads=4, kv_heads=2, head_dim=8)
+MIXTURE = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 LLAMA_1B = llama(128_256, 2048, 8192, layers=16, heads=32, kv_heads=8, head_dim=64, tie_word_embeddings=True)
 LLAMA_8B = llama(128_256, 4096, 14336, layers=32, heads=32, kv_heads=8, head_dim=128)
 LLAMA_70B = llama(128_256, 8192, 28672, layers=80, heads=64, kv_heads=8, head_dim=128)

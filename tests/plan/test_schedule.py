@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 
 from broadloom.config.schema import LoraConfig
 from broadloom.plan.check import OTHER_END, find_faults
-from broadloom.plan.schedule.actions import Kind
-from tests.plan.jobs import TINY, changed, scheduled
+from broadloom.plan.schedule.actions import ALL_TO_ALLS, Kind
+from tests.plan.jobs import MIXTURE, TINY, changed, scheduled
+
+SHARING = {"model_type": "glm4_moe", "n_routed_experts": 4, "num_experts_per_tok": 2, "first_k_dense_replace": 0}
 
 
 @st.composite
@@ -19,15 +21,19 @@ def jobs(draw):
     loops = draw(st.integers(1, 4)) if name.endswith("first") else 1
     layers = max(1, pipeline * loops - 2 + draw(st.integers(0, 7)))
     frozen = [f"model.layers.{layer}" for layer in draw(st.sets(st.integers(0, layers - 1), max_size=layers))]
+    data = draw(st.integers(1, 2))
+    expert = draw(st.sampled_from([1, 1, data]))
     return {
         "architecture": changed(
             TINY,
+            **draw(st.sampled_from([MIXTURE, SHARING])) if expert > 1 else {},
             num_hidden_layers=layers,
             tie_word_embeddings=draw(st.booleans()),
             vocab_size=draw(st.integers(8, 2000)),
         ),
         "micro_batches": draw(st.integers(1, 11)),
-        "data": draw(st.integers(1, 2)),
+        "data": data,
+        "expert": expert,
         "training": draw(st.sampled_from([True, True, True, False])),
         "recompute": draw(st.integers(0, layers)),
         "lora": draw(st.sampled_from([None, None, LoraConfig(layers=(layers - 1,))])),
@@ -63,11 +69,21 @@ def looped():
 @pytest.mark.parametrize("copies", [0, 2])
 def test_the_checker_notices_any_action_dropped_or_doubled(looped, copies):
     schedule, units = looped
-    assert {action.kind for action in schedule.actions[1]} == set(Kind)
+    assert {action.kind for action in schedule.actions[1]} == set(Kind) - {Kind.RECOMPUTE, *ALL_TO_ALLS}
     for rank, actions in enumerate(schedule.actions):
         for index, action in enumerate(actions):
             changed = with_actions(schedule, rank, [*actions[:index], *[action] * copies, *actions[index + 1 :]])
             assert any(find_faults(changed, units, sharded=True)), action
+
+
+@pytest.mark.parametrize("copies", [0, 2])
+def test_the_checker_notices_any_part_or_all_to_all_dropped_or_doubled(copies):
+    schedule, units = scheduled(changed(TINY, **SHARING, num_hidden_layers=2), expert=2, recompute=1)
+    (actions,) = schedule.actions
+    assert {action.kind for action in actions} == set(Kind) - set(OTHER_END)
+    for index, action in enumerate(actions):
+        broken = with_actions(schedule, 0, [*actions[:index], *[action] * copies, *actions[index + 1 :]])
+        assert any(find_faults(broken, units, sharded=True)), action
 
 
 def test_the_checker_notices_any_two_transfers_swapped(looped):

@@ -8,7 +8,8 @@ from broadloom.plan.estimate.hardware import HARDWARE
 from broadloom.plan.estimate.simulator import simulate
 from broadloom.plan.estimate.timeline import make_timeline
 from broadloom.plan.estimate.timing import time_step
-from tests.plan.jobs import LLAMA_8B, LLAMA_70B, TINY, changed, job_of, scheduled
+from broadloom.spec.cost import Part
+from tests.plan.jobs import LLAMA_8B, LLAMA_70B, MIXTURE, TINY, changed, job_of, scheduled
 
 H100 = HARDWARE["h100"]
 
@@ -58,6 +59,28 @@ def test_a_slow_link_bounds_the_step_until_a_wave_shares_its_work():
 def test_transfers_hide_behind_compute_once_the_pipeline_is_full():
     quick, slow = (unit_time(8, 8, data=1, pipeline=2, schedule="gpipe", transfer=time) for time in (0.0, 0.5))
     assert slow.seconds == pytest.approx(quick.seconds + 2 * 0.5)
+
+
+def split_time(breadth, host=0.0):
+    """Two micro-batches through four blocks. Each pass of the routing or the experts, and each all-to-all, is a second."""
+    schedule, units = scheduled(changed(TINY, **MIXTURE), 2, expert=2, breadth=breadth)
+    free, forward, second = UnitCosts(Computation()), Computation(1.0, host=host), Computation(1.0)
+    parts = dict.fromkeys((Part.ROUTING, Part.EXPERTS), UnitCosts(forward, second, second)) | {Part.SUM: free}
+    table = (free, *[UnitCosts(Computation(), parts=parts, all_to_all=Collective(1.0))] * 4, free)
+    return simulate(schedule, units, Costs((table,) * 2, (OwnerCosts(),) * 6, (Computation(),), one_link=True))
+
+
+def test_all_to_alls_hide_behind_weight_gradients_and_in_a_wave_behind_the_other_micro_batch():
+    alone, wave = split_time(breadth=1), split_time(breadth=2)
+    assert alone.compute == wave.compute == 2 * 4 * 6
+    assert alone.exposed_communication == 2 * (4 * 2 + 1)  # the forward pass's, and the first of the backward pass
+    assert wave.exposed_communication <= 2
+
+
+def test_a_host_that_waits_for_counts_gains_no_lead_in_the_backward_pass():
+    timing = split_time(breadth=1, host=3.0)
+    assert timing.host_bound > 0 and timing.seconds > 2 * 4 * 2 * 3.0 + 4 * 4
+    assert sum(astuple(timing)[1:-1]) == pytest.approx(timing.seconds)
 
 
 def test_a_slow_host_bounds_the_step():

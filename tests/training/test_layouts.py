@@ -148,6 +148,7 @@ LAYOUTS = [
     Layout(4, "expert: 2, zero: 3", MUON, EXPERTS | {"num_hidden_layers": 4, "mlp_only_layers": [1]}),
     Layout(4, "expert: 2, zero: 2, shard_ranks: 2", ("optimizer.offload=true",), EXPERTS),
     Layout(4, "expert: 2, pipeline: 2", (), GLM),
+    Layout(2, "expert: 2, breadth: 3", ("training.recompute_layers=2", "training.offload_inputs=true"), GLM),
     Layout(4, "expert: 2, tensor: 2, zero: 1", (), QWEN3_5 | EXPERTS | {"model_type": "qwen3_next"}),
     Layout(8, "expert: 2, tensor: 2, context: 2, zero: 1", (), GPT_OSS | {"head_dim": 8}),
 ]
@@ -169,7 +170,7 @@ GPU_LAYOUTS = [
     Layout(2, "zero: 3", SFT + LORA, ON_GPU),
     Layout(2, "expert: 2", THREE_ROWS, ALL_EXPERTS),
     Layout(4, "expert: 4, zero: 2", FROZEN_ROUTER, LOPSIDED | ON_GPU),
-    Layout(4, "expert: 2, zero: 3", (), ALL_EXPERTS),
+    Layout(4, "expert: 2, zero: 3, breadth: 2", ("training.recompute_layers=1",), ALL_EXPERTS),
     Layout(4, "expert: 2, pipeline: 2, zero: 1", THREE_ROWS, ALL_EXPERTS),
     Layout(4, "expert: 2, tensor: 2", THREE_ROWS, ALL_EXPERTS),
     Layout(2, "zero: 3", MUON + COMPACT, ON_GPU),

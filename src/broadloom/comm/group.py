@@ -67,10 +67,10 @@ class Group:
         dist.all_to_all_single(result, flat, received, sent, group=self.handle)
         return result
 
-    def start_exchange(self, flat: Tensor, sent: list[int], received: list[int]) -> tuple[Tensor, dist.Work]:
-        """An `exchange` beside the current stream. Wait for the work before reading the result."""
-        result = flat.new_empty(sum(received), *flat.shape[1:])
-        return result, dist.all_to_all_single(result, flat, received, sent, group=self.handle, async_op=True)
+    def start_exchange(self, result: Tensor, flat: Tensor, sent: list[int], received: list[int]) -> dist.Work:
+        """An `exchange` beside the current stream. Both tensors may have spare rows at their end."""
+        result, flat = result[: sum(received)], flat[: sum(sent)]
+        return dist.all_to_all_single(result, flat, received, sent, group=self.handle, async_op=True)
 
     def allocate_buffers(self, device: torch.device) -> None:
         """Make NCCL take its memory now. It waits for an algorithm's first use, when torch may have it all."""

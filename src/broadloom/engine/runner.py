@@ -1,8 +1,8 @@
 """Executes one pipeline rank's list of actions. Of the model it knows only units, each with a small autograd graph."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -11,11 +11,16 @@ from torch.autograd.graph import get_gradient_edge
 from broadloom.engine.host_inputs import HostInputs
 from broadloom.engine.sharding import Sharding
 from broadloom.engine.side_products import SideProducts
+from broadloom.engine.split_pass import SplitPass
 from broadloom.engine.state import State
 from broadloom.engine.transfers import Transfer, Transfers
 from broadloom.model.batch import Batch, Hidden
+from broadloom.model.split_block import SplitBlock
+from broadloom.model.transformer import Block
 from broadloom.ops import recomputing_activations
 from broadloom.plan.schedule.actions import Action, Kind, Schedule
+from broadloom.plan.schedule.slots import reads_weights
+from broadloom.spec.cost import Part
 from broadloom.spec.units import Unit
 
 Module = Callable[[Hidden, Batch], Hidden]
@@ -44,13 +49,15 @@ class Runner:
         self._units, self._modules, self._state, self._width = units, modules, state, width
         self.sharding, self._transfers = sharding, Transfers(state.world.pipeline)
         self.side_products = SideProducts(state)
-        self._recomputing = partial(_keeping_input_on_host, host_inputs) if host_inputs else _keeping_input
+        self._host_inputs = host_inputs
         self._saving = recomputing_activations() if recompute_activations else nullcontext()
         self._nothing = next(iter(state.units.values())).shadow.new_empty(0)
         self._inputs: dict[Key, Hidden | Transfer] = {}
         self._input_gradients: dict[Key, Tensor | Transfer] = {}
         self._backwards: dict[Key, Backward] = {}
-        self._deferred: dict[Key, list[Callable[[], None]]] = {}
+        self._deferred: dict[tuple[Key, Part | None], list[Callable[[], None]]] = {}
+        self._passes: dict[Key, SplitPass] = {}
+        self._kept: dict[Key, Callable[[], Hidden]] = {}  # the inputs of split blocks that are recomputed
 
     def run(self, schedule: Schedule, batches: Sequence[Batch], score: Score) -> None:
         actions = schedule.actions[self._state.world.pipeline.rank]
@@ -64,6 +71,9 @@ class Runner:
 
     def _act(self, action: Action, schedule: Schedule, batch: Batch, score: Score) -> None:
         key = action.unit, action.micro_batch
+        if reads_weights(action, self._units):
+            self.sharding.wait_for_weights(self._units[action.unit].owner)
+        self._state.backlog.products = self._deferred.setdefault((key, action.part), []) if action.deferred else None
         match action.kind:
             case Kind.GATHER:
                 self.sharding.gather(action.unit)
@@ -71,12 +81,24 @@ class Runner:
                 self.sharding.claim(action.unit)
             case Kind.REDUCE:
                 self.sharding.reduce(action.unit)
+            case Kind.FORWARD if action.part:
+                self._forward_part(key, action.part, schedule, batch)
+            case Kind.RECOMPUTE if action.part is Part.ROUTING:
+                self._passes[key].start(self._kept.pop(key)(), graph=True)
+            case Kind.RECOMPUTE if action.part:
+                self._passes[key].forward(action.part, graph=True)
+            case Kind.BACKWARD if action.part:
+                self._backward_part(key, action.part, schedule)
+            case Kind.DISPATCH | Kind.DISPATCH_GRADIENT:
+                self._passes[key].dispatch()
+            case Kind.COMBINE | Kind.COMBINE_GRADIENT:
+                self._passes[key].combine()
             case Kind.FORWARD:
                 self._forward(key, schedule, batch, score)
             case Kind.BACKWARD:
-                self._backward(key, schedule, action.deferred)
+                self._backward(key, schedule)
             case Kind.WEIGHT_GRADIENT:
-                for product in self._deferred.pop(key):
+                for product in self._deferred.pop((key, action.part)):
                     product()
             case Kind.SEND_ACTIVATION:
                 self._transfers.send(self._take_input(key).settled().stream.to(self._nothing.dtype), action.peer)
@@ -89,8 +111,7 @@ class Runner:
 
     def _forward(self, key: Key, schedule: Schedule, batch: Batch, score: Score) -> None:
         (unit, micro_batch), placement = key, schedule.placement
-        self.sharding.wait_for_weights(self._units[unit].owner)
-        forward = self._recomputing if unit in placement.recomputed else _keeping_activations
+        forward = self._keeping_input if unit in placement.recomputed else _keeping_activations
         if schedule.training and unit >= placement.first_trained:
             output, self._backwards[key] = forward(self._modules[unit], self._take_input(key), batch)
         else:
@@ -98,23 +119,56 @@ class Runner:
         if unit + 1 < len(self._units):
             self._inputs[unit + 1, micro_batch] = output
         elif (gradient := score(micro_batch, output.stream)) is not None:
-            self._pass_back(key, gradient, schedule)
+            self._pass_back(key, self._backwards.pop(key)(gradient), schedule)
 
-    def _backward(self, key: Key, schedule: Schedule, deferred: bool) -> None:
-        unit, micro_batch = key
-        gradient = self._take_gradient((unit + 1, micro_batch))
-        if deferred:
-            self._state.backlog.products = self._deferred[key] = []
-        if self._units[unit].layer.backward_reads_weights:
-            self.sharding.wait_for_weights(unit)
+    def _backward(self, key: Key, schedule: Schedule) -> None:
+        gradient = self._take_gradient((key[0] + 1, key[1]))
         with self.side_products.during(gradient):
-            self._pass_back(key, gradient, schedule)
-        self._state.backlog.products = None
+            self._pass_back(key, self._backwards.pop(key)(gradient), schedule)
 
-    def _pass_back(self, key: Key, output_gradient: Tensor, schedule: Schedule) -> None:
-        gradient = self._backwards.pop(key)(output_gradient)
+    def _forward_part(self, key: Key, part: Part, schedule: Schedule, batch: Batch) -> None:
+        """The last part keeps no activation, so it is never recomputed."""
+        unit, micro_batch = key
+        returns = schedule.training and unit >= schedule.placement.first_trained
+        again = returns and unit in schedule.placement.recomputed
+        if part is Part.ROUTING:
+            own = self._passes[key] = SplitPass(SplitBlock(cast(Block, self._modules[unit]), batch))
+            if again:
+                with self._keeping(kept := self._take_input(key).settled()) as self._kept[key]:
+                    own.start(kept, graph=False)
+            else:
+                own.start(self._take_input(key), returns)
+        elif part is Part.SUM:
+            own = self._passes[key] if returns else self._passes.pop(key)
+            self._inputs[unit + 1, micro_batch] = own.finish(returns)
+        else:
+            self._passes[key].forward(part, returns and not again)
+
+    def _backward_part(self, key: Key, part: Part, schedule: Schedule) -> None:
+        if part is Part.SUM:
+            self._passes[key].start_backward(self._take_gradient((key[0] + 1, key[1])))
+        elif part is Part.ROUTING:
+            self._pass_back(key, self._passes.pop(key).finish_backward(), schedule)
+        else:
+            self._passes[key].backward(part)
+
+    def _pass_back(self, key: Key, gradient: Tensor, schedule: Schedule) -> None:
         if key[0] > schedule.placement.first_trained:
             self._input_gradients[key] = gradient
+
+    def _keeping_input(self, module: Module, hidden: Hidden, batch: Batch) -> tuple[Hidden, Backward]:
+        with self._keeping(kept := hidden.settled()) as fetch:
+            return module(kept, batch), lambda gradient: _keeping_activations(module, fetch(), batch)[1](gradient)
+
+    @contextmanager
+    def _keeping(self, hidden: Hidden) -> Iterator[Callable[[], Hidden]]:
+        """Around the work that reads a unit's input. Gives the way to get it back for a recomputation."""
+        if self._host_inputs is None:
+            yield lambda: hidden
+            return
+        carried = hidden.carried
+        with self._host_inputs.sending(hidden.stream) as fetch:
+            yield lambda: Hidden(fetch(), carried=carried)
 
     def _take_input(self, key: Key) -> Hidden:
         hidden = self._inputs.pop(key) if key[0] else Hidden(self._nothing)
@@ -140,18 +194,3 @@ def _keeping_activations(module: Module, hidden: Hidden, batch: Batch) -> tuple[
         return torch.autograd.grad(edges, leaf, [gradient] * len(edges), materialize_grads=True)[0]
 
     return output._replace(stream=stream.detach(), update=None if update is None else update.detach()), backward
-
-
-def _keeping_input(module: Module, hidden: Hidden, batch: Batch) -> tuple[Hidden, Backward]:
-    kept = hidden.settled()
-    return module(kept, batch), lambda gradient: _keeping_activations(module, kept, batch)[1](gradient)
-
-
-def _keeping_input_on_host(host: HostInputs, module: Module, hidden: Hidden, batch: Batch) -> tuple[Hidden, Backward]:
-    kept, carried = hidden.settled(), hidden.carried
-    with host.sending(kept.stream) as fetch:
-
-        def backward(gradient: Tensor) -> Tensor:
-            return _keeping_activations(module, Hidden(fetch(), carried=carried), batch)[1](gradient)
-
-        return module(kept, batch), backward

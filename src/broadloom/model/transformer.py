@@ -38,9 +38,16 @@ class Branch:
         self.layer, self.scale, self.splits = build(spec.layer, scope), spec.scale, scope.splits
 
     def __call__(self, hidden: Hidden, batch: Batch) -> Hidden:
+        stream, x = self.enter(hidden)
+        return Hidden(stream, self.leave(self.layer(x, batch)))
+
+    def enter(self, hidden: Hidden) -> tuple[Tensor, Tensor]:
         stream, x = self.norm.of(hidden, self.layer) if self.norm else (hidden.settled().stream,) * 2
-        update = self.splits.scatter_tokens(self.layer(self.splits.gather_tokens(x), batch))
-        return Hidden(stream, scaled(self.norm_after(update) if self.norm_after else update, self.scale))
+        return stream, self.splits.gather_tokens(x)
+
+    def leave(self, output: Tensor) -> Tensor:
+        update = self.splits.scatter_tokens(output)
+        return scaled(self.norm_after(update) if self.norm_after else update, self.scale)
 
 
 class Block:

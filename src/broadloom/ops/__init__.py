@@ -14,6 +14,7 @@ from broadloom.ops.logits.head import (
 )
 from broadloom.ops.mixture.experts import gated_experts
 from broadloom.ops.mixture.grouped import Groups, combine, group_by_expert, grouped_linear, spread
+from broadloom.ops.mixture.ranks import group_by_rank, pack, unpack
 from broadloom.ops.norm import add_norm
 from broadloom.ops.optim.compact import descend, nesterov, stored_adamw
 from broadloom.ops.optim.offloaded import halve_master, offloaded_adamw, restore_master
@@ -53,12 +54,14 @@ __all__ = [
     "gated_norm",
     "gelu",
     "group_by_expert",
+    "group_by_rank",
     "grouped_linear",
     "halve_master",
     "linear",
     "nesterov",
     "offloaded_adamw",
     "orthogonalise",
+    "pack",
     "policy_gradient",
     "recomputing_activations",
     "restore_master",
@@ -69,5 +72,6 @@ __all__ = [
     "stored_adamw",
     "swiglu",
     "token_losses",
+    "unpack",
     "uses_kernels",
 ]

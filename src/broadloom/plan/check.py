@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
-from broadloom.plan.schedule.actions import Action, Holding, Kind, Schedule
+from broadloom.plan.schedule.actions import ALL_TO_ALLS, Action, Holding, Kind, Schedule
 from broadloom.plan.schedule.slots import reads_weights, writes_gradients
+from broadloom.spec.cost import Part
 from broadloom.spec.units import Unit
 
 OTHER_END = {
@@ -12,6 +14,20 @@ OTHER_END = {
     Kind.RECEIVE_ACTIVATION: Kind.SEND_ACTIVATION,
     Kind.SEND_GRADIENT: Kind.RECEIVE_GRADIENT,
     Kind.RECEIVE_GRADIENT: Kind.SEND_GRADIENT,
+}
+
+# What each part's forward pass, and each all-to-all, takes and leaves.
+_PART_FLOW = {
+    Part.ROUTING: (["input"], ["routed tokens", "shared input"]),
+    Part.SHARED: (["shared input"], ["shared result"]),
+    Part.EXPERTS: (["arrived tokens"], ["results"]),
+    Part.SUM: (["returned results", "shared result"], ["output"]),
+}
+_ALL_TO_ALL_FLOW = {
+    Kind.DISPATCH: (["routed tokens"], ["arrived tokens"]),
+    Kind.COMBINE: (["results"], ["returned results"]),
+    Kind.DISPATCH_GRADIENT: (["returned results gradient"], ["results gradient"]),
+    Kind.COMBINE_GRADIENT: (["arrived tokens gradient"], ["routed tokens gradient"]),
 }
 
 _Tensor = tuple[str, int, int]  # what it is, of which unit, for which micro-batch
@@ -32,7 +48,7 @@ def find_faults(schedule: Schedule, units: tuple[Unit, ...], sharded: bool) -> I
 
 def _name(action: Action) -> str:
     batch = f", micro-batch {action.micro_batch}" if action.micro_batch >= 0 else ""
-    return f"{action.kind.value} of unit {action.unit}{batch}"
+    return f"{action.kind.value} of unit {action.unit}{f' ({action.part})' if action.part else ''}{batch}"
 
 
 def _has_backward(schedule: Schedule, unit: int) -> bool:
@@ -42,8 +58,13 @@ def _has_backward(schedule: Schedule, unit: int) -> bool:
 def _missing_work(schedule: Schedule, actions: tuple[Action, ...], holding: Holding) -> Iterator[str]:
     path = [(Kind.FORWARD, unit) for unit in holding.units]
     path += [(Kind.BACKWARD, unit) for unit in holding.units if _has_backward(schedule, unit)]
-    due = Counter(Action(kind, unit, batch) for kind, unit in path for batch in range(schedule.micro_batches))
-    done = Counter(Action(a.kind, a.unit, a.micro_batch) for a in actions if a.kind in (Kind.FORWARD, Kind.BACKWARD))
+    due = Counter(
+        Action(kind, unit, batch, part=part)
+        for kind, unit in path
+        for part in schedule.placement.parts.get(unit, [None])
+        for batch in range(schedule.micro_batches)
+    )
+    done = Counter(replace(a, deferred=False) for a in actions if a.kind in (Kind.FORWARD, Kind.BACKWARD))
     yield from (f"{_name(action)} is missing" for action in due - done)
     yield from (f"{_name(action)} is one too many" for action in done - due)
 
@@ -54,6 +75,10 @@ def _flow(schedule: Schedule, action: Action) -> tuple[list[_Tensor], list[_Tens
     activation, gradient = [("input", unit, batch)], [("input gradient", unit, batch)]
     saved, products = [("activations", unit, batch)], [("deferred products", unit, batch)]
     passed_back = gradient if schedule.training and unit > schedule.placement.first_trained else []
+    if action.part or action.kind in ALL_TO_ALLS:
+        borders = {"output": ("input", unit + 1, batch), "output gradient": ("input gradient", unit + 1, batch)}
+        taken, left = ([borders.get(x, (x, unit, batch)) for x in names] for names in _flow_in_parts(schedule, action))
+        return taken, left
     match action.kind:
         case Kind.FORWARD if unit == head:
             return activation, passed_back
@@ -68,6 +93,26 @@ def _flow(schedule: Schedule, action: Action) -> tuple[list[_Tensor], list[_Tens
         case Kind.RECEIVE_ACTIVATION | Kind.RECEIVE_GRADIENT:
             return [], activation if action.kind is Kind.RECEIVE_ACTIVATION else gradient
     return [], []
+
+
+def _flow_in_parts(schedule: Schedule, action: Action) -> tuple[list[str], list[str]]:
+    kind, part, placement = action.kind, action.part, schedule.placement
+    if part is None:
+        return _ALL_TO_ALL_FLOW[kind]
+    shares = Part.SHARED in placement.parts[action.unit]
+    inputs, outputs = ([name for name in names if shares or "shared" not in name] for names in _PART_FLOW[part])
+    saved, products, kept = [f"{part}'s activations"], [f"{part}'s products"], ["kept input"] * (part is Part.ROUTING)
+    match kind:
+        case Kind.FORWARD:
+            again = action.unit in placement.recomputed and part is not Part.SUM
+            return inputs, outputs + (kept if again else saved) * _has_backward(schedule, action.unit)
+        case Kind.RECOMPUTE:  # only the routing's results are used a second time
+            return (kept, outputs + saved) if kept else (inputs, saved)
+        case Kind.BACKWARD:
+            passed = [name for name in inputs if name != "input" or action.unit > placement.first_trained]
+            taken, left = ([f"{name} gradient" for name in names] for names in (outputs, passed))
+            return taken + saved, left + products * action.deferred
+    return products, []
 
 
 def _broken_flow(schedule: Schedule, actions: tuple[Action, ...]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
+from enum import StrEnum
 from operator import add, attrgetter, mul
 from typing import Literal, NamedTuple
 
@@ -41,9 +42,17 @@ amounts = attrgetter(*(field.name for field in fields(Load)))
 class Exchange(NamedTuple):
     """A collective inside a pass. The backward pass makes the same one the other way."""
 
-    group: Literal["tensor", "context", "expert"]  # tensor ranks gather or sum, and the others trade
+    group: Literal["tensor", "context"]  # tensor ranks gather or sum, and context ranks trade
     size: int  # bytes of the whole tensor
-    beside: Load = Load()  # work that goes on meanwhile
+
+
+class Part(StrEnum):
+    """Under expert parallelism a block runs in parts, and the schedule has all-to-alls between them."""
+
+    ROUTING = "routing"  # all up to the choice of experts
+    SHARED = "shared expert"
+    EXPERTS = "experts"
+    SUM = "sum"  # of each token's results. It reads no weight
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,12 +66,14 @@ class Cost:
     deferred: int = 0  # bytes, from the backward pass to the weights' gradients
     passing: int = 0  # the most bytes that come and go within a pass
     exchanges: tuple[Exchange, ...] = ()
+    parts: tuple[tuple[Part, "Cost"], ...] = ()  # the shares of the above that lie after the routing
+    dispatched: int = 0  # bytes of each all-to-all between the parts
 
     def __add__(self, other: "Cost") -> "Cost":
-        return Cost(*map(add, _parts(self), _parts(other)))
+        return Cost(*map(add, _terms(self), _terms(other)))
 
 
-_parts = attrgetter(*(field.name for field in fields(Cost)))
+_terms = attrgetter(*(field.name for field in fields(Cost)))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from torch import Tensor
 from broadloom import ops
 from broadloom.model.batch import Batch
 from broadloom.model.layers.base import Layer, Scope
-from broadloom.model.layers.dispatch import dispatch
 from broadloom.model.layers.feed_forward import FeedForward
 from broadloom.model.layers.router import Router
 from broadloom.spec import layers as specs
@@ -23,20 +22,22 @@ class Experts(Layer):
         self.limit, self.sharpness, self.count = spec.limit, spec.sharpness, spec.router.experts // holders
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        chosen, weights = self.router(x, batch)
-        group = self.splits.experts
-        if self.splits.tensor.rank:  # each tensor rank has all tokens, and answers for a share of the experts
-            chosen = chosen - self.splits.tensor.rank * group.size * self.count
-        if group.size == 1:
-            routed = self._run(x, chosen, weights)
-        else:
-            routed = dispatch(x, chosen, weights, group, self.count, self._run)
-        if self.shared is None:
-            return routed
-        shared = self.shared(x, batch)
-        return routed + (shared * ops.linear(x, self.shared_gate).sigmoid() if self.shared_gate else shared)
+        routed = self.run(x, *self.choose(x, batch))
+        return routed + self.run_shared(x, batch) if self.shared else routed
 
-    def _run(self, x: Tensor, chosen: Tensor, weights: Tensor, choices: int | None = None) -> Tensor:
+    def choose(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each tensor rank has all tokens, and answers for a share of the experts. Choices count from its first."""
+        chosen, weights = self.router(x, batch)
+        first = self.splits.tensor.rank * self.splits.experts.size * self.count
+        return chosen - first if first else chosen, weights
+
+    def run_shared(self, x: Tensor, batch: Batch) -> Tensor:
+        assert self.shared is not None
+        shared = self.shared(x, batch)
+        return shared * ops.linear(x, self.shared_gate).sigmoid() if self.shared_gate else shared
+
+    def run(self, x: Tensor, chosen: Tensor, weights: Tensor, choices: int | None = None) -> Tensor:
+        """This rank's own experts. So many of the `choices` are theirs, if the host knows."""
         groups = ops.group_by_expert(chosen, self.count, choices)
         if self.limit is None and self.up.adapter is None:
             return ops.gated_experts(x, weights, groups, self.up.weight, self.down.weight)

@@ -1,14 +1,14 @@
 """Seconds for each action of a job on given hardware."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from operator import mul
 from typing import TypeVar
 
 from broadloom.plan.estimate.hardware import HARDWARE, Hardware, Link
 from broadloom.plan.job import Job
 from broadloom.plan.layout.buffers import FlatLayout
-from broadloom.spec.cost import Exchange, Load, amounts
+from broadloom.spec.cost import Cost, Exchange, Load, Part, amounts
 
 _Result = TypeVar("_Result")
 
@@ -36,9 +36,20 @@ class Computation:
     def __add__(self, other: "Computation") -> "Computation":
         return Computation(self.device + other.device, self.collectives + other.collectives, self.host + other.host)
 
+    def __sub__(self, other: "Computation") -> "Computation":
+        return self + Computation(-other.device, -other.collectives, -other.host)
+
     @property
     def seconds(self) -> float:
         return self.device + self.collectives
+
+
+@dataclass(frozen=True)
+class Collective:
+    """A gather, a reduce, a sum or an all-to-all beside the compute stream."""
+
+    link: float = 0.0
+    device: float = 0.0  # its reads and writes slow the computation beside it by this much
 
 
 @dataclass(frozen=True)
@@ -48,14 +59,8 @@ class UnitCosts:
     forward: Computation
     backward: Computation = Computation()  # without recomputation and weight gradients
     weight_gradient: Computation = Computation()
-
-
-@dataclass(frozen=True)
-class Collective:
-    """A gather, a reduce or a sum on the side stream."""
-
-    link: float = 0.0
-    device: float = 0.0  # its reads and writes slow the computation beside it by this much
+    parts: Mapping[Part, "UnitCosts"] = field(default_factory=dict)  # if it is split, the simulator takes these
+    all_to_all: Collective = Collective()
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,7 @@ class Costs:
     transfer: float = 0.0
     tied_sum: float = 0.0  # between the two ends of a pipeline
     collective_host: float = 0.0
-    one_link: bool = False  # tensor or context collectives queue behind the side stream's
+    one_link: bool = False  # tensor, context or expert ranks' collectives queue behind the side stream's
     crossings: tuple[float, ...] = ()  # by owner: the last step's update is still on the host's bus for so long
 
 
@@ -103,20 +108,44 @@ def job_costs(job: Job, hardware: Hardware) -> Costs:
 def unit_costs(job: Job, hardware: Hardware, rows: int | None = None) -> tuple[UnitCosts, ...]:
     rates = _rates(job, hardware)
 
-    def costs(unit: int) -> UnitCosts:
-        kind, cost = job.units[unit].kind, job.cost(unit, rows)
-        collectives, loads = (
-            _collectives(job, hardware, cost.exchanges),
-            (cost.forward, cost.backward, cost.weight_gradient),
-        )
-        forward, backward, weight_gradient = (
+    def passes(cost: Cost, kind: str) -> list[Computation]:
+        loads = cost.forward, cost.backward, cost.weight_gradient
+        return [
             Computation(load.seconds(rates), host=load.launches * _host(hardware, f"{kind} {name}"))
             for name, load in zip(("forward", "backward", "backward"), loads, strict=True)
-        )
-        is_head = kind == "head"
-        return UnitCosts(forward + collectives, backward if is_head else backward + collectives, weight_gradient)
+        ]
+
+    def costs(unit: int) -> UnitCosts:
+        kind, cost = job.units[unit].kind, job.cost(unit, rows)
+        (forward, backward, products), collectives = passes(cost, kind), _collectives(job, hardware, cost.exchanges)
+        whole = UnitCosts(forward + collectives, backward if kind == "head" else backward + collectives, products)
+        later = {part: UnitCosts(*passes(own, kind)) for part, own in cost.parts}
+        return _split(job, hardware, whole, later, cost.dispatched) if later else whole
 
     return _for_each_unit(job, costs)
+
+
+def _split(job: Job, hardware: Hardware, whole: UnitCosts, later: dict[Part, UnitCosts], size: int) -> UnitCosts:
+    """The routing is what the later parts leave, and the trade of the counts.
+
+    The totals serve the rough formulas. They take the forward pass's all-to-alls to be exposed, and the others hidden.
+    """
+    link, launch = hardware.link(job.grid.expert, job.grid.tensor), Computation(host=_host(hardware, "collective"))
+    # Tokens and their gradients each have a second, small message beside them, which makes three for every two.
+    trip = Collective(link.all_to_all(size) + link.latency / 2, 2 * size * _rates(job, hardware).streamed_bytes)
+    forward, backward, products = (
+        whole.forward + replace(launch, collectives=link.latency),
+        whole.backward,
+        whole.weight_gradient,
+    )
+    totals = (
+        forward + Computation(0, 2 * trip.link, 3 * launch.host),
+        backward + Computation(host=3 * launch.host),
+        products,
+    )
+    for own in later.values():
+        forward, backward, products = forward - own.forward, backward - own.backward, products - own.weight_gradient
+    return UnitCosts(*totals, {Part.ROUTING: UnitCosts(forward, backward, products), **later}, trip)
 
 
 def owner_costs(job: Job, hardware: Hardware) -> tuple[OwnerCosts, ...]:
@@ -190,8 +219,8 @@ def _weight_links(job: Job, hardware: Hardware) -> tuple[Link, Link]:
 
 
 def _collectives(job: Job, hardware: Hardware, exchanges: tuple[Exchange, ...]) -> Computation:
-    seconds, rates = 0.0, _rates(job, hardware)
-    for group, size, beside in exchanges:
+    seconds = 0.0
+    for group, size in exchanges:
         link = hardware.link(getattr(job.grid, group), stride=1 if group == "tensor" else job.grid.tensor)
-        seconds += max(0.0, (link.ring if group == "tensor" else link.all_to_all)(size) - beside.seconds(rates))
+        seconds += (link.ring if group == "tensor" else link.all_to_all)(size)
     return Computation(collectives=seconds, host=len(exchanges) * _host(hardware, "collective"))

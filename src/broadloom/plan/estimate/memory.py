@@ -178,7 +178,9 @@ class _Activations:
                 (Kind.BACKWARD, unit) for unit in reversed(stages[0])
             ]
             changes = (_in_turn([self._change(kind, unit, False)] * job.wave) for kind, unit in path)
-            return _in_turn(changes).rise + job.wave * self._stream
+            # A second micro-batch may be in the midst of a split block too.
+            second = max(cost.passing * bool(cost.parts) for cost in self._costs.values()) * (job.wave > 1)
+            return _in_turn(changes).rise + job.wave * self._stream + second
         keys = itertools.product(COMPUTATIONS, range(rank, len(stages), job.grid.pipeline))
         by_task = {key: self._stage(*key) for key in keys}
 

@@ -1,12 +1,13 @@
 """Play a schedule on clocks: a compute stream and a side stream for each rank, a queue of transfers for each pair."""
 
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
 from broadloom.plan.estimate.costs import Collective, Computation, Costs
-from broadloom.plan.schedule.actions import Action, Kind, Schedule
+from broadloom.plan.schedule.actions import ALL_TO_ALLS, COMPUTATIONS, Action, Kind, Schedule
+from broadloom.spec.cost import Part
 from broadloom.spec.units import Unit
 
 
@@ -54,12 +55,14 @@ def simulate(
     # The global norm joins all ranks, and the next step starts when the slowest has updated its weights.
     updates = [costs.updates[rank.number] for rank in ranks]
     device = max(rank.now for rank in ranks) + max(update.seconds for update in updates)
-    # The host never waits within a step, so it only matters when all its launches take longer than the device.
+    # A host that never waits within a step only matters when all its launches take longer than the device.
     seconds = max(device, *(rank.host + update.host for rank, update in zip(ranks, updates, strict=True)))
-    compute, exposed = (sum(getattr(rank, part) for rank in ranks) / len(ranks) for part in ("busy", "exposed"))
+    compute, exposed, starved = (
+        sum(getattr(rank, part) for rank in ranks) / len(ranks) for part in ("busy", "exposed", "starved")
+    )
     update = sum(update.seconds + rank.stalled for rank, update in zip(ranks, updates, strict=True)) / len(ranks)
-    bubble = max(0.0, device - compute - exposed - update)
-    return Timing(seconds, compute, update, exposed, bubble, seconds - device, tuple(spans or ()))
+    bubble = max(0.0, device - compute - exposed - update - starved)
+    return Timing(seconds, compute, update, exposed, bubble, seconds - device + starved, tuple(spans or ()))
 
 
 _Message = tuple[bool, int, int]  # whether it is a gradient, its unit and its micro-batch
@@ -101,9 +104,12 @@ class _Rank:
         self.number, self._actions, self._next = number, schedule.actions[number], 0
         self._placement, self._holding = schedule.placement, schedule.placement.holdings[number]
         self._units, self._costs, self._wires, self._spans = units, costs, wires, spans
-        self.now = self.side = self.host = self.busy = self.exposed = self.stalled = 0.0
+        self.now = self.side = self.host = self.busy = self.exposed = self.stalled = self.starved = 0.0
         updated = sorted(self._holding.gradient_slots) if costs.crossings else []
         self._updated = dict(zip(updated, accumulate(costs.crossings[owner] for owner in updated), strict=True))
+        self._expert_link = 0.0  # when it is free, if it isn't the side stream's
+        self._flights: defaultdict[tuple[int, int], deque[float]] = defaultdict(deque)  # by unit and micro-batch
+        self._counted: set[tuple[int, int]] = set()  # the host has waited for these counts of tokens
         self._interference = 0.0  # that collectives under way still owe to the computation beside them
         self._gathered: dict[int, float] = {}
         self._drained: dict[int, float] = {}
@@ -130,13 +136,15 @@ class _Rank:
 
     def _take(self, action: Action) -> bool:
         kind, unit = action.kind, action.unit
-        if kind is Kind.FORWARD or kind is Kind.BACKWARD or kind is Kind.WEIGHT_GRADIENT:
+        if kind in COMPUTATIONS or kind is Kind.RECOMPUTE:
             return self._compute(action)
         costs = self._costs.owners[unit]
         if kind is Kind.GATHER:
             self.side = max(self.side, self._updated.get(unit, 0.0))
             shared = self._tenants[self._holding.weight_slots[unit]] > 1
             self._gathered[unit] = self._aside(action, costs.gather, costs.gather_frozen if shared else Collective())
+        elif kind in ALL_TO_ALLS:
+            self._all_to_all(action)
         elif kind is Kind.CLAIM:
             self.wait(self._drained.get(self._holding.gradient_slots[unit], 0.0))
             self.now, self.busy = self.now + costs.clear, self.busy + costs.clear
@@ -166,18 +174,42 @@ class _Rank:
             self._spans.append(Span(self.number, action, start, self.side))
         return self.side
 
+    def _all_to_all(self, action: Action) -> None:
+        key, trip = (action.unit, action.micro_batch), self._costs.units[action.micro_batch][action.unit].all_to_all
+        if key not in self._counted:
+            self._counted.add(key)
+            self.host = max(self.host, self.now)
+        self.host += self._costs.collective_host * (1 + (action.kind in (Kind.DISPATCH, Kind.COMBINE_GRADIENT)))
+        self._wait_for_host()
+        start = max(self.now, self.side if self._costs.one_link else self._expert_link)
+        self._expert_link, self._interference = start + trip.link, self._interference + trip.device
+        if self._costs.one_link:
+            self.side = self._expert_link
+        self._flights[key].append(self._expert_link)
+        if self._spans is not None:
+            self._spans.append(Span(self.number, action, start, self._expert_link))
+
+    def _wait_for_host(self) -> None:
+        """Once the host has waited for the device, it has no lead, and nothing can end before it is launched."""
+        if self._counted and self.host > self.now:
+            self.starved, self.now = self.starved + self.host - self.now, self.host
+
     def _compute(self, action: Action) -> bool:
+        if _takes_arrivals(action):
+            self.wait(self._flights[action.unit, action.micro_batch].popleft())
         if action.kind is not Kind.WEIGHT_GRADIENT:
             backward = action.kind is Kind.BACKWARD
             message = (backward, action.unit + backward, action.micro_batch)
-            if message in self._awaited:
+            if message in self._awaited and action.part in (None, Part.SUM if backward else Part.ROUTING):
                 if message not in self._wires.arrivals:
                     return False
+                self._awaited.remove(message)
                 self._receive(self._wires.arrivals.pop(message))
             owner = self._units[action.unit].owner
             if (stall := self._updated.get(owner, 0.0) - self.now) > 0:
                 self.now, self.stalled = self.now + stall, self.stalled + stall
-            self.wait(self._gathered.get(owner, 0.0))
+            if action.part is not Part.SUM:
+                self.wait(self._gathered.get(owner, 0.0))
         parts = self._parts(action)
         device, collectives = sum(part.device for part in parts), sum(part.collectives for part in parts)
         if collectives and self._costs.one_link:
@@ -185,6 +217,7 @@ class _Rank:
         start, device, self._interference = self.now, device + self._interference, 0.0
         self.now, self.busy, self.exposed = start + device + collectives, self.busy + device, self.exposed + collectives
         self.host += sum(part.host for part in parts)
+        self._wait_for_host()
         if self._spans is not None:
             self._spans.append(Span(self.number, action, start, self.now))
         return True
@@ -196,7 +229,14 @@ class _Rank:
 
     def _parts(self, action: Action) -> list[Computation]:
         costs = self._costs.units[action.micro_batch][action.unit]
+        costs = costs.parts[action.part] if action.part else costs
         if action.kind is not Kind.BACKWARD:
-            return [costs.forward if action.kind is Kind.FORWARD else costs.weight_gradient]
-        again = [costs.forward] if action.unit in self._placement.recomputed else []
+            return [costs.weight_gradient if action.kind is Kind.WEIGHT_GRADIENT else costs.forward]
+        again = [costs.forward] if action.unit in self._placement.recomputed and not action.part else []
         return [*again, costs.backward] if action.deferred else [*again, costs.backward, costs.weight_gradient]
+
+
+def _takes_arrivals(action: Action) -> bool:
+    """Whether it is the part after an all-to-all."""
+    last = Part.ROUTING if action.kind is Kind.BACKWARD else Part.SUM
+    return action.kind is not Kind.WEIGHT_GRADIENT and action.part in (Part.EXPERTS, last)

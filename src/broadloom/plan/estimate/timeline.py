@@ -6,7 +6,7 @@ from typing import Literal
 from broadloom.plan.estimate.hardware import Hardware
 from broadloom.plan.estimate.timing import time_step
 from broadloom.plan.job import Job
-from broadloom.plan.schedule.actions import Kind
+from broadloom.plan.schedule.actions import ALL_TO_ALLS, Kind
 
 Stream = Literal["compute", "sharding", "transfers"]
 
@@ -15,6 +15,7 @@ _STREAMS: dict[Kind, Stream] = {
     Kind.REDUCE: "sharding",
     Kind.SEND_ACTIVATION: "transfers",
     Kind.SEND_GRADIENT: "transfers",
+    **dict.fromkeys(ALL_TO_ALLS, "transfers"),
 }
 _MOST_PERIODS = 3
 
@@ -48,10 +49,15 @@ def make_timeline(job: Job, hardware: Hardware) -> Timeline:
             _STREAMS.get(action.kind, "compute"),
             action.micro_batch if action.micro_batch >= 0 else None,
         )
-        bars = lanes.setdefault((rank, stream), [])
-        if bars and (bars[-1].kind, bars[-1].micro_batch, bars[-1].end) == (action.kind.value, micro_batch, start):
+        bars, kind = (
+            lanes.setdefault((rank, stream), []),
+            Kind.BACKWARD if action.kind is Kind.RECOMPUTE else action.kind,
+        )
+        if bars and (bars[-1].kind, bars[-1].micro_batch, bars[-1].end) == (kind.value, micro_batch, start):
             bars[-1] = replace(bars[-1], units=(*bars[-1].units, action.unit), end=end)
         else:
-            bars.append(Bar(rank, stream, action.kind.value, micro_batch, (action.unit,), start, end))
+            bars.append(Bar(rank, stream, kind.value, micro_batch, (action.unit,), start, end))
     bars = [bar for lane in sorted(lanes) for bar in lanes[lane]]
-    return Timeline(timing.seconds - timing.host_bound, len(job.micro_batches), tuple(bars))
+    return Timeline(
+        max(timing.seconds - timing.host_bound, *(bar.end for bar in bars)), len(job.micro_batches), tuple(bars)
+    )

@@ -10,6 +10,7 @@ from broadloom.errors import ConfigError
 from broadloom.plan.estimate.work import forward_flops
 from broadloom.plan.layout.grid import Grid
 from broadloom.plan.schedule.actions import Holding, Placement
+from broadloom.spec.layers import Experts
 from broadloom.spec.units import Unit, first_trained
 
 _Item = TypeVar("_Item")
@@ -35,7 +36,8 @@ def place(
     by_rank = [stages[rank :: grid.pipeline] for rank in range(grid.pipeline)]
     recomputed = _recomputed(by_rank, units, first, recompute_layers)
     holdings = tuple(_hold(own, units, parallel.zero, grid, keep_gathered, recomputed) for own in by_rank)
-    return Placement(stages, holdings, first, recomputed, work)
+    parts = {unit.index: each.split for unit in units if grid.expert > 1 for each in unit.layer.find(Experts)}
+    return Placement(stages, holdings, first, recomputed, work, parts)
 
 
 def spread(items: Sequence[_Item], count: int) -> list[_Item]:

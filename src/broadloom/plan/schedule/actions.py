@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 
+from broadloom.spec.cost import Part
+
 
 class Kind(StrEnum):
     GATHER = "gather"
@@ -14,6 +16,9 @@ class Kind(StrEnum):
 
     FORWARD = "forward"
     """Run a micro-batch through the unit. In training, the head also makes all its gradients here."""
+
+    RECOMPUTE = "recompute"
+    """A part's forward pass again. A unit that isn't split does this inside its backward."""
 
     BACKWARD = "backward"
     """The gradient of the unit's input, and of its weights, unless their products are `deferred`. Not for the head."""
@@ -30,8 +35,15 @@ class Kind(StrEnum):
     RECEIVE_GRADIENT = "receive gradient"
     """All four start a transfer and go on. `unit` is the one after the border; whoever uses a received tensor waits."""
 
+    DISPATCH = "dispatch"
+    COMBINE = "combine"
+    DISPATCH_GRADIENT = "dispatch gradient"
+    COMBINE_GRADIENT = "combine gradient"
+    """All four start an all-to-all between expert ranks and go on: to the experts, or back. The next part waits."""
+
 
 COMPUTATIONS = (Kind.FORWARD, Kind.BACKWARD, Kind.WEIGHT_GRADIENT)
+ALL_TO_ALLS = (Kind.DISPATCH, Kind.COMBINE, Kind.DISPATCH_GRADIENT, Kind.COMBINE_GRADIENT)
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +53,7 @@ class Action:
     micro_batch: int = -1
     peer: int = -1  # the pipeline rank at the other end of a transfer
     deferred: bool = False
+    part: Part | None = None  # of a split block; None is a whole unit
 
 
 @dataclass(frozen=True)
@@ -63,6 +76,7 @@ class Placement:
     first_trained: int  # no gradient flows into this unit's input, and no unit before it has a backward
     recomputed: frozenset[int]  # units that keep only their input, and run forward again inside their backward
     work: tuple[float, ...]  # each unit's forward FLOPs for a token, by which stages are balanced and transfers ordered
+    parts: Mapping[int, tuple[Part, ...]]  # of the blocks that are split, since their experts lie on several ranks
 
 
 @dataclass(frozen=True)

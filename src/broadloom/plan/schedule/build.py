@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from broadloom.config.schema import ParallelConfig
 from broadloom.plan.layout.grid import Grid
 from broadloom.plan.schedule.actions import Action, Kind, Placement, Schedule
+from broadloom.plan.schedule.experts import add_all_to_alls
 from broadloom.plan.schedule.order import Task, order_tasks, waves_of
 from broadloom.plan.schedule.slots import add_slot_actions
 from broadloom.spec.units import Unit
@@ -27,7 +28,9 @@ def build_schedule(
         tasks = [order_tasks(parallel, rank, stages, micro_batches, training) for rank in range(grid.pipeline)]
         work = _Pipeline(placement, units, training, parallel.defer_weight_gradients).actions(tasks)
     actions = (
-        add_slot_actions(own, holding, units, gathers=grid.shards > 1, training=training)
+        add_slot_actions(
+            add_all_to_alls(own, placement, units), holding, units, gathers=grid.shards > 1, training=training
+        )
         for own, holding in zip(work, placement.holdings, strict=True)
     )
     return Schedule(placement, micro_batches, training, tuple(actions))

@@ -4,20 +4,22 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from broadloom.plan.schedule.actions import Action, Holding, Kind
+from broadloom.plan.schedule.actions import ALL_TO_ALLS, Action, Holding, Kind
+from broadloom.spec.cost import Part
 from broadloom.spec.units import Unit
 
-_SENDS = (Kind.SEND_ACTIVATION, Kind.SEND_GRADIENT)
+_AWAITED = (Kind.SEND_ACTIVATION, Kind.SEND_GRADIENT, *ALL_TO_ALLS)
 
 
 def reads_weights(action: Action, units: tuple[Unit, ...]) -> bool:
     backward = action.kind is Kind.BACKWARD and units[action.unit].layer.backward_reads_weights
-    return backward or action.kind is Kind.FORWARD
+    return (backward or action.kind in (Kind.FORWARD, Kind.RECOMPUTE)) and action.part is not Part.SUM
 
 
 def writes_gradients(action: Action, head: int) -> bool:
     """In training, and if the unit has trained weights."""
-    return action.kind in (Kind.BACKWARD, Kind.WEIGHT_GRADIENT) or (action.kind is Kind.FORWARD and action.unit == head)
+    backward = action.kind in (Kind.BACKWARD, Kind.WEIGHT_GRADIENT) and action.part is not Part.SUM
+    return backward or (action.kind is Kind.FORWARD and action.unit == head)
 
 
 @dataclass
@@ -76,8 +78,15 @@ def _stays(
 
 
 def _after(work: list[Action], position: int) -> int:
-    """The next position, but behind a send: another rank is waiting for that."""
-    return position + 1 + (position + 1 < len(work) and work[position + 1].kind in _SENDS)
+    """The next position, but behind a send or an all-to-all: computation waits for those sooner."""
+    position += 1
+    while position < len(work) and (work[position].kind in _AWAITED or _leads_to_dispatch(work[position])):
+        position += 1
+    return position
+
+
+def _leads_to_dispatch(action: Action) -> bool:
+    return action.kind is Kind.BACKWARD and action.part is Part.SUM
 
 
 def _prefetches(stays: list[_Stay]) -> Iterator[tuple[int, int]]:

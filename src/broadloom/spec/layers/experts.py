@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import comb
 from typing import Literal
 
-from broadloom.spec.cost import Cost, Exchange, Load, Operand, Usage
+from broadloom.spec.cost import Cost, Load, Operand, Part, Usage
 from broadloom.spec.layers.base import Layer, Obstacle, Ranks
 from broadloom.spec.layers.feed_forward import FeedForward
 from broadloom.spec.parameters import Parameter
@@ -77,6 +77,11 @@ class Experts(Layer):
     def parts(self) -> tuple[Layer, ...]:
         return (self.router, self.shared) if self.shared else (self.router,)
 
+    @property
+    def split(self) -> tuple[Part, ...]:
+        """Its block's parts, under expert parallelism."""
+        return tuple(part for part in Part if self.shared or part is not Part.SHARED)
+
     def parameters(self) -> Iterator[Parameter]:
         router, hidden = self.router, self.router.hidden_size
         yield from super().parameters()
@@ -113,7 +118,11 @@ class Experts(Layer):
         remade = usage.recompute_activations and usage.operand.remade_from > 0
         hidden = self.router.hidden_size
         own = Cost(backward=usage.streamed(2 * hidden, 1)) if remade else Cost(kept=usage.size(hidden))
-        return own + self.router.cost(usage) + shared + (self._dispatched if usage.expert > 1 else self._local)(usage)
+        return (
+            own
+            + self.router.cost(usage)
+            + (self._dispatched(usage, shared) if usage.expert > 1 else shared + self._local(usage))
+        )
 
     def _is_trained(self, usage: Usage) -> bool:
         return any(not usage.parameters[p.name].frozen for p in self.parameters() if p.split == "experts")
@@ -123,29 +132,25 @@ class Experts(Layer):
         top_k, own = self.router.top_k, self.router.experts // usage.tensor
         return self._run(usage, usage.tokens, usage.tokens * top_k / usage.tensor, usage.tokens * min(top_k, own))
 
-    def _dispatched(self, usage: Usage) -> Cost:
+    def _dispatched(self, usage: Usage, shared: Cost) -> Cost:
         experts, top_k, hidden = self.router.experts, self.router.top_k, self.router.hidden_size
         elsewhere = experts - experts // usage.tensor // usage.expert
         copies = usage.expert * (1 - comb(elsewhere, top_k) / comb(experts, top_k))  # the ranks that a token goes to
-        rows, choices, size = (
-            usage.tokens * copies / 2,
-            usage.tokens * top_k / usage.tensor / 2,
-            usage.size(copies * hidden / 2),
-        )
+        choices, size = usage.tokens * top_k / usage.tensor, usage.size(copies * hidden)
         arrivals = size * (self._is_trained(usage) and not self.limit)  # only the weights' gradients need them
-        half = self._run(usage, rows, choices * (1 + _USUAL_EXCESS), choices) + Cost(kept=arrivals, deferred=arrivals)
-        moves = usage.streamed((3 * copies + 4) * hidden, 5)
-        hidden_exchange, exposed = Exchange("expert", size, beside=half.forward), Exchange("expert", size)
-        return (
-            half
-            + replace(half, passing=0)
-            + Cost(
-                moves,
-                moves,
-                passing=int(2 * size + _WORST_EXCESS * (2 * half.kept + half.passing)),
-                exchanges=(Exchange("expert", 0), exposed, hidden_exchange, hidden_exchange, exposed),
-            )
+        own = self._run(usage, usage.tokens * copies, choices * (1 + _USUAL_EXCESS), choices)
+        own += Cost(kept=arrivals, deferred=arrivals)
+        moving = usage.streamed((copies + 1) * hidden, 1)
+        parts = (Part.SHARED, shared), (Part.EXPERTS, own), (Part.SUM, Cost(moving, moving))
+        routing = Cost(
+            moving + Load(launches=4),
+            moving + Load(launches=1),
+            kept=4 * usage.expert * usage.tokens,
+            passing=usage.size(min(top_k, usage.expert) * hidden) + int(_WORST_EXCESS * (own.kept + own.passing)),
+            parts=parts,
+            dispatched=size,
         )
+        return sum((cost for _, cost in parts), routing)
 
     def _run(self, usage: Usage, tokens: float, choices: float, most_choices: float) -> Cost:
         """This rank's experts, on so many tokens."""
