@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 from broadloom import ops
 from broadloom.ops import dispatch
+from broadloom.spec.layers import Router
 
 
 def routing(bench, tokens, experts):
@@ -62,6 +63,34 @@ def test_the_plain_parts_match_torch(bench, transposed):
     expected.backward(gradient.double())
     for ours, theirs in ((y, expected), (x.grad, exact_x.grad), (weight.grad, matrices.grad)):
         bench.check(ours, theirs)
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("normalised", [False, True])
+def test_routing_matches_torch(bench, scoring, normalised):
+    spec, tokens = Router("gate", 8, 24, 3, 0.02, scoring, normalised, scale=2.5), 37
+    logits = (torch.rand(tokens, 24).argsort(1) / 4 - 3).to(bench.device, bench.dtype).requires_grad_()  # no ties
+    offsets = bench.random(*(tokens, 24)[normalised:], dtype=torch.float32) / 8
+    real = torch.arange(tokens, device=bench.device) % 5 > 0
+    routing, exact = ops.route(logits, spec, offsets, real), bench.exact(logits)
+    scores = exact.softmax(1) if scoring == "softmax" else exact.sigmoid()
+    chosen = (scores + offsets).topk(3).indices
+    weights = scores.gather(1, chosen)
+    weights = 2.5 * real[:, None] * (F.normalize(weights, p=1) if normalised else weights)
+    assert torch.equal(routing.chosen, chosen.where(real[:, None], -1).int())
+    assert torch.equal(routing.picked, (F.one_hot(chosen, 24).sum(1) * real[:, None]).float())
+    ours, theirs = (routing.weights, routing.probabilities), (weights, F.normalize(scores, p=1))
+    gradients = [bench.random(*each.shape, dtype=torch.float32) for each in ours]
+    torch.autograd.backward(ours + theirs, gradients + [each.double() for each in gradients])
+    for pair in (*zip(ours, theirs, strict=True), (logits.grad, exact.grad)):
+        bench.check(*pair)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("logit", [0.0, torch.nan])
+def test_equal_or_broken_scores_choose_the_first_experts(bench, logit):
+    routing = ops.route(bench.random(2, 6).fill_(logit), Router("gate", 8, 6, 3, 0.02))
+    assert routing.chosen.tolist() == [[0, 1, 2]] * 2 and routing.weights.isnan().all() == (logit != 0)
 
 
 def test_a_token_has_one_row_for_each_rank_of_its_experts(bench):

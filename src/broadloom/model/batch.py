@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -122,6 +123,11 @@ class Batch:
     recur: Recur = within_documents  # or from the states that a decoder keeps
     adapters: bool = True  # False runs the base model under LoRA, forwards only
     _rotations: dict[Rope, Rotation] = field(default_factory=dict)
+
+    @cached_property
+    def real(self) -> Tensor | None:
+        """bool [tokens]: false for padding."""
+        return None if self.rows is None else self.rows.any(0)
 
     def rotation(self, rope: Rope) -> Rotation:
         """Worked out once for all the layers that turn alike."""

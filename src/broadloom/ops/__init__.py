@@ -15,6 +15,7 @@ from broadloom.ops.logits.head import (
 from broadloom.ops.mixture.experts import gated_experts
 from broadloom.ops.mixture.grouped import Groups, combine, group_by_expert, grouped_linear, spread
 from broadloom.ops.mixture.ranks import group_by_rank, pack, unpack
+from broadloom.ops.mixture.routing import route
 from broadloom.ops.norm import add_norm
 from broadloom.ops.optim.compact import descend, nesterov, stored_adamw
 from broadloom.ops.optim.offloaded import halve_master, offloaded_adamw, restore_master
@@ -66,6 +67,7 @@ __all__ = [
     "recomputing_activations",
     "restore_master",
     "rotated_heads",
+    "route",
     "split_and_rotate",
     "spread",
     "squared_norm",

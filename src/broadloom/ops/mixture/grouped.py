@@ -38,9 +38,9 @@ def group_by_expert(chosen: Tensor, experts: int, count: int | None = None) -> G
     """Choices [tokens, top_k] outside `range(experts)` are left out. `count` bounds how many are inside."""
     count = len(chosen) * min(chosen.shape[1], experts) if count is None else count
     rows = most_rows(count, experts)
-    sizes = chosen.numel(), rows, experts + 1, experts, rows // TILE_ROWS
-    places, choices = (torch.full((size,), -1, dtype=torch.int32, device=chosen.device) for size in sizes[:2])
-    groups = Groups(places.view(chosen.shape), choices, *(places.new_zeros(size) for size in sizes[2:]))
+    long, short = (rows, chosen.numel()), (experts + 1, experts, rows // TILE_ROWS)
+    choices, places = torch.full((sum(long),), -1, dtype=torch.int32, device=chosen.device).split(long)
+    groups = Groups(places.view(chosen.shape), choices, *places.new_zeros(sum(short)).split(short))
     sort_choices(chosen, groups)
     return groups
 

@@ -53,10 +53,11 @@ class Router(Layer):
         """Its matmuls are so thin that they only stream their wide side."""
         wide, scores = self.hidden_size * (5 if self.fp32 else 1), 4 * self.experts / usage.element
         return Cost(
-            forward=usage.streamed(wide + 12 * scores, 6),
-            backward=usage.streamed(3 * self.hidden_size + wide + 10 * scores, 4),
+            forward=usage.streamed(wide + 5 * scores, 5),
+            backward=usage.streamed(3 * self.hidden_size + wide + 4 * scores, 4),
             weight_gradient=usage.streamed(wide, 1),
-            kept=usage.size(scores + 2 * self.hidden_size * self.fp32) + 12 * self.top_k * usage.tokens,
+            kept=usage.size(scores + 2 * self.hidden_size if self.fp32 else self.experts)
+            + 4 * self.top_k * usage.tokens,
         )
 
 

@@ -12,7 +12,7 @@ from broadloom.ops.mixture.grouped import Groups
 from broadloom.spec.layers.experts import TILE_ROWS
 
 ROWS = tl.constexpr(TILE_ROWS)
-_CHOICES_AT_ONCE = tl.constexpr(4096)
+_CHOICES_AT_ONCE, _SORTING_PROGRAMS = tl.constexpr(4096), 1024
 _SHORT_SUM = 2048  # rows of an expert. With 1,024, narrower tiles take 16% less time on an H100
 
 
@@ -24,9 +24,14 @@ def tile_settings(x: Tensor) -> dict[str, Any]:
 
 
 def sort_choices(chosen: Tensor, groups: Groups) -> None:
-    chosen, experts = chosen.contiguous(), len(groups.counts)
-    _count_choices[(experts,)](chosen, groups.counts, chosen.numel(), num_warps=8)
-    _place_choices[(experts,)](chosen, *groups, chosen.numel(), next_power_of_2(experts), num_warps=8)
+    """A program has one expert and one stretch of the choices."""
+    chosen, size, experts = chosen.contiguous(), chosen.numel(), len(groups.counts)
+    padded = next_power_of_2(experts)
+    most = cdiv(_SORTING_PROGRAMS, padded)
+    stretch = cdiv(size, most * _CHOICES_AT_ONCE.value) * _CHOICES_AT_ONCE.value
+    grid, found = (cdiv(size, stretch), experts), groups.counts.new_empty(most * experts)
+    _count_choices[grid](chosen, found, size, stretch, num_warps=8)
+    _place_choices[grid](chosen, found, *groups, size, stretch, padded, most, num_warps=8)
 
 
 def sum_rows(rows: Tensor, places: Tensor) -> Tensor:
@@ -79,26 +84,34 @@ def product(left, right, total):
     return tl.dot(left, right, total, input_precision="ieee")
 
 
-@triton.jit(do_not_specialize=["size"])
-def _count_choices(chosen, counts, size):
-    found = tl.zeros((_CHOICES_AT_ONCE,), tl.int32)
-    for first in range(0, size, _CHOICES_AT_ONCE):
+@triton.jit(do_not_specialize=["size", "stretch"])
+def _count_choices(chosen, found, size, stretch):
+    expert, start = tl.program_id(1), tl.program_id(0) * stretch
+    own = tl.zeros((_CHOICES_AT_ONCE,), tl.int32)
+    for first in range(start, start + stretch, _CHOICES_AT_ONCE):
         choice = first + tl.arange(0, _CHOICES_AT_ONCE)
-        found += (tl.load(chosen + choice, choice < size, -1) == tl.program_id(0)).to(tl.int32)
-    tl.store(counts + tl.program_id(0), tl.sum(found))
+        own += (tl.load(chosen + choice, choice < size, -1) == expert).to(tl.int32)
+    tl.store(found + expert * tl.num_programs(0) + tl.program_id(0), tl.sum(own))
 
 
-@triton.jit(do_not_specialize=["size"])
-def _place_choices(chosen, places, choices, starts, counts, tile_experts, size, EXPERTS: tl.constexpr):
-    """A program for each expert reads all choices in order, which makes the sort stable."""
-    expert, other = tl.program_id(0), tl.arange(0, EXPERTS)
-    tiles = tl.cdiv(tl.load(counts + other, other <= expert, 0), ROWS)
+@triton.jit(do_not_specialize=["size", "stretch"])
+def _place_choices(
+    chosen, found, places, choices, starts, counts, tile_experts, size, stretch, EXPERTS: tl.constexpr,
+    STRETCHES: tl.constexpr,
+):  # fmt: skip
+    """A program reads its stretch in order, and its rows follow those of the earlier ones. So the sort is stable."""
+    expert, other, part = tl.program_id(1), tl.arange(0, EXPERTS), tl.arange(0, STRETCHES)[None, :]
+    known = (other[:, None] <= expert) & (part < tl.num_programs(0))
+    table = tl.load(found + other[:, None] * tl.num_programs(0) + part, known, 0)
+    tiles, in_parts = tl.cdiv(tl.sum(table, 1), ROWS), tl.where(other[:, None] == expert, table, 0)
     first_tile, end_tile = tl.sum(tl.where(other < expert, tiles, 0)), tl.sum(tiles)
-    tl.store(starts + expert + 1, end_tile * ROWS)
-    for tile in range(first_tile, end_tile):
-        tl.store(tile_experts + tile, expert)
-    row = first_tile * ROWS
-    for first in range(0, size, _CHOICES_AT_ONCE):
+    if tl.program_id(0) == 0:
+        tl.store(counts + expert, tl.sum(in_parts))
+        tl.store(starts + expert + 1, end_tile * ROWS)
+        for tile in range(first_tile, end_tile):
+            tl.store(tile_experts + tile, expert)
+    row, start = first_tile * ROWS + tl.sum(tl.where(part < tl.program_id(0), in_parts, 0)), tl.program_id(0) * stretch
+    for first in range(start, start + stretch, _CHOICES_AT_ONCE):
         choice = first + tl.arange(0, _CHOICES_AT_ONCE)
         own = tl.load(chosen + choice, choice < size, -1) == expert
         place = row + tl.cumsum(own.to(tl.int32), 0) - 1
