@@ -61,12 +61,12 @@ def compile_for(name, models, cases):
         sizes = kernels.Sizes(8192, *MODELS[model])
         for case, run in (kernels.CASES | {"block tables": tables}).items():
             has_float8 = name.startswith("sm") and CARDS[name].capability >= (8, 9)
-            if (cases and case not in cases) or (case == "FP8" and not has_float8):
+            if (cases and case not in cases) or ("FP8" in case and not has_float8):
                 continue
             if "attention" in case or case in ("block tables", "decoding"):  # its lists of tiles need values
                 run(Empty(torch.device("cpu"), torch.bfloat16), replace(sizes, tokens=2048))
             else:
-                for dtype in [torch.bfloat16] + [torch.float32] * (case != "FP8"):
+                for dtype in [torch.bfloat16] + [torch.float32] * ("FP8" not in case):
                     run(Empty(torch.device("meta"), dtype), sizes)
             yield from ({"model": model} | describe(kernel) for kernel in compiled.values())
             compiled.clear()

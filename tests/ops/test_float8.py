@@ -2,11 +2,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from broadloom.ops import add_norm, gated_feed_forward, linear
+from broadloom.ops import add_norm, gated_experts, gated_feed_forward, group_by_expert, linear
 from broadloom.ops.quantised import float8
 from broadloom.ops.quantised.float8 import GRADIENTS, VALUES, Float8Weight, ScaleGuess
 from broadloom.ops.quantised.float8_norm import narrowing_of
 from tests.ops.test_activation import CURVES
+from tests.ops.test_experts import mixed, routing
 
 
 def check_narrowed(narrowed, exact, form):
@@ -35,7 +36,9 @@ def rounding_to_nearest(request, monkeypatch):
     if "interpreter" in request.node.name:
         interpreter = pytest.importorskip("triton.runtime.interpreter")
 
-        def convert(values, source, target, rounding):
+        def convert(values, source, target, rounding, original=interpreter._convert_float):
+            if not target.is_fp8():
+                return original(values, source, target, rounding)
             dtype = VALUES.dtype if target.is_fp8e4nv() else GRADIENTS.dtype
             return torch.tensor(values).to(dtype).view(torch.uint8).numpy()
 
@@ -143,3 +146,26 @@ def test_the_feed_forward_part_is_close_to_the_exact_one(bench):
     # Rounding to e5m2 alone is off by 5%, and a gradient passes through it twice.
     for got, exact in [(y, expected), (x.grad, exact_x.grad), (up.grad, exact_up.grad), (down.grad, exact_down.grad)]:
         assert (got - exact).norm() < 0.11 * exact.norm()
+
+
+def test_experts_are_close_to_the_exact_ones_however_small_a_token_is(bench):
+    tokens, hidden = (20_011, 656) if bench.device == "cuda" else (50, 144)
+    up, down = float8_weight(bench, 3, 2 * 144, hidden), float8_weight(bench, 3, hidden, 144)
+    sizes = torch.logspace(-12, 0, tokens, device=bench.device, dtype=bench.dtype)[:, None]
+    x, gradient = bench.random(tokens, hidden).requires_grad_(), sizes * bench.random(tokens, hidden)
+    chosen, weights = routing(bench, tokens, 3)
+    y = gated_experts(x, weights, group_by_expert(chosen, 3), up, down)
+    y.backward(gradient)
+
+    exact = exact_x, exact_weights, exact_up, exact_down = list(map(bench.exact, (x, weights, up.data, down.data)))
+
+    def expert(x, e):
+        gate, linear_part = F.linear(x, exact_up[e]).chunk(2, -1)
+        return F.linear(F.silu(gate) * linear_part, exact_down[e])
+
+    expected = mixed(exact_x, exact_weights, chosen, 3, expert)
+    expected.backward(gradient.double())
+    pairs = [(y, expected), (x.grad / sizes, exact_x.grad / sizes)]
+    # Rounding to e4m3 is off by 2.6%, and a result has up to six such roundings behind it.
+    for got, wanted in pairs + [(a.grad, b.grad) for a, b in zip((x, weights, up, down), exact, strict=True)]:
+        assert (got - wanted).norm() < 0.09 * wanted.norm()

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.slow
 
 SHAPE = {"hidden_size": 64, "intermediate_size": 192, "head_dim": 16, "num_hidden_layers": 6}
 STARCODER = {"model_type": "starcoder2"}
+WIDE_EXPERTS = MIXTURE | {"moe_intermediate_size": 96, "num_experts_per_tok": 8}
 CASES = {
     "plain": (1, [], {}),
     "fp32": (1, ["training.precision=fp32"], {}),
@@ -45,7 +46,8 @@ CASES = {
     "tensor": (8, ["parallel.tensor=4", "training.recompute_activations=true"], {}),
     "context": (4, ["parallel.context=4"], {}),
     "experts": (2, ["parallel.tensor=2"], MIXTURE | {"moe_intermediate_size": 96}),
-    "expert ranks": (4, ["parallel.expert=2"], MIXTURE | {"moe_intermediate_size": 96, "num_experts_per_tok": 8}),
+    "expert ranks": (4, ["parallel.expert=2"], WIDE_EXPERTS),
+    "experts in FP8": (4, ["parallel.expert=2", "training.precision=fp8"], WIDE_EXPERTS),
     "adapters on experts": (1, ["model.lora={rank: 8, targets: [experts]}"], MIXTURE | {"moe_intermediate_size": 96}),
     "pipeline": (4, ["parallel={pipeline: 2, stages_per_rank: 3}"], {}),
 }

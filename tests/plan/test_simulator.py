@@ -62,7 +62,7 @@ def test_transfers_hide_behind_compute_once_the_pipeline_is_full():
 
 
 def split_time(breadth, host=0.0):
-    """Two micro-batches through four blocks. Each pass of the routing or the experts, and each all-to-all, is a second."""
+    """Two micro-batches through four blocks. Each pass of a part but the sum, and each all-to-all, is a second."""
     schedule, units = scheduled(changed(TINY, **MIXTURE), 2, expert=2, breadth=breadth)
     free, forward, second = UnitCosts(Computation()), Computation(1.0, host=host), Computation(1.0)
     parts = dict.fromkeys((Part.ROUTING, Part.EXPERTS), UnitCosts(forward, second, second)) | {Part.SUM: free}

@@ -119,7 +119,7 @@ def test_the_loss_is_over_rows_and_the_bias_over_the_step_without_padding(settin
         ("training.cuda_graph=false", MIXTURE | {"num_local_experts": 4}, "name the same number, but differ"),
         ("model.lora={rank: 4, targets: [experts]}", MIXTURE, "rank: must be a multiple of 8"),
         ("model.lora={dropout: 0.1, targets: [experts]}", MIXTURE, "dropout: must be 0"),
-        ("training.precision=fp8", MIXTURE, "fp8 can't be combined with experts"),
+        ("training.precision=fp8", MIXTURE, r"multiples of 16.*down_proj is \(32, 24\)"),
         ("parallel.expert=2", {}, "parallel.expert: needs a model with experts"),
         ("model.architecture.num_experts_per_tok=9", MIXTURE, "there are only 8 experts"),
     ],

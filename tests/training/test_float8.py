@@ -8,14 +8,27 @@ import torch
 from broadloom.errors import ConfigError
 from broadloom.training.startup import setup
 from tests.ranks import run_ranks
-from tests.training.harness import GEMMA3, QWEN3_5, assert_same_tensors, make_config, merge, run_alone, take_steps
-from tests.training.test_layouts import BIASED, FROZEN, LORA, ON_GPU, RECOMPUTED, Layout, hostile_slots
+from tests.training.harness import (
+    GEMMA3,
+    GLM,
+    GPT_OSS,
+    QWEN3_5,
+    assert_same_tensors,
+    make_config,
+    merge,
+    run_alone,
+    take_steps,
+)
+from tests.training.test_layouts import ALL_EXPERTS, BIASED, FROZEN, LORA, ON_GPU, RECOMPUTED, Layout, hostile_slots
 
 pytestmark = pytest.mark.slow
 
 FP8 = "training.precision=fp8"
 WIDE = {"head_dim": 16, "hidden_size": 64, "intermediate_size": 96}
 HYBRID = QWEN3_5 | {"linear_num_value_heads": 16}
+MODELS = {"llama": ((), {}), "starcoder2": ((), BIASED), "lora": (LORA, {})}
+MODELS |= {"experts": ((), ALL_EXPERTS | {"moe_intermediate_size": 48})}
+MODELS |= {"gpt-oss": ((), GPT_OSS | {"num_hidden_layers": 1, "num_experts_per_tok": 4})}
 
 
 def take_emulated_steps(*configs):
@@ -36,10 +49,10 @@ def distance(tensors, truth):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("lora", "family"), [((), {}), ((), BIASED), (LORA, {})], ids=["llama", "starcoder2", "lora"])
+@pytest.mark.parametrize(("lora", "family"), MODELS.values(), ids=MODELS)
 def test_fp8_gradients_follow_the_exact_ones(device, lora, family):
-    exact = run_alone(make_config(*lora, **ON_GPU, **family))
-    narrow = merge(take_emulated_steps(make_config(FP8, f"training.device={device}", *lora, **ON_GPU, **family)))
+    exact = run_alone(make_config(*lora, **ON_GPU | family))
+    narrow = merge(take_emulated_steps(make_config(FP8, f"training.device={device}", *lora, **ON_GPU | family)))
     for step, truth in enumerate(exact.gradients):
         assert narrow.metrics[step]["loss"] == pytest.approx(exact.metrics[step]["loss"], rel=5e-3)
         # bf16 is off by about 0.01, and a single rounding to e5m2 by 0.05.
@@ -56,6 +69,7 @@ def test_fp8_layouts_take_the_steps_of_one_rank():
         Layout(3, "zero: 3", LORA, WIDE),
         Layout(3, "pipeline: 3", (), WIDE),
         Layout(3, "zero: 3", (), WIDE | HYBRID),
+        Layout(3, "zero: 3", ("model.lora={rank: 8, targets: [experts]}",), WIDE | GLM | {"moe_intermediate_size": 32}),
     ]
     ranks = run_ranks(take_hostile_steps, 3, *(layout.config(FP8) for layout in layouts))
     for layout, records in zip(layouts, zip(*ranks, strict=True), strict=True):
@@ -65,11 +79,17 @@ def test_fp8_layouts_take_the_steps_of_one_rank():
 
 
 @pytest.mark.parametrize(
-    ("device", "parallel"), [("cpu", "tensor: 2"), pytest.param("cuda", "zero: 3", marks=pytest.mark.gpu)]
+    ("device", "layout"),
+    [
+        ("cpu", Layout(2, "tensor: 2", (), ON_GPU)),
+        ("cpu", Layout(4, "expert: 2", *MODELS["experts"])),
+        pytest.param("cuda", Layout(2, "zero: 3", (), ON_GPU), marks=pytest.mark.gpu),
+        pytest.param("cuda", Layout(2, "expert: 2", *MODELS["experts"]), marks=pytest.mark.gpu),
+    ],
+    ids=str,
 )
-def test_fp8_on_two_ranks_follows_the_exact_gradients(device, parallel):
-    layout = Layout(2, parallel, (), ON_GPU)
-    ranks = run_ranks(take_hostile_steps, 2, layout.config(FP8, f"training.device={device}"), device=device)
+def test_fp8_on_other_layouts_follows_the_exact_gradients(device, layout):
+    ranks = run_ranks(take_hostile_steps, layout.ranks, layout.config(FP8, f"training.device={device}"), device=device)
     actual, exact = merge([records[0] for records in ranks]), run_alone(layout.config(alone=True))
     assert max(map(distance, actual.gradients, exact.gradients)) < 0.2
 

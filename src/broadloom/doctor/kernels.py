@@ -17,6 +17,7 @@ from broadloom.ops.optim import compact
 from broadloom.ops.optim.orthogonal import gram
 from broadloom.ops.quantised import float8, nf4
 from broadloom.ops.recurrent.delta_rule import delta_step
+from broadloom.spec.layers import Router
 from broadloom.spec.optimizers import GROUP
 
 _THREADS = 6
@@ -88,20 +89,34 @@ def _feed_forward(make: Inputs, s: Sizes) -> list[Tensor]:
     return make.with_gradients(ops.gated_feed_forward(x, up, down), ops.swiglu(make.activation(64, 2 * s.inner) * 1))
 
 
-def _experts(make: Inputs, s: Sizes) -> list[Tensor]:
-    inner, x, weights = s.inner // 32 * 8, make.activation(s.tokens, s.width), make.activation(s.tokens, 2)
+def _experts(make: Inputs, s: Sizes, narrow: bool = False) -> list[Tensor]:
+    inner, x, weights = s.inner // 64 * 16, make.activation(s.tokens, s.width), make.activation(s.tokens, 2)
     up, down = make.weight(5, 2 * inner, s.width), make.weight(5, s.width, inner)
+    if narrow:
+        _narrow(up, down)
     first = make.tokens(s.tokens, 6).int()
     groups = ops.group_by_expert(torch.stack([first, (first + 1) % 6], dim=1), 5)
     return make.with_gradients(*(ops.gated_experts(x, weights.float(), groups, up, down) for _ in range(2)))
 
 
-def _float8(make: Inputs, s: Sizes) -> list[Tensor]:
-    up, down = make.weight(2 * s.width, s.width), make.weight(s.width, s.width)
-    for weight in (up, down):
+def _routing(make: Inputs, s: Sizes) -> list[Tensor]:
+    x, spec = make.activation(s.tokens, s.width), Router("", s.width, 24, 4, 0.0)
+    routing = ops.route(make.activation(s.tokens, spec.experts), spec)
+    to = ops.group_by_rank(routing.chosen, 6, routing.chosen.new_empty(4, 2))
+    rows, notes = ops.pack(x, routing.chosen, routing.weights, to)
+    return make.with_gradients(routing.probabilities, ops.unpack(rows, to), ops.unpack(notes, to))
+
+
+def _narrow(*weights: ops.Weight) -> None:
+    for weight in weights:
         scale = float8.scale_for(weight.data.abs().max(), float8.VALUES)
         weight.float8 = float8.Float8Weight(torch.empty_like(weight.data, dtype=float8.VALUES.dtype), scale)
         float8.narrow_into(weight.data.flatten(), scale, weight.float8.data.flatten())
+
+
+def _float8(make: Inputs, s: Sizes) -> list[Tensor]:
+    up, down = make.weight(2 * s.width, s.width), make.weight(s.width, s.width)
+    _narrow(up, down)
     x = ops.add_norm(make.activation(s.tokens, s.width), None, make.weight(s.width), None, 1e-5, float8.ScaleGuess())[1]
     return make.with_gradients(ops.gated_feed_forward(x, up, down))
 
@@ -227,7 +242,9 @@ CASES: dict[str, Case] = {
     "SwiGLU": _feed_forward,
     "GeGLU": _geglu,
     "experts": _experts,
+    "routing": _routing,
     "FP8": _float8,
+    "FP8 experts": partial(_experts, narrow=True),
     "embedding": _embedding,
     "losses": _losses,
     "AdamW": _optimizer,
@@ -261,7 +278,7 @@ def check_kernels(device: torch.device, sizes: Sizes = Sizes()) -> list[Verdict]
             return _check(name, device, sizes)
 
     with ThreadPoolExecutor(_THREADS) as pool:
-        verdicts = list(pool.map(check, [name for name in CASES if name != "FP8" or has_float8(device)]))
+        verdicts = list(pool.map(check, [name for name in CASES if "FP8" not in name or has_float8(device)]))
     return [check(verdict.name) if verdict.problem else verdict for verdict in verdicts]
 
 
@@ -274,6 +291,6 @@ def _check(name: str, device: torch.device, sizes: Sizes) -> Verdict:
     errors = [(ours - wanted).norm() / wanted.float().norm() for ours, wanted in zip(found, expected, strict=True)]
     worst = float(torch.stack(errors).detach().max())
     # bf16 has 8 bits and an FP8 gradient 3, so two right results differ by a few such roundings.
-    if worst <= (0.15 if name == "FP8" else 0.02):
+    if worst <= (0.15 if "FP8" in name else 0.02):
         return Verdict(name, worst, None)
     return Verdict(name, None, f"differs from its reference by {worst:.1%}")

@@ -36,9 +36,11 @@ class Sharding:
         with self._stream.after(self._stream.record()):
             for key, unit in self._state.of(owner).items():
                 self._state.pending.wait_for_weights(key, computing=False)
+                if unit.layout.trained.shards == 1:
+                    continue
                 if key in self._float8:
                     self._float8.gather(key)
-                elif unit.layout.trained.shards > 1:
+                else:
                     self._gather(unit, with_frozen=self._tenants.get(slot) != owner)
             self._gathered[owner] = self._stream.record()
         self._tenants[slot] = owner

@@ -13,7 +13,8 @@ from broadloom.ops.logits.head import (
     token_losses,
 )
 from broadloom.ops.mixture.experts import gated_experts
-from broadloom.ops.mixture.grouped import Groups, combine, group_by_expert, grouped_linear, spread
+from broadloom.ops.mixture.grouped import Groups, combine, group_by_expert, spread
+from broadloom.ops.mixture.linear import grouped_linear
 from broadloom.ops.mixture.ranks import group_by_rank, pack, unpack
 from broadloom.ops.mixture.routing import route
 from broadloom.ops.norm import add_norm

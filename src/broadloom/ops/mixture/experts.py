@@ -12,13 +12,14 @@ from torch import Tensor
 
 from broadloom.ops.activation import swiglu_backward, swiglu_forward
 from broadloom.ops.dispatch import has_kernel, widened
+from broadloom.ops.mixture.float8 import Float8Experts
 from broadloom.ops.mixture.grouped import Groups, add_grouped_products, grouped_product, sum_rows
 from broadloom.ops.weight import Weight
 
 
 def gated_experts(x: Tensor, weights: Tensor, groups: Groups, up: Weight, down: Weight) -> Tensor:
     """Each token's sum over its experts of `linear(swiglu(linear(x, up)), down)` times `weights` [tokens, top_k]."""
-    return _Experts.apply(x, weights.contiguous(), groups, up, down)
+    return (Float8Experts if up.float8 else _Experts).apply(x, weights.contiguous(), groups, up, down)
 
 
 class _Experts(torch.autograd.Function):
@@ -51,7 +52,7 @@ def _product_by_token(rows: Tensor, matrices: Tensor, groups: Groups) -> Tensor:
 def gather_then_swiglu(x: Tensor, up: Tensor, weights: Tensor, groups: Groups) -> tuple[Tensor, Tensor]:
     """Each row's gates, and its weighted activation."""
     gate_up = grouped_product(x[groups.tokens], up.mT, groups, x.new_zeros(len(groups.choices), up.shape[1]))
-    return gate_up, _weighted(swiglu_forward(widened(gate_up)), weights, groups).to(x.dtype)
+    return gate_up, (swiglu_forward(widened(gate_up)) * groups.by_row(weights)).to(x.dtype)
 
 
 @has_kernel
@@ -61,10 +62,6 @@ def gather_then_swiglu_backward(
     """Replace `gate_up` with its gradient. Returns the weighted activation again, and the gradient of `weights`."""
     gated = swiglu_forward(widened(gate_up))
     incoming = grouped_product(gradient[groups.tokens], down, groups, torch.zeros_like(gated))
-    swiglu_backward(gate_up, _weighted(incoming, weights, groups))
+    swiglu_backward(gate_up, incoming * groups.by_row(weights))
     weights_gradient = F.pad((incoming * gated).sum(1), (0, 1))[groups.places]
-    return _weighted(gated, weights, groups).to(gate_up.dtype), weights_gradient.to(weights.dtype)
-
-
-def _weighted(rows: Tensor, weights: Tensor, groups: Groups) -> Tensor:
-    return rows * F.pad(weights.flatten(), (0, 1))[groups.choices, None]
+    return (gated * groups.by_row(weights)).to(gate_up.dtype), weights_gradient.to(weights.dtype)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from broadloom.ops.dispatch import has_kernel, widened
@@ -27,6 +28,10 @@ class Groups(NamedTuple):
     def tokens(self) -> Tensor:
         """[rows]."""
         return self.choices.clamp(min=0) // self.places.shape[1]
+
+    def by_row(self, weights: Tensor) -> Tensor:
+        """[tokens, top_k] as [rows, 1], with zeros for the padding."""
+        return F.pad(weights.flatten(), (0, 1))[self.choices, None]
 
     def spans(self) -> Iterator[tuple[int, slice]]:
         """Each expert and its rows. The host waits for them, so only the references use this."""
@@ -53,11 +58,6 @@ def spread(x: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
 def combine(rows: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
     """The way back from `spread`: each token gets the sum of its rows."""
     return _Combine.apply(rows, tokens, places)
-
-
-def grouped_linear(rows: Tensor, weight: Weight, groups: Groups, transposed: bool = False) -> Tensor:
-    """Each row times its expert's matrix, which is [outputs, inputs] unless it is `transposed`."""
-    return _GroupedLinear.apply(rows, weight, groups, transposed)
 
 
 def add_grouped_products(weight: Weight, left: Tensor, right: Tensor, groups: Groups, by_token: str = "") -> None:
@@ -95,26 +95,6 @@ class _Combine(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return gradient.index_select(0, ctx.tokens), None, None
-
-
-class _GroupedLinear(torch.autograd.Function):
-    """Plain torch reads its results whole, so the rows that aren't in use are zero."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Weight, groups: Groups, transposed: bool) -> Tensor:
-        ctx.weight, ctx.groups, ctx.transposed = weight, groups, transposed
-        ctx.save_for_backward(None if weight.grad is None else rows)
-        matrices = weight.data if transposed else weight.data.mT
-        return grouped_product(rows, matrices, groups, rows.new_zeros(len(rows), matrices.shape[2]))
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        (rows,), weight, groups = ctx.saved_tensors, ctx.weight, ctx.groups
-        left, right = (rows, gradient) if ctx.transposed else (gradient, rows)
-        add_grouped_products(weight, left, right, groups)
-        matrices = weight.data.mT if ctx.transposed else weight.data
-        result = gradient.new_zeros(len(gradient), matrices.shape[2])
-        return grouped_product(gradient, matrices, groups, result), None, None, None
 
 
 @has_kernel

@@ -97,7 +97,8 @@ def narrow_into(flat: Tensor, scale: Tensor, target: Tensor) -> None:
 
 @has_kernel
 def transposed(matrix: Tensor) -> Tensor:
-    return matrix.T.contiguous()
+    """Or each matrix of a stack."""
+    return matrix.mT.contiguous()
 
 
 def in_columns(scaled: Tensor, form: Format) -> Tensor:

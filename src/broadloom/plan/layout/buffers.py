@@ -128,8 +128,8 @@ def lay_out(unit: Unit, shards: int = 1, tensor_ranks: int = 1, tensor_rank: int
 
 
 def _order(parameter: Parameter) -> tuple[bool, bool]:
-    """A convolution's filters follow the matrices, which may be gathered in FP8."""
-    return not parameter.decays, parameter.role == "filter"
+    """A router and a convolution's filters follow the matrices, which may be gathered in FP8."""
+    return not parameter.decays, parameter.role in ("router", "filter")
 
 
 def _cut(whole: Box, offset: int, size: int) -> Iterator[tuple[Box, int]]:

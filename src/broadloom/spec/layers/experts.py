@@ -14,6 +14,7 @@ MULTIPLE = 8  # of each side of an expert's matrices, since the kernels' loads s
 TILE_ROWS = 128  # each expert's rows are padded to a multiple of this, so that a tile of a matmul has one expert
 # Expert ranks wait for the busiest. Its load is taken to be above its share by so much usually, and in the worst layer.
 _USUAL_EXCESS, _WORST_EXCESS = 0.1, 1.0
+_FP8_SLOWDOWN = 1.3  # of the grouped products, against cuBLAS's dense ones
 
 
 def most_rows(choices: int, experts: int) -> int:
@@ -163,8 +164,13 @@ class Experts(Layer):
             operand_bytes=(weights + rows * (2 * hidden + 4 * width)) * element,
             launches=2,
         )
-        one_pass = matmuls + Load(streamed_bytes=(choices + tokens) * hidden * element, launches=3)
-        kept = 2 * width
+        one_pass, kept = Load(streamed_bytes=(choices + tokens) * hidden * element, launches=3), 2 * width
+        if usage.float8:  # the mean of the two passes, with the casts, the activation and the weights' transposes
+            streamed = 3 * tokens * hidden + 9.5 * rows * width + weights
+            narrow = replace(matmuls, flops=0, fp8_flops=_FP8_SLOWDOWN * matmuls.flops, streamed_bytes=streamed)
+            one_pass += narrow + Load(launches=3)
+        else:
+            one_pass += matmuls
         if (adapter := usage.parameters.get(f"{self.name}.down_proj.lora_A.weight")) or self.limit:
             passes = 24 if self.limit else 6
             one_pass += Load(streamed_bytes=rows * (8 * hidden + passes * width) * element, launches=6)
@@ -181,5 +187,5 @@ class Experts(Layer):
             weight_gradient=matmuls + Load(operand_bytes=(8 - element) * weights) if trained else Load(),
             kept=room * kept + indices,
             deferred=(3 * room * width + output) * trained,
-            passing=room * (hidden + width) + output,
+            passing=room * (hidden + width + width * usage.float8) + output + weights * usage.float8,
         )

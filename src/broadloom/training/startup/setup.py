@@ -79,10 +79,8 @@ def _check_float8(job: Job, device: torch.device) -> None:
     def refuse(reason: str) -> NoReturn:
         raise ConfigError("training.precision", f"fp8 {reason}. Use bf16.")
 
-    if job.architecture.has_experts:
-        refuse("can't be combined with experts")
     for parameter in parameters_of(job.units[1:-1]):
-        share = parameter.share(job.grid.tensor)
+        share = parameter.shape[1:] if parameter.split == "experts" else parameter.share(job.grid.tensor)
         if parameter.role == "matrix" and any(side % MULTIPLE for side in share):
             refuse(f"needs multiples of {MULTIPLE}, but a rank's share of {parameter.name} is {share}")
     if not has_float8(device):

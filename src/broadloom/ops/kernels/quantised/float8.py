@@ -50,9 +50,9 @@ def narrow_into(flat: Tensor, scale: Tensor, target: Tensor) -> None:
 
 
 def transposed(matrix: Tensor) -> Tensor:
-    height, width = matrix.shape
-    result = matrix.new_empty((width, height))
-    grid = (cdiv(width, TRANSPOSE_TILE), cdiv(height, TRANSPOSE_TILE))
+    *stack, height, width = matrix.shape
+    result = matrix.new_empty((*stack, width, height))
+    grid = (cdiv(width, TRANSPOSE_TILE), cdiv(height, TRANSPOSE_TILE), *stack)
     _transpose[grid](matrix.view(torch.uint8), result.view(torch.uint8), height, width, TRANSPOSE_TILE, num_warps=8)
     return result
 
@@ -179,5 +179,5 @@ def _narrow_flat(flat, scale, target, size, TILE: tl.constexpr):
 def _transpose(matrix, result, height, width, TILE: tl.constexpr):
     row = tl.program_id(1).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
     column = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[None, :]
-    inside = (row < height) & (column < width)
-    tl.store(result + column * height + row, tl.load(matrix + row * width + column, inside), inside)
+    inside, first = (row < height) & (column < width), tl.program_id(2).to(tl.int64) * height * width
+    tl.store(result + first + column * height + row, tl.load(matrix + first + row * width + column, inside), inside)
