@@ -89,10 +89,8 @@ class Runner:
                 self._passes[key].forward(action.part, graph=True)
             case Kind.BACKWARD if action.part:
                 self._backward_part(key, action.part, schedule)
-            case Kind.DISPATCH | Kind.DISPATCH_GRADIENT:
-                self._passes[key].dispatch()
-            case Kind.COMBINE | Kind.COMBINE_GRADIENT:
-                self._passes[key].combine()
+            case Kind.DISPATCH | Kind.COMBINE | Kind.DISPATCH_GRADIENT | Kind.COMBINE_GRADIENT:
+                self._passes[key].all_to_all(action.kind)
             case Kind.FORWARD:
                 self._forward(key, schedule, batch, score)
             case Kind.BACKWARD:
@@ -127,30 +125,28 @@ class Runner:
             self._pass_back(key, self._backwards.pop(key)(gradient), schedule)
 
     def _forward_part(self, key: Key, part: Part, schedule: Schedule, batch: Batch) -> None:
-        """The last part keeps no activation, so it is never recomputed."""
         unit, micro_batch = key
         returns = schedule.training and unit >= schedule.placement.first_trained
-        again = returns and unit in schedule.placement.recomputed
+        again = returns and unit in schedule.placement.recomputed and part is not Part.SUM  # that keeps no activation
         if part is Part.ROUTING:
-            own = self._passes[key] = SplitPass(SplitBlock(cast(Block, self._modules[unit]), batch))
-            if again:
-                with self._keeping(kept := self._take_input(key).settled()) as self._kept[key]:
-                    own.start(kept, graph=False)
-            else:
-                own.start(self._take_input(key), returns)
-        elif part is Part.SUM:
-            own = self._passes[key] if returns else self._passes.pop(key)
-            self._inputs[unit + 1, micro_batch] = own.finish(returns)
+            self._passes[key] = SplitPass(SplitBlock(cast(Block, self._modules[unit]), batch))
+        own = self._passes[key] if returns or part is not Part.SUM else self._passes.pop(key)
+        if part is not Part.ROUTING:
+            own.forward(part, graph=returns and not again)
+        elif again:
+            with self._keeping(kept := self._take_input(key).settled()) as self._kept[key]:
+                own.start(kept, graph=False)
         else:
-            self._passes[key].forward(part, returns and not again)
+            own.start(self._take_input(key), graph=returns)
+        if part is Part.SUM:
+            self._inputs[unit + 1, micro_batch] = own.output()
 
     def _backward_part(self, key: Key, part: Part, schedule: Schedule) -> None:
         if part is Part.SUM:
             self._passes[key].start_backward(self._take_gradient((key[0] + 1, key[1])))
-        elif part is Part.ROUTING:
-            self._pass_back(key, self._passes.pop(key).finish_backward(), schedule)
-        else:
-            self._passes[key].backward(part)
+        self._passes[key].backward(part)
+        if part is Part.ROUTING:
+            self._pass_back(key, self._passes.pop(key).input_gradient(), schedule)
 
     def _pass_back(self, key: Key, gradient: Tensor, schedule: Schedule) -> None:
         if key[0] > schedule.placement.first_trained:

@@ -7,10 +7,21 @@ from broadloom.model.batch import Batch, Hidden
 from broadloom.model.layers.dispatch import Route
 from broadloom.model.layers.experts import Experts
 from broadloom.model.transformer import Block
+from broadloom.spec.cost import Part
+
+Named = dict[str, Tensor]
+
+TAKES = {
+    Part.ROUTING: ("stream",),
+    Part.SHARED: ("shared",),
+    Part.EXPERTS: ("rows", "notes"),
+    Part.SUM: ("rows", "shared"),
+}
+TRAVELLING = ("rows", "notes")
 
 
 class SplitBlock:
-    """For one micro-batch. Each method is a `Part`, and gives a tuple of activations."""
+    """For one micro-batch. Each `Part` is a method, which gives its results the names that later parts take."""
 
     route: Route
 
@@ -19,22 +30,21 @@ class SplitBlock:
         self._mixer, self._branch, self._batch = block.mixer, block.feed_forward, batch
         self._experts: Experts = block.feed_forward.layer
 
-    def routing(self, hidden: Hidden) -> tuple[Tensor, ...]:
-        """The stream, the rows and notes to dispatch, and the shared expert's input if there is one."""
+    def routing(self, hidden: Hidden) -> Named:
         experts, (stream, x) = self._experts, self._branch.enter(self._mixer(hidden, self._batch))
         chosen, weights = experts.choose(x, self._batch)
         if not hasattr(self, "route"):  # a recomputation chooses the same experts
             self.route = Route(chosen, experts.splits.experts, experts.count)
-        return stream, *ops.pack(x, chosen, weights, self.route.destinations), *([x] if experts.shared else [])
+        rows, notes = ops.pack(x, chosen, weights, self.route.destinations)
+        return {"stream": stream, "rows": rows, "notes": notes} | ({"shared": x} if experts.shared else {})
 
-    def shared(self, x: Tensor) -> tuple[Tensor, ...]:
-        return (self._experts.run_shared(x, self._batch),)
+    def shared(self, shared: Tensor) -> Named:
+        return {"shared": self._experts.run_shared(shared, self._batch)}
 
-    def experts(self, rows: Tensor, notes: Tensor) -> tuple[Tensor, ...]:
-        top_k = notes.shape[1] // 2
-        return (self._experts.run(rows, notes[:, :top_k].int(), notes[:, top_k:], self.route.counts.choices),)
+    def experts(self, rows: Tensor, notes: Tensor) -> Named:
+        chosen, weights = notes.chunk(2, dim=1)
+        return {"rows": self._experts.run(rows, chosen.int(), weights, self.route.counts.choices)}
 
-    def sum(self, rows: Tensor, shared: Tensor | None = None) -> tuple[Tensor, ...]:
-        """The block's update."""
+    def sum(self, rows: Tensor, shared: Tensor | None = None) -> Named:
         routed = ops.unpack(rows, self.route.destinations)
-        return (self._branch.leave(routed if shared is None else routed + shared),)
+        return {"update": self._branch.leave(routed if shared is None else routed + shared)}

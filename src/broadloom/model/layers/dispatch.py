@@ -11,19 +11,6 @@ from broadloom import ops
 from broadloom.comm.group import Group
 
 
-class Flight(NamedTuple):
-    """Tensors on their way to this rank."""
-
-    tensors: tuple[Tensor, ...]
-    works: list[dist.Work]
-
-    def wait(self) -> tuple[Tensor, ...]:
-        """On a GPU only the current stream waits."""
-        for work in self.works:
-            work.wait()
-        return self.tensors
-
-
 class _Counts(NamedTuple):
     sent: list[int]  # tokens, by rank
     received: list[int]
@@ -47,15 +34,14 @@ class Route:
         (sent, _), (received, choices) = self._both.mT.tolist()
         return _Counts(sent, received, sum(choices))
 
-    def dispatch(self, tensors: tuple[Tensor, ...]) -> Flight:
-        return self._start(tensors, self.counts.sent, self.counts.received, sum(self.counts.received))
+    def dispatch(self, rows: Tensor) -> tuple[Tensor, dist.Work]:
+        """Start to send rows to the experts' ranks. Wait for the work before reading those that arrive."""
+        sent, received, _ = self.counts
+        result = rows.new_empty(sum(received), rows.shape[1])
+        return result, self._group.start_exchange(result, rows.contiguous(), sent, received)
 
-    def combine(self, tensors: tuple[Tensor, ...]) -> Flight:
-        return self._start(tensors, self.counts.received, self.counts.sent, self.destinations.room)
-
-    def _start(self, tensors: tuple[Tensor, ...], sent: list[int], received: list[int], rows: int) -> Flight:
-        results = tuple(each.new_empty(rows, each.shape[1]) for each in tensors)
-        pairs = zip(results, tensors, strict=True)
-        return Flight(
-            results, [self._group.start_exchange(to, each.contiguous(), sent, received) for to, each in pairs]
-        )
+    def combine(self, rows: Tensor) -> tuple[Tensor, dist.Work]:
+        """The way back."""
+        received, sent, _ = self.counts
+        result = rows.new_empty(self.destinations.room, rows.shape[1])
+        return result, self._group.start_exchange(result, rows.contiguous(), sent, received)
