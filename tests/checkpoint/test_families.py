@@ -82,12 +82,18 @@ def test_mxfp4_experts_are_read_as_transformers_reads_them(tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize("name", ["glm4_moe", "gpt_oss"])
-def test_peft_loads_adapters_on_experts(tmp_path, name):
+def test_adapters_on_experts_go_to_peft_and_come_back(tmp_path, name):
     original = saved(name, tmp_path / "base")
     targets = "[experts, up_proj]" if name == "glm4_moe" else "[experts]"
     export = tune_natively(tmp_path, f"model.lora={{rank: 8, targets: {targets}}}")
     assert not torch.allclose(logits(original), own_logits(export), atol=1e-2)
-    assert_close(logits(peft.PeftModel.from_pretrained(original, export / "adapter")), own_logits(export))
+    adapted = peft.PeftModel.from_pretrained(original, export / "adapter")
+    assert_close(logits(adapted), own_logits(export))
+    adapted.save_pretrained(tmp_path / "peft")
+    assert_close(own_logits(tmp_path / "peft"), logits(adapted))
+    if name == "glm4_moe":
+        settings = f"model.adapter={tmp_path / 'peft'}", "optimizer.lr=0", "training.steps=1"
+        assert_close(own_logits(tune(tmp_path / "again", tmp_path / "base", *settings) / "model"), logits(adapted))
 
 
 def test_a_missing_expert_is_named(tmp_path):

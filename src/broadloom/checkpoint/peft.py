@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from broadloom.config.adapters import check_agreement, is_low_rank, read_adapter
+from broadloom.config.adapters import check_agreement, is_low_rank, is_stack, read_adapter
 from broadloom.config.hub import ADAPTER_WEIGHTS
 from broadloom.errors import BroadloomError, ConfigError
 from broadloom.model.sources.tensorfile import TensorFile
@@ -25,10 +25,10 @@ class AdapterFile:
         if architecture.tied:
             self._tie(architecture.tables[0], f"{architecture.head_name}.weight")
         self.shapes = {own: self._file.shapes[key] for own, key in self._keys.items()}
-        everywhere = self.settings.lora.model_copy(update={"targets": None, "layers": None})
-        wanted = {
-            parameter.name: parameter.shape for parameter in parameters_of(declare_units(architecture, everywhere))
-        }
+        wanted, stacks = self._shapes_for(architecture, None), [own for own in self.shapes if is_stack(own)]
+        if stacks and architecture.has_experts:
+            wanted |= self._shapes_for(architecture, ("experts",))
+            self.shapes |= {own: wanted[own] for own in stacks if self.shapes[own] == _joined(own, wanted.get(own))}
         for own, shape in self.shapes.items():
             pair = {own.replace(".lora_A.", ".lora_B."), own.replace(".lora_B.", ".lora_A.")}
             if wanted.get(own) != shape or not pair <= self.shapes.keys():
@@ -38,7 +38,16 @@ class AdapterFile:
                 )
 
     def read(self, name: str, box: Box) -> Tensor:
-        return self._file.read(self._keys[name], box)
+        key, shape = self._keys[name], self.shapes[name]
+        if len(shape) < 3:
+            return self._file.read(key, box)
+        joined = self._file.read(key, Box.around(self._file.shapes[key]))
+        stack = joined if ".lora_A." in name else joined.unflatten(1, (-1, shape[0])).permute(2, 0, 1)
+        return box.of(stack.reshape(shape[0], -1))
+
+    def _shapes_for(self, architecture: Architecture, targets: tuple[str, ...] | None) -> dict[str, tuple[int, ...]]:
+        lora = self.settings.lora.model_copy(update={"targets": targets, "layers": None})
+        return {parameter.name: parameter.shape for parameter in parameters_of(declare_units(architecture, lora))}
 
     def _tie(self, embedding: str, head: str) -> None:
         """peft trains a copy of each of the modules_to_save, which parts a tied pair unless it is told not to."""
@@ -51,6 +60,14 @@ class AdapterFile:
                 "Merge the adapter with peft's merge_and_unload, and use the model that this gives."
             )
         self._keys[embedding] = keys[0]
+
+
+def _joined(name: str, stack: tuple[int, ...] | None) -> tuple[int, int] | None:
+    """The shape of a stack in peft, which joins the experts along the rank."""
+    if stack is None:
+        return None
+    experts, rows, columns = stack
+    return (experts * rows, columns) if ".lora_A." in name else (rows, experts * columns)
 
 
 class ContinuedAdapter:

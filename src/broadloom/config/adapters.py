@@ -18,10 +18,12 @@ _UNDERSTOOD = {
     *("peft_type", "base_model_name_or_path", "r", "lora_alpha", "lora_dropout", "use_rslora", "modules_to_save"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out", "task_type"),
     *("inference_mode", "auto_mapping", "peft_version", "revision", "ensure_weight_tying", "runtime_config"),
-    *("megatron_core", "qalora_group_size", "eva_config", "init_lora_weights"),
+    *("megatron_core", "qalora_group_size", "eva_config", "init_lora_weights", "target_parameters"),
 }
 _LEAVE_THE_BASE_ALONE = (True, False, None, "gaussian", "eva", "orthogonal")
 _LOW_RANK = re.compile(r".*?\.(?P<layer>\d+)\.(?P<target>.+)\.lora_[AB]\.weight")
+# peft wraps the experts' module once for each stack of matrices, the gates innermost.
+STACKS = {"gate_up_proj": ".experts.base_layer.lora_", "down_proj": ".experts.lora_"}
 _WRAPPERS = re.compile(r"^base_model\.model\.|\.(base_layer|modules_to_save)(?=\.weight$)")
 
 
@@ -52,6 +54,11 @@ def is_low_rank(name: str) -> bool:
     return name.endswith((".lora_A.weight", ".lora_B.weight"))
 
 
+def is_stack(name: str) -> bool:
+    """Whether it is one of our low-rank weights that has a matrix for each expert."""
+    return any(f".experts.{stack}.lora_" in name for stack in STACKS)
+
+
 def read_adapter(name: str | Path) -> PeftAdapter:
     """From its folder or hub name, or from a run or an export that has one."""
     inside = (Path(name).expanduser() / place for place in (ADAPTER, f"{EXPORT}/{ADAPTER}"))
@@ -60,7 +67,7 @@ def read_adapter(name: str | Path) -> PeftAdapter:
         raise BroadloomError(f"{name} has no {ADAPTER_CONFIG}, so it isn't a peft adapter.")
     settings, shapes = read_json(folder / ADAPTER_CONFIG), _shapes(folder)
     _refuse_features(folder / ADAPTER_CONFIG, settings)
-    keys = {_WRAPPERS.sub("", key): key for key in shapes}
+    keys = {_own_name(key): key for key in shapes}
     if stray := next((own for own in keys if "lora_" in own and not _LOW_RANK.fullmatch(own)), None):
         raise BroadloomError(f"{folder} holds {stray}, but only the linear layers of blocks can have adapters here.")
     places = [match for own in keys if (match := _LOW_RANK.fullmatch(own))]
@@ -72,7 +79,7 @@ def read_adapter(name: str | Path) -> PeftAdapter:
             alpha=settings.get("lora_alpha", 8),
             rslora=settings.get("use_rslora") or False,
             dropout=settings.get("lora_dropout") or 0.0,
-            targets=tuple(sorted({place["target"] for place in places})),
+            targets=tuple(sorted({"experts" if is_stack(place[0]) else place["target"] for place in places})),
             layers=tuple(sorted({int(place["layer"]) for place in places})),
             train_embeddings=bool(settings.get("modules_to_save")),
         )
@@ -112,6 +119,12 @@ def check_agreement(adapter: PeftAdapter, lora: LoraConfig) -> None:
             raise ConfigError(f"model.lora.{key}", f"the adapter in {adapter.folder} has {own}. Remove this key.")
 
 
+def _own_name(key: str) -> str:
+    for stack, wrapped in STACKS.items():
+        key = key.replace(wrapped, f".experts.{stack}.lora_")
+    return _WRAPPERS.sub("", key)
+
+
 def _shapes(folder: Path) -> dict[str, list[int]]:
     try:
         with safe_open(folder / ADAPTER_WEIGHTS, framework="numpy") as file:
@@ -125,6 +138,9 @@ def _shapes(folder: Path) -> dict[str, list[int]]:
 
 def _refuse_features(path: Path, settings: dict[str, Any]) -> None:
     used = {key: value for key, value in settings.items() if key not in _UNDERSTOOD and value and value != "none"}
+    targets = settings.get("target_parameters") or []
+    if targets and (not isinstance(targets, list) or {str(x).rpartition("experts.")[2] for x in targets} != {*STACKS}):
+        used["target_parameters"] = targets
     if settings.get("peft_type") != "LORA":
         used = {"peft_type": settings.get("peft_type")}
     elif settings.get("init_lora_weights") not in _LEAVE_THE_BASE_ALONE:

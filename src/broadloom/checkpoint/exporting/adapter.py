@@ -10,7 +10,7 @@ from torch import Tensor
 from broadloom.checkpoint.files import Planned, write_safetensors, write_text
 from broadloom.checkpoint.reading import Checkpoint
 from broadloom.checkpoint.weights import stored_in
-from broadloom.config.adapters import is_low_rank
+from broadloom.config.adapters import STACKS, is_low_rank
 from broadloom.config.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from broadloom.config.jsonfile import json_text
 from broadloom.config.schema import LoraConfig
@@ -85,6 +85,7 @@ def _settings(
 
 
 def _as_peft_stacks(name: str, stack: Tensor) -> tuple[str, Tensor]:
-    """peft wraps the experts' module once for each stack, the gates innermost, and joins the experts along the rank."""
-    name = name.replace(".gate_up_proj.", ".base_layer.").replace(".down_proj.", ".")
+    """peft joins the experts along the rank."""
+    for own, wrapped in STACKS.items():
+        name = name.replace(f".experts.{own}.lora_", wrapped)
     return name, stack.flatten(0, 1) if ".lora_A." in name else stack.permute(1, 2, 0).flatten(1)
