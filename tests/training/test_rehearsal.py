@@ -1,9 +1,13 @@
 import json
+from unittest.mock import patch
 
 import pytest
 
+from broadloom.comm.group import Group
+from broadloom.comm.link import emulated_link
 from broadloom.config import load_config
-from broadloom.training.rehearsal import rehearse
+from broadloom.plan.schedule.actions import ALL_TO_ALLS
+from broadloom.training.rehearsal import rehearsal_trainer, rehearse
 from tests.commands import run, write_small_run
 from tests.training.harness import MIXTURE
 
@@ -45,6 +49,18 @@ def test_a_kept_block_is_gathered_once_a_step():
     plain, kept = (rehearse(config(*deep, f"training.keep_gathered={n}"), 8, steps=1).link_bytes for n in (0, 2))
     # Of the 7 + 4 gathers of the first wave and the 4 + 4 of the second, 7 + 2 and 2 + 2 are left.
     assert (plain - kept) / (4 * (3 * 64 * 64 + 3 * 64 * 128) * 7 / 8) == pytest.approx(6, rel=0.02)
+
+
+def test_each_all_to_all_of_the_schedule_takes_a_token_to_a_rank_once():
+    mixture = MIXTURE | {"num_experts_per_tok": 8, "num_hidden_layers": 2}
+    settings = config("parallel.expert=4", *(f"model.architecture.{key}={value}" for key, value in mixture.items()))
+    spy = patch.object(Group, "start_exchange", autospec=True, side_effect=Group.start_exchange)
+    with emulated_link(8, latency=0), spy as exchange:
+        trainer, task = rehearsal_trainer(settings, steps=1)
+        trainer.step(task, 1, 1e-3)
+    sent = [counts for _, _, rows, counts, _ in (call.args for call in exchange.mock_calls) if rows.shape[1] == 64]
+    assert sent == [[16] * 4] * sum(action.kind in ALL_TO_ALLS for action in trainer.job.schedule.actions[0])
+    assert len(sent) == 2 * 4
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from operator import mul
+from functools import reduce
+from operator import mul, sub
 from typing import TypeVar
 
 from broadloom.plan.estimate.hardware import HARDWARE, Hardware, Link
@@ -62,6 +63,10 @@ class UnitCosts:
     parts: Mapping[Part, "UnitCosts"] = field(default_factory=dict)  # if it is split, the simulator takes these
     all_to_all: Collective = Collective()
 
+    def __sub__(self, other: "UnitCosts") -> "UnitCosts":
+        products = self.weight_gradient - other.weight_gradient
+        return UnitCosts(self.forward - other.forward, self.backward - other.backward, products)
+
 
 @dataclass(frozen=True)
 class OwnerCosts:
@@ -108,12 +113,11 @@ def job_costs(job: Job, hardware: Hardware) -> Costs:
 def unit_costs(job: Job, hardware: Hardware, rows: int | None = None) -> tuple[UnitCosts, ...]:
     rates = _rates(job, hardware)
 
-    def passes(cost: Cost, kind: str) -> list[Computation]:
-        loads = cost.forward, cost.backward, cost.weight_gradient
-        return [
-            Computation(load.seconds(rates), host=load.launches * _host(hardware, f"{kind} {name}"))
-            for name, load in zip(("forward", "backward", "backward"), loads, strict=True)
-        ]
+    def passes(cost: Cost, kind: str) -> tuple[Computation, Computation, Computation]:
+        def timed(load: Load, way: str) -> Computation:
+            return Computation(load.seconds(rates), host=load.launches * _host(hardware, f"{kind} {way}"))
+
+        return timed(cost.forward, "forward"), timed(cost.backward, "backward"), timed(cost.weight_gradient, "backward")
 
     def costs(unit: int) -> UnitCosts:
         kind, cost = job.units[unit].kind, job.cost(unit, rows)
@@ -130,22 +134,13 @@ def _split(job: Job, hardware: Hardware, whole: UnitCosts, later: dict[Part, Uni
 
     The totals serve the rough formulas. They take the forward pass's all-to-alls to be exposed, and the others hidden.
     """
-    link, launch = hardware.link(job.grid.expert, job.grid.tensor), Computation(host=_host(hardware, "collective"))
+    link, launch = hardware.link(job.grid.expert, job.grid.tensor), _host(hardware, "collective")
     # Tokens and their gradients each have a second, small message beside them, which makes three for every two.
     trip = Collective(link.all_to_all(size) + link.latency / 2, 2 * size * _rates(job, hardware).streamed_bytes)
-    forward, backward, products = (
-        whole.forward + replace(launch, collectives=link.latency),
-        whole.backward,
-        whole.weight_gradient,
-    )
-    totals = (
-        forward + Computation(0, 2 * trip.link, 3 * launch.host),
-        backward + Computation(host=3 * launch.host),
-        products,
-    )
-    for own in later.values():
-        forward, backward, products = forward - own.forward, backward - own.backward, products - own.weight_gradient
-    return UnitCosts(*totals, {Part.ROUTING: UnitCosts(forward, backward, products), **later}, trip)
+    whole = replace(whole, forward=whole.forward + Computation(0, link.latency, launch))
+    parts = {Part.ROUTING: reduce(sub, later.values(), whole), **later}
+    forward, backward = whole.forward + Computation(0, 2 * trip.link, 3 * launch), Computation(host=3 * launch)
+    return UnitCosts(forward, whole.backward + backward, whole.weight_gradient, parts, trip)
 
 
 def owner_costs(job: Job, hardware: Hardware) -> tuple[OwnerCosts, ...]:

@@ -49,15 +49,12 @@ def make_timeline(job: Job, hardware: Hardware) -> Timeline:
             _STREAMS.get(action.kind, "compute"),
             action.micro_batch if action.micro_batch >= 0 else None,
         )
-        bars, kind = (
-            lanes.setdefault((rank, stream), []),
-            Kind.BACKWARD if action.kind is Kind.RECOMPUTE else action.kind,
-        )
+        kind = Kind.BACKWARD if action.kind is Kind.RECOMPUTE else action.kind
+        bars = lanes.setdefault((rank, stream), [])
         if bars and (bars[-1].kind, bars[-1].micro_batch, bars[-1].end) == (kind.value, micro_batch, start):
             bars[-1] = replace(bars[-1], units=(*bars[-1].units, action.unit), end=end)
         else:
             bars.append(Bar(rank, stream, kind.value, micro_batch, (action.unit,), start, end))
     bars = [bar for lane in sorted(lanes) for bar in lanes[lane]]
-    return Timeline(
-        max(timing.seconds - timing.host_bound, *(bar.end for bar in bars)), len(job.micro_batches), tuple(bars)
-    )
+    seconds = max(timing.seconds - timing.host_bound, *(bar.end for bar in bars))
+    return Timeline(seconds, len(job.micro_batches), tuple(bars))

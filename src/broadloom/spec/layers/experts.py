@@ -120,11 +120,8 @@ class Experts(Layer):
         remade = usage.recompute_activations and usage.operand.remade_from > 0
         hidden = self.router.hidden_size
         own = Cost(backward=usage.streamed(2 * hidden, 1)) if remade else Cost(kept=usage.size(hidden))
-        return (
-            own
-            + self.router.cost(usage)
-            + (self._dispatched(usage, shared) if usage.expert > 1 else shared + self._local(usage))
-        )
+        experts = self._dispatched(usage, shared) if usage.expert > 1 else shared + self._local(usage)
+        return own + self.router.cost(usage) + experts
 
     def _is_trained(self, usage: Usage) -> bool:
         return any(not usage.parameters[p.name].frozen for p in self.parameters() if p.split == "experts")

@@ -19,7 +19,7 @@ def place_tokens(chosen: Tensor, experts: int, places: Tensor, counts: Tensor) -
 
 def copy_to_rows(x: Tensor, to: Destinations, rows: Tensor, noted: tuple[Tensor, ...] = ()) -> None:
     (tokens, ranks), width, top_k = to.places.shape, x.shape[1], noted[0].shape[1] if noted else 1
-    columns, three = min(next_power_of_2(width), 2048), [each.contiguous() for each in noted] or [None] * 3
+    columns, three = min(next_power_of_2(width), 2048), tuple(each.contiguous() for each in noted) or (None,) * 3
     _copy_to_rows[(tokens, cdiv(width, columns))](
         x.contiguous(), to.places, rows, *three, ranks, to.experts, top_k, next_power_of_2(top_k), width, columns
     )
