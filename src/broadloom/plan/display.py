@@ -22,7 +22,10 @@ _MARKS = {
     Kind.WEIGHT_GRADIENT.value: ("W", "yellow", "bright_yellow"),
     Kind.GATHER.value: ("G", "cyan", "cyan"),
     Kind.REDUCE.value: ("R", "magenta", "magenta"),
+    Kind.DISPATCH.value: ("D", "red", "bright_red"),
+    Kind.COMBINE.value: ("C", "red", "bright_red"),
 }
+_LANES = {"sharding": "  link", "experts": " tokens"}
 
 
 def describe_forecast(forecast: Forecast, hardware: Hardware, site: Site) -> Iterator[RenderableType]:
@@ -89,17 +92,17 @@ def config_lines(forecast: Forecast) -> str:
 
 
 def draw_timeline(timeline: Timeline, width: int) -> Iterator[RenderableType]:
-    """A line for each pipeline rank's computation, and under it one for its gathers and reduces."""
+    """A line for each pipeline rank's computation, and under it one for its gathers and reduces, and its tokens."""
     lanes: defaultdict[tuple[int, str], list[Bar]] = defaultdict(list)
     for bar in timeline.bars:
-        if bar.kind in _MARKS:
+        if bar.stream != "transfers":
             lanes[bar.rank, bar.stream].append(bar)
     batches = "1 micro-batch" if timeline.micro_batches == 1 else f"{timeline.micro_batches} micro-batches"
     yield Text(f"\nThe schedule for {batches}, {_duration(timeline.seconds)} across:", style="bold")
     for (rank, stream), bars in lanes.items():
-        label = f"rank {rank}" if stream == "compute" else "  link"
-        yield Text(f"{label:8}") + _draw_lane(bars, timeline.seconds, max(20, width - 8))
-    legend = ", ".join(f"{letter} {kind}" for kind, (letter, _, _) in _MARKS.items())
+        yield Text(f"{_LANES.get(stream, f'rank {rank}'):8}") + _draw_lane(bars, timeline.seconds, max(20, width - 8))
+    drawn = {bar.kind for bar in timeline.bars}
+    legend = ", ".join(f"{letter} {kind}" for kind, (letter, _, _) in _MARKS.items() if kind in drawn)
     yield Text(f"{legend}. Odd micro-batches are in small letters.", style="dim")
 
 

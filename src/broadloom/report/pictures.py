@@ -74,7 +74,7 @@ def _schedule(config: Config, architecture: Architecture, start: Start) -> Sched
     timeline = make_timeline(job, hardware_of(start.device, start.memory_bytes))
     scale, lanes = _WIDTH / timeline.seconds, defaultdict(list)
     for bar in timeline.bars:
-        kind = "transfer" if bar.stream == "transfers" else bar.kind.replace(" ", "-")
+        kind = "transfer" if bar.stream in ("experts", "transfers") else bar.kind.replace(" ", "-")
         box = Box(kind, round(bar.start * scale, 2), round((bar.end - bar.start) * scale, 2), _label(bar, job))
         lanes[f"rank {bar.rank} {bar.stream}"].append(box)
     count, shown = len(job.micro_batches), timeline.micro_batches

@@ -8,15 +8,16 @@ from broadloom.plan.estimate.timing import time_step
 from broadloom.plan.job import Job
 from broadloom.plan.schedule.actions import ALL_TO_ALLS, Kind
 
-Stream = Literal["compute", "sharding", "transfers"]
+Stream = Literal["compute", "sharding", "experts", "transfers"]
 
 _STREAMS: dict[Kind, Stream] = {
     Kind.GATHER: "sharding",
     Kind.REDUCE: "sharding",
     Kind.SEND_ACTIVATION: "transfers",
     Kind.SEND_GRADIENT: "transfers",
-    **dict.fromkeys(ALL_TO_ALLS, "transfers"),
+    **dict.fromkeys(ALL_TO_ALLS, "experts"),
 }
+_DRAWN_AS = {Kind.RECOMPUTE: Kind.BACKWARD, Kind.DISPATCH_GRADIENT: Kind.DISPATCH, Kind.COMBINE_GRADIENT: Kind.COMBINE}
 _MOST_PERIODS = 3
 
 
@@ -49,7 +50,7 @@ def make_timeline(job: Job, hardware: Hardware) -> Timeline:
             _STREAMS.get(action.kind, "compute"),
             action.micro_batch if action.micro_batch >= 0 else None,
         )
-        kind = Kind.BACKWARD if action.kind is Kind.RECOMPUTE else action.kind
+        kind = _DRAWN_AS.get(action.kind, action.kind)
         bars = lanes.setdefault((rank, stream), [])
         if bars and (bars[-1].kind, bars[-1].micro_batch, bars[-1].end) == (kind.value, micro_batch, start):
             bars[-1] = replace(bars[-1], units=(*bars[-1].units, action.unit), end=end)
