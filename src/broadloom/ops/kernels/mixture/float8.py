@@ -9,7 +9,7 @@ from torch import Tensor
 
 from broadloom.ops.kernels.activation import gated, gated_gradients
 from broadloom.ops.kernels.launch import is_hopper_bf16, multiprocessors, next_power_of_2, warps_for
-from broadloom.ops.kernels.mixture.grouped import ROWS, gather, split_columns, token_of
+from broadloom.ops.kernels.mixture.grouped import ROWS, gather, token_of
 from broadloom.ops.kernels.tiling import tile_place, tiled
 from broadloom.ops.mixture import float8
 from broadloom.ops.mixture.float8 import ScaledRows
@@ -131,7 +131,7 @@ def _scaled_product(
         finished += tl.num_programs(0)
         row, column = tile_place(finished, down, across, 8)
         total *= factor * tl.load(scales + _sources(choices, row, TOP_K, BY_TOKEN))[:, None]
-        first, second = split_columns(total.to(result.dtype))
+        first, second = total.to(result.dtype).reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).split()
         result.store([row * ROWS, column * COLUMNS], first)
         result.store([row * ROWS, column * COLUMNS + COLUMNS // 2], second)
 
