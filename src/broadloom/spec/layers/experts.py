@@ -51,10 +51,10 @@ class Router(Layer):
             yield Parameter(self.moving_bias, (self.experts,), "buffer", frozen=True)
 
     def cost(self, usage: Usage) -> Cost:
-        """Its matmuls are so thin that they only stream their wide side."""
+        """Its matmuls are so thin that they only stream their wide side. Several of its small ops count as one launch."""
         wide, scores = self.hidden_size * (5 if self.fp32 else 1), 4 * self.experts / usage.element
         return Cost(
-            forward=usage.streamed(wide + 5 * scores, 5),
+            forward=usage.streamed(wide + 5 * scores, 3),
             backward=usage.streamed(3 * self.hidden_size + wide + 4 * scores, 4),
             weight_gradient=usage.streamed(wide, 1),
             kept=usage.size(scores + 2 * self.hidden_size if self.fp32 else self.experts)
@@ -142,7 +142,7 @@ class Experts(Layer):
         moving = usage.streamed((copies + 1) * hidden, 1)
         parts = (Part.SHARED, shared), (Part.EXPERTS, own), (Part.SUM, Cost(moving, moving))
         routing = Cost(
-            moving + Load(launches=4),
+            moving + Load(launches=1),
             moving + Load(launches=1),
             kept=4 * usage.expert * usage.tokens,
             passing=usage.size(min(top_k, usage.expert) * hidden) + int(_WORST_EXCESS * (own.kept + own.passing)),
