@@ -14,7 +14,6 @@ MULTIPLE = 8  # of each side of an expert's matrices, since the kernels' loads s
 TILE_ROWS = 128  # each expert's rows are padded to a multiple of this, so that a tile of a matmul has one expert
 # Expert ranks wait for the busiest. Its load is taken to be above its share by so much usually, and in the worst layer.
 _USUAL_EXCESS, _WORST_EXCESS = 0.1, 1.0
-_FP8_SLOWDOWN = 1.3  # of the grouped products, against cuBLAS's dense ones
 
 
 def most_rows(choices: int, experts: int) -> int:
@@ -51,7 +50,7 @@ class Router(Layer):
             yield Parameter(self.moving_bias, (self.experts,), "buffer", frozen=True)
 
     def cost(self, usage: Usage) -> Cost:
-        """Its matmuls are so thin that they only stream their wide side. Several of its small ops count as one launch."""
+        """Its matmuls are so thin that they only stream their wide side. Its small ops count as one launch."""
         wide, scores = self.hidden_size * (5 if self.fp32 else 1), 4 * self.experts / usage.element
         return Cost(
             forward=usage.streamed(wide + 5 * scores, 3),
@@ -164,8 +163,8 @@ class Experts(Layer):
         one_pass, kept = Load(streamed_bytes=(choices + tokens) * hidden * element, launches=3), 2 * width
         if usage.float8:  # the mean of the two passes, with the casts, the activation and the weights' transposes
             streamed = 3 * tokens * hidden + 9.5 * rows * width + weights
-            narrow = replace(matmuls, flops=0, fp8_flops=_FP8_SLOWDOWN * matmuls.flops, streamed_bytes=streamed)
-            one_pass += narrow + Load(launches=3)
+            narrow = Load(fp8_flops=matmuls.flops, operand_bytes=matmuls.operand_bytes / 2, launches=5)
+            one_pass += narrow + Load(streamed_bytes=streamed)
         else:
             one_pass += matmuls
         if (adapter := usage.parameters.get(f"{self.name}.down_proj.lora_A.weight")) or self.limit:
