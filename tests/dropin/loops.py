@@ -9,7 +9,7 @@ from torch import nn
 
 import broadloom
 from broadloom.comm.streams import SideStream
-from broadloom.dropin import autograd
+from broadloom.dropin import direct
 from broadloom.dropin.gathering import Gatherer
 from broadloom.dropin.reducing import Reducer
 from broadloom.dropin.runtime import Runtime
@@ -67,7 +67,7 @@ def make_hostile(device="cpu"):
     assert dist.is_initialized(), "only for a rank's own process, because it is never undone"
     if hasattr(Gatherer, "hostile"):
         return
-    Gatherer.hostile, autograd.SMALLEST = True, 300  # so that small layers of both kinds write their gradients directly
+    Gatherer.hostile, direct.SMALLEST = True, 300  # so that small layers of both kinds write their gradients directly
     post_backward, evict, reduce = Runtime.post_backward, Gatherer._evict, Reducer.reduce
 
     def poisoning_evict(self, unit):
@@ -77,7 +77,8 @@ def make_hostile(device="cpu"):
             self.allocations[unit].slot.memory.fill_(255)
 
     def evicting_post_backward(self, state):
-        if self.settings.zero == 3 and state.task == torch._C._current_graph_task_id():
+        shares = self.settings.zero == 3 and state.unit not in self.gatherer.kept
+        if shares and state.task == torch._C._current_graph_task_id():
             self.gatherer._evict(state.unit)
             self.gatherer.allocations[state.unit].slot.holder = None
         post_backward(self, state)

@@ -65,6 +65,16 @@ def tied_and_kept_whole(fully_shard, folder):
     return usual(fully_shard, folder, tied=True, reshard_after_forward=False)
 
 
+def partly_kept(fully_shard, folder):
+    model = build()
+    for number, layer in enumerate(model.blocks):
+        fully_shard(layer, reshard_after_forward=number == 1)
+    trained = train(fully_shard(model), adamw(model))
+    if fully_shard is broadloom.fully_shard:
+        assert [unit.block for unit in Runtime.of(model).gatherer.kept] == [model.blocks[0]]
+    return trained
+
+
 def replicated(fully_shard, folder):
     mesh = init_device_mesh(DEVICES[dist.get_backend()], (2, 1), mesh_dim_names=("replicate", "shard"))
     return usual(fully_shard, folder, mesh=mesh)
@@ -134,7 +144,7 @@ def in_bf16(fully_shard, folder):
 
 
 DEVICES = {"gloo": "cpu", "nccl": "cuda"}
-SCRIPTS = (usual, tied_and_kept_whole, replicated, tuned, from_meta, resumed, in_bf16)
+SCRIPTS = (usual, tied_and_kept_whole, partly_kept, replicated, tuned, from_meta, resumed, in_bf16)
 
 
 def clip_by_hand(model):

@@ -258,9 +258,11 @@ def test_unusual_loops_on_two_ranks():
     run_ranks(run_cases, 2, list(CASES), {"zero": 3})
 
 
-@pytest.mark.parametrize(("third", "options"), list(enumerate([{"zero": 2}, {"zero": 1}, {"zero": 3, "prefetch": 0}])))
-def test_unusual_loops_with_more_slots_and_with_fewer(third, options):
-    run_ranks(run_cases, 2, list(CASES)[third::3], options)
+@pytest.mark.parametrize(
+    ("share", "options"), list(enumerate([{"zero": 2}, {"zero": 1}, {"prefetch": 0}, {"keep_gathered": 2}]))
+)
+def test_unusual_loops_with_more_slots_and_with_fewer(share, options):
+    run_ranks(run_cases, 2, list(CASES)[share % 3 :: 3], options)
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """In bf16 the sharded model is as close to fp32 as a plain bf16 model is, and it copies and allocates nothing more."""
 
 import copy
+from itertools import pairwise
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import broadloom
 from broadloom.comm.group import Group
 from broadloom.comm.link import emulated_link
-from broadloom.dropin import autograd
+from broadloom.comm.link_timing import Traffic
+from broadloom.dropin import direct
 from broadloom.dropin.runtime import Runtime
 from tests.dropin.loops import Net, adamw, make_hostile, tokens
 from tests.dropin.test_loops import Recomputed
@@ -96,7 +98,7 @@ def storages(tensors):
 
 
 def test_the_only_copies_are_the_shadows_cast_and_small_gradients(collectives, monkeypatch):
-    monkeypatch.setattr(autograd, "SMALLEST", 0)
+    monkeypatch.setattr(direct, "SMALLEST", 0)
     model = broadloom.shard(
         nn.Sequential(*(nn.Linear(32, 32) for _ in range(5))), dtype=torch.bfloat16, reduce_dtype=torch.bfloat16
     )
@@ -131,3 +133,27 @@ def test_lower_stages_accumulate_with_less_traffic(collectives, zero, gathers, r
         model(tokens(0, 0)).backward()
     model(tokens(1, 0)).backward()
     assert sorted(kind for kind, _, _ in collectives) == ["gather"] * gathers + ["reduce"] * reduces
+
+
+@pytest.mark.parametrize(("kept", "again"), [(0, 7), (1, 6), (4, 3), (100, 0)])
+def test_each_kept_block_saves_its_second_gather(kept, again):
+    with emulated_link(ranks=4) as link:
+        model = broadloom.shard(Net(layers=9), keep_gathered=kept)
+        units = Runtime.of(model).units
+        with torch.no_grad():
+            model(tokens(0, 0))
+        link.traffic = Traffic()
+        model(tokens(0, 0)).backward()
+    elements = 2 * sum(unit.flats[0].size for unit in units) + again * units[1].flats[0].size
+    flags = 2 * (len(list(model.parameters())) + 2)
+    assert link.traffic.bytes == 4 * (elements + flags) * 3 / 4
+
+
+@pytest.mark.parametrize(("tied", "slots"), [(False, 2), (True, 3)])
+def test_the_embedding_and_the_head_borrow_a_blocks_gradient_slot(collectives, monkeypatch, tied, slots):
+    monkeypatch.setattr(direct, "SMALLEST", 0)
+    model = broadloom.shard(Net(tied=tied), prefetch=2)
+    model(tokens(0, 0)).backward()
+    reduced = storages(whole for kind, whole, _ in collectives if kind == "reduce")
+    assert (len(reduced), len(set(reduced))) == (7 - tied, slots)
+    assert all(first != second for first, second in pairwise(reduced[:-1]))

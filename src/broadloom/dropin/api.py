@@ -13,15 +13,16 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from broadloom.dropin.autograd import ShardedParameters, write_gradients_directly
+from broadloom.dropin.autograd import ShardedParameters
 from broadloom.dropin.buffers import FlatBuffer
+from broadloom.dropin.direct import write_gradients_directly
 from broadloom.dropin.optimizers import watch_optimizers
 from broadloom.dropin.ranks import Ranks, join_ranks
 from broadloom.dropin.runtime import DEFERRED, Runtime, Settings
 from broadloom.dropin.state.dicts import adapt_state_dicts
 from broadloom.dropin.state.files import WeightFiles
 from broadloom.dropin.state.filling import Initialiser, fill_shards, require_set
-from broadloom.dropin.units import BlockChoice, Unit, find_units, keeps_own_dtype, own_parameters
+from broadloom.dropin.units import BlockChoice, Unit, find_units, keeps_own_dtype, kept_blocks, own_parameters
 from broadloom.errors import BroadloomError
 from broadloom.model.sources.conversion import Conversion
 
@@ -41,6 +42,7 @@ def shard(
     group: dist.ProcessGroup | None = None,
     blocks: BlockChoice | None = None,
     prefetch: int = 1,
+    keep_gathered: int | Iterable[nn.Module] = 0,
     weights: str | PathLike[str] | None = None,
     init: Initialiser | None = None,
     cast_inputs: bool = True,
@@ -57,15 +59,19 @@ def shard(
         group: The data-parallel ranks. By default all.
         blocks: The modules, or their classes, that are gathered one by one. By default the members of module lists.
         prefetch: How many blocks are gathered ahead of the one that runs.
+        keep_gathered: Blocks that stay gathered for the backward pass, which saves traffic: how many, or which.
         weights: A safetensors file or a folder of them, from which each rank reads only its share.
         init: Gives values to one module of a meta model. By default its `reset_parameters` and `_init_weights`.
         cast_inputs: Cast floating-point inputs to `dtype`.
         elementwise: Optimizer classes, beyond torch's own, that update each element on its own.
     """
     check_model(model)
-    settings = Settings(zero, prefetch, reduce_dtype, dtype if cast_inputs else None, tuple(elementwise))
-    _check_settings(settings, dtype)
+    _check_settings(zero, prefetch, dtype, reduce_dtype)
+    if keep_gathered and zero < 3:
+        raise BroadloomError(f"zero={zero} keeps every block gathered. Leave out keep_gathered, or use zero=3.")
     units = find_units(model, blocks)
+    kept = kept_blocks(units, keep_gathered, prefetch + 1)
+    settings = Settings(zero, prefetch, reduce_dtype, dtype if cast_inputs else None, tuple(elementwise), kept)
     conversion = Conversion(model)
     files = None if weights is None else WeightFiles(Path(weights), conversion)
     ranks = join_ranks(_present_device(model) if device is None else torch.device(device), group, shard_ranks)
@@ -74,14 +80,14 @@ def shard(
     for unit in units:
         unit.flats = _lay_out(unit, names, dtype, ranks)
     fill_shards(model, units, ranks, init, values=files is None)
+    for unit in units:
+        write_gradients_directly(unit)
 
     runtime = Runtime(model, units, ranks, settings, conversion)
     if files is not None:
         files.load(model, runtime.entries)
     for name in unset_buffers:
         require_set(name, model.get_buffer(name))
-    for module in (module for unit in units for module in unit.modules):
-        write_gradients_directly(module)
     watch_optimizers(runtime)
     adapt_state_dicts(runtime)
     _generate_in_step(model, ranks)
@@ -138,18 +144,18 @@ def check_model(model: nn.Module, deferred: bool = False) -> None:
             )
 
 
-def _check_settings(settings: Settings, dtype: torch.dtype | None) -> None:
-    if settings.zero not in (1, 2, 3):
-        raise BroadloomError(f"zero must be 1, 2 or 3, not {settings.zero!r}.")
-    if not isinstance(settings.prefetch, int) or settings.prefetch < 0:
-        raise BroadloomError(f"prefetch must be a number of blocks, not {settings.prefetch!r}.")
+def _check_settings(zero: int, prefetch: int, dtype: torch.dtype | None, reduce_dtype: torch.dtype) -> None:
+    if zero not in (1, 2, 3):
+        raise BroadloomError(f"zero must be 1, 2 or 3, not {zero!r}.")
+    if not isinstance(prefetch, int) or prefetch < 0:
+        raise BroadloomError(f"prefetch must be a number of blocks, not {prefetch!r}.")
     if dtype not in (None, torch.bfloat16, torch.float32):
         raise BroadloomError(
             f"dtype must be torch.bfloat16, torch.float32 or None, not {dtype!r}. "
             "float16 needs a loss scaler, and torch's would see only one rank's shard."
         )
-    if settings.reduce_dtype not in (torch.bfloat16, torch.float32):
-        raise BroadloomError(f"reduce_dtype must be torch.float32 or torch.bfloat16, not {settings.reduce_dtype!r}.")
+    if reduce_dtype not in (torch.bfloat16, torch.float32):
+        raise BroadloomError(f"reduce_dtype must be torch.float32 or torch.bfloat16, not {reduce_dtype!r}.")
 
 
 def _present_device(model: nn.Module) -> torch.device:

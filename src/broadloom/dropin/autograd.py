@@ -6,22 +6,18 @@ runs younger nodes first, so that node gets the gradients just as the call's bac
 """
 
 from collections.abc import Callable
-from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from broadloom.dropin.changes import replaced
 from broadloom.dropin.units import Unit, own_parameters
+from broadloom.ops.embedding import add_rows
 from broadloom.ops.weight import Weight
 
 if TYPE_CHECKING:
     from broadloom.dropin.runtime import Runtime
-
-# Below this many weights, copying a gradient takes the device less time than a Python function takes the host.
-SMALLEST = 2**21
 
 
 class ShardedParameters(dict[str, Tensor | None]):
@@ -44,10 +40,13 @@ class ShardedParameters(dict[str, Tensor | None]):
 
 
 class BackwardState:
-    """What the backward pass needs to know of one call of a unit. It holds no tensor, so it makes no cycle."""
+    """What the backward pass needs to know of one call of a unit. It holds no part of the graph, so no cycle."""
 
-    def __init__(self, runtime: "Runtime", unit: Unit) -> None:
+    def __init__(self, runtime: "Runtime", unit: Unit, is_call: bool = False) -> None:
         self.runtime, self.unit = runtime, unit
+        self.is_call = is_call  # a block's own, and not a use of its weights from outside
+        self.zeros: dict[int, Tensor] = {}  # by position: what a compiled graph gives for a gradient that is in place
+        self.rows: list[tuple[int, Tensor, Tensor]] = []  # an embedding's position, some rows and their gradients
         self.first_node = torch.autograd._get_sequence_nr()
         self.task: int | None = None  # the run of autograd that last entered it through its outputs
 
@@ -80,11 +79,16 @@ class _PostBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
+        state, places = ctx.state, ctx.state.gradient_places()
         with torch.no_grad():
-            for place, gradient in zip(ctx.state.gradient_places(), gradients, strict=True):
-                if gradient is not None:
+            for position, (place, gradient) in enumerate(zip(places, gradients, strict=True)):
+                zero = state.zeros.pop(position, None)
+                if gradient is not None and (zero is None or gradient.data_ptr() != zero.data_ptr()):
                     place.add_gradient(gradient.to_dense() if gradient.is_sparse else gradient)
-            ctx.state.runtime.post_backward(ctx.state)
+            while state.rows:
+                position, rows, gradient = state.rows.pop()
+                add_rows(gradient, rows, places[position].running_sum())
+            state.runtime.post_backward(state)
         return (None,) * (2 + len(gradients))
 
 
@@ -96,57 +100,3 @@ def swap_parameters(tables: dict[nn.Module, ShardedParameters], unit: Unit, weig
             vars(module)["_parameters"] = table
         else:
             vars(module)["_parameters"] = table | {name: weights[place] for name, place in table.positions.items()}
-
-
-def write_gradients_directly(module: nn.Module) -> None:
-    """Let a plain `nn.Linear` put its weight gradient straight into the slot, which saves copying it there."""
-    if not isinstance(module, nn.Linear) or type(module).forward is not nn.Linear.forward or "forward" in vars(module):
-        return
-    if "weight" in module._parameters and module.in_features * module.out_features >= SMALLEST:
-        module.forward = MethodType(_forward, module)  # type: ignore[method-assign]
-
-
-def _forward(self: nn.Linear, input: Tensor) -> Tensor:
-    weight = self.weight
-    if torch.compiler.is_compiling() or not _qualifies(input, weight):
-        return functional.linear(input, weight, self.bias)
-    return _Linear.apply(input, weight, self.bias)
-
-
-def _qualifies(x: Tensor, weight: Tensor) -> bool:
-    kind, dtype = "cuda" if x.is_cuda else "cpu", x.dtype
-    return (
-        torch.is_grad_enabled()
-        and hasattr(weight.grad_fn, "state")
-        and type(x) is Tensor
-        and not x.is_nested
-        and dtype is weight.dtype
-        and dtype.is_floating_point
-        and (not torch.is_autocast_enabled(kind) or torch.get_autocast_dtype(kind) is dtype)
-    )
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        # A function's output may be changed in place only if it is no view.
-        return functional.linear(x, weight, bias).detach()
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        x, weight = ctx.saved_tensors
-        node, index = ctx.next_functions[1]
-        rows, x_rows = dy.reshape(-1, dy.shape[-1]), x.reshape(-1, x.shape[-1])
-        dx = (rows @ weight).view(x.shape) if ctx.needs_input_grad[0] else None
-        dbias = rows.sum(0) if ctx.needs_input_grad[2] else None
-        # `autograd.grad` for the inputs alone must leave no weight gradient behind.
-        if not torch._C._will_engine_execute_node(node):
-            return dx, None, dbias
-        if torch.is_grad_enabled():
-            return dx, rows.T @ x_rows, dbias
-        place = node.state.gradient_places()[index]
-        if place.grad.dtype not in (x.dtype, torch.float32):
-            return dx, rows.T @ x_rows, dbias
-        place.add_product_now(rows, x_rows)
-        return dx, None, dbias

@@ -4,6 +4,7 @@ Parameters lie end to end in flat buffers, of which a rank keeps one contiguous 
 live in slots, which are allocated once, and in which the blocks take turns.
 """
 
+import itertools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -123,22 +124,18 @@ class Allocation:
     buffers: list[Tensor]  # each with a version counter of its own
 
 
-def allocate_slots(
-    needs: dict["Unit", list[tuple[int, torch.dtype]]],
-    shared: int | None,
-    device: torch.device,
-    outer_too: bool = False,
-) -> dict["Unit", Allocation]:
-    """Give each unit the buffers that it needs. Blocks share `shared` slots, or have one each if it is None.
+def in_turns(blocks: list["Unit"], slots: int) -> list[list["Unit"]]:
+    """The blocks of each of so many slots."""
+    return [blocks[turn::slots] for turn in range(min(slots, len(blocks)))]
 
-    With `outer_too`, the outer units then share a further one.
-    """
-    blocks = [unit for unit in needs if unit.block is not None and shared is not None]
-    sharers = [blocks[turn::shared] for turn in range(min(shared or 0, len(blocks)))]
-    rest = [unit for unit in needs if unit not in blocks]
-    sharers += [rest] if rest and outer_too and shared else [[unit] for unit in rest]
+
+def allocate_slots(
+    needs: dict["Unit", list[tuple[int, torch.dtype]]], sharers: list[list["Unit"]], device: torch.device
+) -> dict["Unit", Allocation]:
+    """Give each unit the buffers that it needs. Each list of `sharers` has one slot, and so has every other unit."""
+    sharing = set(itertools.chain(*sharers))
     allocations = {}
-    for units in sharers:
+    for units in [*sharers, *([unit] for unit in needs if unit not in sharing)]:
         sizes = {unit: [size * dtype.itemsize for size, dtype in needs[unit]] for unit in units}
         slot = Slot(torch.zeros(max(map(sum, sizes.values())), dtype=torch.uint8, device=device))
         for unit in units:

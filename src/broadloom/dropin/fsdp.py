@@ -52,7 +52,7 @@ def fully_shard(
 
     Args:
         mesh: The ranks that share the weights. With two dimensions, they are replicated along the first.
-        reshard_after_forward: If it is False for every layer, the weights stay whole between steps, as with `zero=2`.
+        reshard_after_forward: False keeps a layer gathered for the backward pass. For every layer, that is `zero=2`.
         mp_policy: torch's `MixedPrecisionPolicy`. All calls must agree in `param_dtype` and `reduce_dtype`.
         offload_policy: Only torch's default, which offloads nothing.
     """
@@ -208,8 +208,11 @@ def _settings(model: nn.Module) -> dict[str, Any]:
             )
     mesh = owners[0].mesh
     flat = mesh if mesh.ndim == 1 else mesh._flatten()
+    reshards = any(module._sharding.reshard for module in blocks or marked[:1])
+    kept = [block for block in blocks[:-1] if reshards and not block._sharding.reshard]  # the last stays anyway
     return {
-        "zero": 3 if any(module._sharding.reshard for module in blocks or marked[:1]) else 2,
+        "zero": 3 if reshards else 2,
+        "keep_gathered": kept,
         "dtype": owners[0].dtype,
         "reduce_dtype": owners[0].reduce_dtype,
         "device": mesh.device_type if mesh.device_type != "cuda" else torch.cuda.current_device(),

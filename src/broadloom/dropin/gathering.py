@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from broadloom.comm.streams import SideStream
-from broadloom.dropin.buffers import FlatBuffer, allocate_slots
+from broadloom.dropin.buffers import FlatBuffer, allocate_slots, in_turns
 from broadloom.dropin.ranks import Ranks
 from broadloom.dropin.units import Unit
 
@@ -17,9 +17,12 @@ Order = dict[Unit, Unit | None]
 class Gatherer:
     """A slot belongs to the side stream from `_request` until `wait`, and then to the compute stream."""
 
-    def __init__(self, units: list[Unit], ranks: Ranks, shared_slots: int | None, prefetch: int) -> None:
+    def __init__(self, units: list[Unit], ranks: Ranks, shares_slots: bool, prefetch: int, kept: list[Unit]) -> None:
+        """The `kept` blocks have slots of their own, so the backward pass finds them still there."""
         needs = {unit: [(flat.size, flat.dtype) for flat in unit.flats] for unit in units}
-        self.allocations = allocate_slots(needs, shared_slots, ranks.device)
+        blocks = [unit for unit in units if shares_slots and unit.block is not None and unit not in kept]
+        self.allocations = allocate_slots(needs, in_turns(blocks, prefetch + 1), ranks.device)
+        self.kept = set(kept)
         self.stream = SideStream(ranks.device)
         self.after: Order = dict(pairwise(units))
         self.before: Order = {}
@@ -46,7 +49,7 @@ class Gatherer:
         """Start gathering `first` and those that follow it, as far as there are slots for them."""
         unit, blocks, taken = first, 0, set()
         while unit is not None and self.allocations[unit].slot not in taken:
-            blocks += unit.block is not None
+            blocks += unit.block is not None and unit not in self.kept
             if blocks > self._window:
                 return
             self._request(unit)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from broadloom.comm.streams import Event, SideStream
-from broadloom.dropin.buffers import FlatBuffer, allocate_slots
+from broadloom.dropin.buffers import FlatBuffer, allocate_slots, in_turns
 from broadloom.dropin.ranks import Ranks
 from broadloom.dropin.units import Unit
 from broadloom.errors import BroadloomError
@@ -106,6 +106,20 @@ class UsedParameters:
         return self._on_host[2:]
 
 
+def _sharers(units: list[Unit], slots: int) -> list[list[Unit]]:
+    """A head's gradient leaves before the blocks' come, and an embedding's comes after them, so they need no slot.
+
+    But a tied head, or any further linear layer outside the blocks, may write at any time.
+    """
+    turns = in_turns([unit for unit in units if unit.trained and unit.block is not None], slots)
+    outer = [unit for unit in units if unit.trained and unit.block is None]
+    if len(turns) > 1 and not units[0].linears and sum(len(unit.linears) for unit in outer) <= 1:
+        turns[sum(map(len, turns)) % len(turns)] += outer  # the slot that the last block doesn't have
+    elif outer:
+        turns.append(outer)
+    return turns
+
+
 class Reducer:
     """A slot belongs to the compute stream from `claim` until `reduce`, and then to the side stream."""
 
@@ -114,8 +128,7 @@ class Reducer:
             return dtype if flat.master.dtype == torch.float32 else flat.master.dtype
 
         needs = {unit: [(flat.size, crossing(flat)) for flat in unit.trained] for unit in units if unit.trained}
-        # A head's gradient has left long before an embedding's comes.
-        self.allocations = allocate_slots(needs, shared_slots, ranks.device, outer_too=True)
+        self.allocations = allocate_slots(needs, _sharers(units, shared_slots) if shared_slots else [], ranks.device)
         self.stream = SideStream(ranks.device)
         self.shards = {flat: GradientShard(flat) for unit in needs for flat in unit.trained}
         self._ranks = ranks

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from broadloom.dropin.autograd import BackwardState, ShardedParameters, swap_parameters
 from broadloom.dropin.calls import calls_on_the_stack, cast_floats, copy_out_of, nodes_of
 from broadloom.dropin.changes import ChangeTracker, WriteBack, replaced
+from broadloom.dropin.direct import offer_to_compiler
 from broadloom.dropin.gathering import Gatherer
 from broadloom.dropin.ranks import Ranks
 from broadloom.dropin.reducing import Reducer
@@ -33,6 +34,7 @@ class Settings:
     reduce_dtype: torch.dtype
     input_dtype: torch.dtype | None
     elementwise: tuple[type, ...]
+    kept: list[Unit]
 
 
 @dataclass
@@ -55,8 +57,8 @@ class Runtime:
         self.conversion = conversion  # made while the parameters had their whole shapes
         self.flats = [flat for unit in units for flat in unit.flats]
         self.entries = [entry for flat in self.flats for entry in flat.entries]
-        slots = settings.prefetch + 1
-        self.gatherer = Gatherer(units, ranks, slots if settings.zero == 3 else None, settings.prefetch)
+        self.gatherer = Gatherer(units, ranks, settings.zero == 3, settings.prefetch, settings.kept)
+        slots = 2 if settings.prefetch else 1  # one is on the link while the other fills
         self.reducer = Reducer(units, ranks, slots if settings.zero > 1 else None, settings.reduce_dtype)
         self.changes = ChangeTracker(model, self.flats)
         self._tables = {
@@ -208,6 +210,7 @@ class Runtime:
     def _pop(self) -> None:
         if (unit := self._calls.pop().unit) is not None:
             swap_parameters(self._tables, unit, None)
+            offer_to_compiler(unit, None)
         if not self._calls:
             self._end_pass()
 
@@ -236,9 +239,10 @@ class Runtime:
         self._learn_order(unit)
         if not _autograd_is_running():
             self.gatherer.fetch(unit, self.gatherer.after)
-        call.unit, call.state = unit, BackwardState(self, unit)
+        call.unit, call.state = unit, BackwardState(self, unit, is_call=True)
         call.weights = call.state.track(self.gatherer.wait(unit))
         swap_parameters(self._tables, unit, call.weights)
+        offer_to_compiler(unit, call.weights)
 
     def _learn_order(self, unit: Unit) -> None:
         if unit is self._last or unit is self.units[0] or _autograd_is_running():

@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from broadloom.dropin.buffers import Entry, FlatBuffer
 from broadloom.errors import BroadloomError
+from broadloom.plan.layout.placement import spread
 
 BlockChoice = Iterable[nn.Module | type[nn.Module]]
 
@@ -21,6 +22,7 @@ class Unit:
     modules: list[nn.Module]  # those whose own parameters are in this unit
     block: nn.Module | None = None
     flats: list[FlatBuffer] = field(default_factory=list)
+    linears: list[nn.Module] = field(default_factory=list)  # those that write their gradients straight into the slot
 
     @property
     def entries(self) -> list[Entry]:
@@ -49,6 +51,19 @@ def find_units(model: nn.Module, chosen: BlockChoice | None) -> list[Unit]:
     for module, home in homes.items():
         home.modules.append(module)
     return [first, *(unit for unit in (*units.values(), last) if unit.modules)]
+
+
+def kept_blocks(units: list[Unit], chosen: int | Iterable[nn.Module], slots: int) -> list[Unit]:
+    """The blocks that get a slot of their own. The last ones need none, since they are still in the shared `slots`."""
+    blocks = {unit.block: unit for unit in units if unit.block is not None}
+    if isinstance(chosen, int) and chosen >= 0:
+        return spread(list(blocks.values())[:-slots], chosen)
+    modules = list(chosen) if isinstance(chosen, Iterable) else [chosen]
+    first = {parameter for module in units[0].modules for parameter in own_parameters(module).values()}
+    for module in modules:  # the first unit stays gathered anyway
+        if not isinstance(module, nn.Module) or not (module in blocks or first.issuperset(module.parameters())):
+            raise BroadloomError("keep_gathered must be a number of blocks, or a list of modules that are blocks.")
+    return [unit for block, unit in blocks.items() if block in modules]
 
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
