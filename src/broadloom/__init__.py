@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from broadloom.comm.carveout import carveout
     from broadloom.config import Config, load_config
     from broadloom.dropin import (
         clip_grad_norm_,
@@ -25,6 +26,7 @@ __all__ = [
     "Config",
     "Event",
     "Result",
+    "carveout",
     "clip_grad_norm_",
     "full_state_dict",
     "fully_shard",
@@ -56,6 +58,7 @@ _HOMES = {
     "save_sharded": "dropin",
     "load_sharded": "dropin",
     "whole_weights": "dropin",
+    "carveout": "comm.carveout",
     "fully_shard": "dropin.fsdp",
     "ShardedTrainer": "dropin.trainer",  # not in __all__, because it needs transformers
 }

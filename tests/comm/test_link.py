@@ -13,7 +13,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("length", [3, 64])
+@pytest.mark.parametrize("length", [3, 64, 700_008])
 def test_collectives_write_the_ranks_own_values_and_count_ring_volumes(device, length):
     with emulated_link(ranks=4, rank=2, gigabytes_per_second=1.0, latency=1e-6) as link:
         group = Group.of(dist.group.WORLD)
@@ -91,4 +91,19 @@ def test_fsdp2_trains_on_a_device_mesh(device):
 )
 def test_impossible_links_are_refused(options, message):
     with pytest.raises(BroadloomError, match=message), emulated_link(4, **options):
+        pass
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_link_obeys_nccls_settings(device, monkeypatch):
+    with emulated_link(4, gigabytes_per_second=700) as link:
+        assert (link.channels, link.cluster) == (32, 4)
+    monkeypatch.setenv("NCCL_MAX_CTAS", "6")
+    monkeypatch.setenv("NCCL_CGA_CLUSTER_SIZE", "1")
+    with emulated_link(4) as link:
+        part = torch.randn(2**18, device=device)
+        assert torch.equal(Group.of(dist.group.WORLD).all_gather(part.new_empty(4, 2**18), part), part.expand(4, -1))
+        assert (link.channels, link.cluster) == (6, 1)
+    monkeypatch.setenv("NCCL_MAX_CTAS", "many")
+    with pytest.raises(BroadloomError, match="NCCL_MAX_CTAS is 'many'"), emulated_link(4):
         pass

@@ -1,54 +1,71 @@
-"""A CUDA stream that can be held up for an exact time, at almost no cost to the work beside it."""
+"""The kernel that stands in for NCCL's: it holds as many multiprocessors, and moves as much memory, for as long.
 
-import ctypes
+A ring collective has a thread block for each of its channels. It passes every byte through a buffer of its channel,
+which a neighbour writes. So a gather reads each byte once and writes it twice, and a reduction does the reverse.
+"""
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language.extra.cuda import globaltimer
 
-# The driver's callback thread wakes 150 to 300 µs late on an H100 machine, so it is woken this much earlier.
-_MARGIN = 450e-6
+CHANNEL_BYTES = 4 * 2**20  # the default NCCL_BUFFSIZE
+WORD = 16  # bytes that a thread moves at once
+# A block then needs over half of a multiprocessor's registers, so neither another nor a matmul's fits beside it.
+WARPS, BLOCK_WORDS = 16, 4096
+_RING_TILES = tl.constexpr(CHANNEL_BYTES // WORD // BLOCK_WORDS)
 
 
-@triton.jit(do_not_specialize=["nanoseconds", "restart"])
-def _spin(start, nanoseconds: tl.int64, restart):
-    now = globaltimer()
-    began = tl.where(restart != 0, now, tl.load(start))
-    tl.store(start, began)
-    while now < began + nanoseconds:
-        now = globaltimer()
+@triton.jit(do_not_specialize=["words", "rows", "gathers", "nanoseconds"])
+def _carry(source, target, rings, words: tl.int64, rows, gathers, nanoseconds: tl.int64, TILE: tl.constexpr):
+    """Goes `rows` times through the source's words, at an even pace. A gather leaves each row in the target."""
+    began, program, programs = globaltimer(), tl.program_id(0), tl.num_programs(0)
+    across = tl.cdiv(words, TILE).to(tl.int32)
+    turns = tl.cdiv(rows * across - program, programs)
+    pace, due = nanoseconds // tl.maximum(turns, 1), began
+    place = tl.arange(0, 4 * TILE)
+    for turn in range(turns):
+        while globaltimer() < due:
+            pass
+        tile = turn * programs + program
+        first = (tile % across).to(tl.int64) * TILE
+        inside = place < 4 * tl.minimum(words - first, TILE).to(tl.int32)
+        ring = rings + (program * _RING_TILES + turn % _RING_TILES) * (4 * TILE) + place
+        values = tl.load(source + 4 * first + place, inside)
+        arrived = tl.load(ring, inside & (gathers == 0), 0)
+        tl.store(ring, values + arrived, inside)
+        tl.store(target + 4 * (tile // across * words + first) + place, values, inside & (gathers != 0))
+        due += pace
+    while globaltimer() < began + nanoseconds:
+        pass
 
 
 class Wire:
-    """A spinning kernel takes a multiprocessor from the matrix products, and a sleeping thread is inexact.
+    """A stream on which one such kernel runs at a time."""
 
-    So the driver's callback thread sleeps through most of a wait, in C, and one warp spins through the rest.
-    """
-
-    def __init__(self) -> None:
-        self._stream = torch.cuda.Stream(priority=-1)
+    def __init__(self, channels: int, cluster: int) -> None:
+        self._stream, self._queued = torch.cuda.Stream(priority=-1), torch.cuda.Event()
         self._handle = self._stream.cuda_stream
-        self._queued, self._began = torch.cuda.Event(), torch.cuda.Event()
-        self._start = torch.empty(1, dtype=torch.int64, device="cuda")
-        self._spin = _spin.warmup(self._start, 0, 1, grid=(1,), num_warps=1)[1, 1, 1]
-        self._usleep = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p)
-        self._call_on_host = ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc
-        self._call_on_host.argtypes = [ctypes.c_void_p] * 3
+        self._rings = torch.empty(channels * CHANNEL_BYTES // 4, dtype=torch.int32, device="cuda")
+        self._rings.record_stream(self._stream)
+        has_clusters = torch.cuda.get_device_capability()[0] in (9, 10)
+        blocks = cluster if has_clusters and cluster in (2, 4, 8) and channels % cluster == 0 else 1
+        self._tile = blocks * BLOCK_WORDS
+        kernel = _carry.warmup(*[self._rings] * 3, 0, 0, 0, 0, self._tile, grid=(1,), num_warps=WARPS, num_ctas=blocks)
+        self._launchers = [kernel[programs + 1, 1, 1] for programs in range(channels // blocks)]
 
-    def hold(self, seconds: float, behind: torch.cuda.Stream, writer: torch.cuda.Stream | None) -> torch.cuda.Event:
-        """The event comes `seconds` after both the work on `behind` and the earlier waits have ended.
+    def hold(
+        self, seconds: float, behind: torch.cuda.Stream, source: Tensor, rows: int, target: Tensor | None
+    ) -> torch.cuda.Event:
+        """The event comes `seconds` after the work on `behind` and the earlier transfers, and a wait for room.
 
-        The `writer` is held until the clock has been read, or its kernel would fill the device and delay that.
+        Given a `target`, it and the source must be made of whole words. As in NCCL, a short transfer has few channels.
         """
+        start = source.data_ptr() + -source.data_ptr() % WORD
+        words = max(0, source.data_ptr() + source.nbytes - start) // WORD if source.is_contiguous() else 0
+        launch = self._launchers[min(rows * words // self._tile, len(self._launchers) - 1)]
+        pointers = start, start if target is None else target.data_ptr(), self._rings.data_ptr()
         self._stream.wait_event(behind.record_event(self._queued))
-        start, sleeps = self._start.data_ptr(), seconds > _MARGIN
-        if sleeps:
-            self._spin(start, 0, 1, stream=self._handle)
-            if writer is not None:
-                writer.wait_event(self._stream.record_event(self._began))
-            if status := self._call_on_host(self._handle, self._usleep, round((seconds - _MARGIN) * 1e6)):
-                raise RuntimeError(f"cuLaunchHostFunc failed with CUDA error {status}")
-        if seconds:
-            self._spin(start, round(seconds * 1e9), int(not sleeps), stream=self._handle)
+        launch(*pointers, words, rows, int(target is not None), round(seconds * 1e9), self._tile, stream=self._handle)
         return self._stream.record_event()

@@ -246,6 +246,8 @@ class ParallelConfig(Section):
     """The order of a pipeline's work."""
     defer_weight_gradients: bool = True
     """Move weight-gradient products into a pipeline's bubble."""
+    carveout: NonNegativeInt = 0
+    """Multiprocessors that matmuls leave to NCCL. [Set NCCL to match](parallelism.md#room-for-nccl)."""
     timeout_minutes: PositiveFloat = 30
     """How long a collective waits for a missing rank."""
 

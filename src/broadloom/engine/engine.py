@@ -7,6 +7,7 @@ from typing import cast
 
 from torch import Tensor
 
+from broadloom.comm.carveout import carveout
 from broadloom.comm.world import World
 from broadloom.config.schema import ParallelConfig, Precision
 from broadloom.engine.float8 import Float8Blocks
@@ -80,7 +81,8 @@ class Engine:
         """In training, this leaves the sum of the micro-batches' gradients in the shards."""
         if not training:  # a teacher's routers aren't the student's
             batches = [replace(batch, ledger=None) for batch in batches]
-        self._runner.run(self.schedule(len(batches), training), batches, score)
+        with carveout(self._parallel.carveout):
+            self._runner.run(self.schedule(len(batches), training), batches, score)
         while training and self._unchecked:
             if names := self.state.units[self._unchecked.pop()].weights.unreached():
                 raise BroadloomError(f"{names[0]} is trained, but its layer gives it no gradient. Use `Weight.tensor`.")

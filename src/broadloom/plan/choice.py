@@ -22,6 +22,8 @@ from broadloom.spec.units import parameters_of
 
 # Estimates this close are a tie, which the setting with less memory wins.
 _TIE, _KEEPING_TIE = 1.01, 1.003
+# Even a hidden gather slows the matmuls a little, but that alone isn't worth filling the memory.
+_WORTH_KEEPING = 1.03
 # A larger micro-batch gains nothing, and on a CPU it falls out of the caches.
 _MOST_TOKENS, _MOST_CPU_TOKENS = 2**16, 2**12
 
@@ -99,7 +101,7 @@ def keeping_blocks(job: Job, hardware: Hardware) -> Job:
 
     counts = range(1, max(len(holding.units) for holding in job.placement.holdings))
     most = bisect_left(counts, True, key=lambda count: not fits(replace(job, keep_gathered=count), hardware))
-    if not most or seconds(0) <= _TIE * seconds(most):
+    if not most or seconds(0) <= _WORTH_KEEPING * seconds(most):
         return job
     enough = bisect_left(range(most), True, key=lambda count: seconds(count) <= _KEEPING_TIE * seconds(most))
     return replace(job, keep_gathered=enough)

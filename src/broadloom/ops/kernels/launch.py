@@ -7,8 +7,13 @@ import torch
 from broadloom.ops.cards import is_hopper, most_warps
 
 
-@functools.cache
 def multiprocessors(device: torch.device) -> int:
+    """Those that a kernel may count on: all but a `carveout`."""
+    return _all_multiprocessors(device) - (torch._C._get_sm_carveout_experimental() or 0)
+
+
+@functools.cache
+def _all_multiprocessors(device: torch.device) -> int:
     """On the CPU, Triton's interpreter stands for a device with two."""
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
 

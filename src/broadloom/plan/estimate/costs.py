@@ -26,6 +26,9 @@ H100_RATES = Load(
 )
 # The host's seconds for each launch, with the Python around it. A block's forward also builds its autograd graph.
 HOST_SECONDS = {"block forward": 1.79e-04, "block backward": 9.85e-05, "other": 6.18e-05, "collective": 2.53e-04}
+# NCCL's kernels and matmuls compete for multiprocessors. These shares of a collective's time are lost to the matmuls
+# beside it, and added to its own, on the emulated link. A carveout avoids both, and slows every matmul instead.
+_CROWDING, _WAIT_FOR_ROOM, _FOR_EACH_CARVED_OUT = 0.23, 0.1, 0.004
 
 
 @dataclass(frozen=True)
@@ -136,7 +139,7 @@ def _split(job: Job, hardware: Hardware, whole: UnitCosts, later: dict[Part, Uni
     """
     link, launch = hardware.link(job.grid.expert, job.grid.tensor), _host(hardware, "collective")
     # Tokens and their gradients each have a second, small message beside them, which makes three for every two.
-    trip = Collective(link.all_to_all(size) + link.latency / 2, 2 * size * _rates(job, hardware).streamed_bytes)
+    trip = _crowding(job, link.all_to_all(size) + link.latency / 2, 2 * size * _rates(job, hardware).streamed_bytes)
     whole = replace(whole, forward=whole.forward + Computation(0, link.latency, launch))
     parts = {Part.ROUTING: reduce(sub, later.values(), whole), **later}
     forward, backward = whole.forward + Computation(0, 2 * trip.link, 3 * launch), Computation(host=3 * launch)
@@ -151,7 +154,7 @@ def owner_costs(job: Job, hardware: Hardware) -> tuple[OwnerCosts, ...]:
         shared = [layout for layout in layouts if layout.size and layout.shards > 1]
         links = (hardware.link(each.shards, job.grid.tensor * job.grid.shards // each.shards) for each in shared)
         seconds = sum(link.ring(layout.size * element) for link, layout in zip(links, shared, strict=True))
-        return Collective(seconds, sum(layout.size for layout in shared) * element * byte)
+        return _crowding(job, seconds, sum(layout.size for layout in shared) * element * byte)
 
     def costs(unit: int) -> OwnerCosts:
         own = [layouts[unit] for layouts in job.layout_sets]
@@ -188,6 +191,13 @@ def crossing_seconds(job: Job, hardware: Hardware, elements: int, early: int = 0
     return moved / (hardware.host_gbs * 1e9) if job.config.optimizer.offload else 0.0
 
 
+def _crowding(job: Job, link: float, device: float) -> Collective:
+    """A collective that runs beside matmuls."""
+    if job.parallel.carveout:
+        return Collective(link, device)
+    return Collective(link * (1 + _WAIT_FOR_ROOM), device + link * _CROWDING)
+
+
 def _for_each_unit(job: Job, work: Callable[[int], _Result]) -> tuple[_Result, ...]:
     """Most blocks are alike, so theirs is worked out once."""
     distinct = {index: work(index) for index in {unit.exemplar for unit in job.units}}
@@ -200,6 +210,7 @@ def _rates(job: Job, hardware: Hardware) -> Load:
     compute = 1 / (hardware.matmul_speed or hardware.peak_tflops / h100.peak_tflops)
     memory = 1 / (hardware.memory_speed or hardware.memory_gbs / h100.memory_gbs)
     compute *= hardware.fp32_slowdown if job.precision == "fp32" else 1
+    compute *= 1 + _FOR_EACH_CARVED_OUT * job.parallel.carveout
     scales = Load(compute, compute, compute, compute, compute, operand_bytes=memory, streamed_bytes=memory, launches=1)
     return Load(*map(mul, amounts(H100_RATES), amounts(scales)))
 
