@@ -1,30 +1,34 @@
 """Our engine, `shard()` and `fully_shard()` against FSDP1 and FSDP2: one rank of a large job, on an emulated link.
 
-    python -m benchmarks.sharding --workloads 8b 70b --profile
+    python -m benchmarks.sharding --workloads 70b --cases shard fsdp1 shard-keeping engine-keeping
 
-Every system is tried at each of its prefetch settings on the first workload, and keeps the fastest for the others.
-Without a search it takes the setting that was fastest on an H100. Speeds are one rank's, with one row a step.
+A system is built once. It is timed at 350 GB/s, on a link so slow that traffic about equals compute, and with no link.
+The last gives its compute, and the link's count its traffic: no step can be shorter than either. Speeds are one rank's,
+with one row a step. A case that ends in `-keeping` spends its spare memory on blocks that stay gathered.
 """
 
 import argparse
 import gc
 import math
 from collections import Counter
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from benchmarks.cases import Case, Figures, print_ratios, run_cases
+import broadloom
+from benchmarks.cases import Case, Figures, run_cases
 from benchmarks.sharding_systems import SETTINGS, Job, Step, compile_loss
 from benchmarks.workloads import SHAPES
 from broadloom.comm.link import LABEL, emulated_link
+from broadloom.comm.link_timing import Link, Traffic
 from broadloom.training.rehearsal import median_seconds
 
 GIB = 2**30
-MODES = ("", "-compiled")
-CASES = ["engine", *(system + mode for mode in MODES for system in ("shard", "fully_shard", "fsdp1", "fsdp2"))]
+CASES = [*SETTINGS, *(f"{system}-keeping" for system in SETTINGS if system != "fsdp1")]  # FSDP1 keeps all or none
 COPIES = ("aten::copy_", "aten::_foreach_copy_", "aten::cat", "aten::_chunk_cat", "aten::split_with_sizes_copy")
 
 
@@ -33,91 +37,110 @@ class Workload:
     shape: str
     ranks: int
     tokens: int = 2048
+    recomputed: int = 0
+    kept: int = 0  # blocks that fit in what an H100 has to spare
+    steps: int = 2
     reduce: str = "bf16"
-    link_gbs: float = 350.0
-    steps: int = 3
-    main: bool = False  # the one on which settings are searched, and exposed time and copies measured
-    recomputed: tuple[int, int] = (0, 0)  # layers, for the eager model and for the leaner compiled one and engine
 
-    def job(self, case: str) -> Job:
-        compiled = case.endswith("-compiled")
-        recomputed = self.recomputed[compiled or case == "engine"]
-        return Job(SHAPES[self.shape], self.ranks, self.tokens, recomputed, self.reduce, compiled)
+    @property
+    def links(self) -> tuple[float, float]:
+        """GB/s. On the slow one, the 6 bytes of a weight take as long as its 6 FLOPs a token do at 512 TFLOP/s."""
+        return 350.0, 512e3 / self.tokens
+
+    def job(self, case: str, compiled: bool) -> Job:
+        kept = self.kept * case.endswith("-keeping")
+        return Job(SHAPES[self.shape], self.ranks, self.tokens, self.recomputed, kept, self.reduce, compiled)
 
 
-WORKLOADS = {
-    "8b": Workload("8b", 64, steps=8, main=True),
-    "8b-fp32-reduce": Workload("8b", 64, reduce="fp32"),
-    "8b-50gbs": Workload("8b", 64, link_gbs=50.0, steps=2),
-    "8b-8192": Workload("8b", 64, tokens=8192, steps=2, recomputed=(8, 0)),
-    "34b": Workload("34b", 256, steps=2),
-    "70b": Workload("70b", 256, steps=2, recomputed=(40, 16)),
-    "tiny": Workload("tiny", 4, tokens=64, steps=2, main=True, recomputed=(1, 1)),  # tries the benchmark on a CPU
+YAFSDP_ROWS = {
+    "8b": Workload("8b", 64, kept=32, steps=5),
+    "8b-4096": Workload("8b", 64, tokens=4096, kept=32, steps=3),
+    "34b": Workload("34b", 256, kept=28),
+    "70b": Workload("70b", 256, recomputed=20, kept=13),
+}
+WORKLOADS = YAFSDP_ROWS | {
+    "8b-fp32-reduce": Workload("8b", 64, kept=32, steps=3, reduce="fp32"),
+    "tiny": Workload("tiny", 4, tokens=64, recomputed=1, kept=1),  # tries the benchmark on a CPU
 }
 
 
-def warm_up(case: str, names: list[str]) -> None:
-    """One step of two layers compiles what a workload needs, in little memory."""
+def making_room(link: Link, carveout: int) -> AbstractContextManager:
+    """A carveout goes with NCCL_CGA_CLUSTER_SIZE=1. Without one, NCCL keeps its default."""
+    link.cluster = 1 if carveout else 4
+    return broadloom.carveout(carveout)
+
+
+def warm_up(case: str, workloads: Sequence[Workload], compiled: bool, carveouts: Sequence[int]) -> None:
+    """Steps of one or two layers compile and load what a workload needs, in little memory."""
     torch._dynamo.config.recompile_limit = 64
-    build = next(iter(SETTINGS[case.removesuffix("-compiled")].values()))
-    needs_compiling = case == "engine" or case.endswith("-compiled")
-    workloads = {(WORKLOADS[name].shape, WORKLOADS[name].tokens): WORKLOADS[name] for name in names}
-    for workload in workloads.values() if needs_compiling else [WORKLOADS["tiny"]]:
-        job = workload.job(case)
+    build = next(iter(SETTINGS[case.removesuffix("-keeping")].values()))
+    for workload in workloads:
+        job, recomputed = workload.job(case, compiled), min(workload.recomputed, 1)
+        compiles_loss = compiled and not case.startswith("engine")
+        small = {"num_hidden_layers": 1 + recomputed} | ({"vocab_size": 1024} if compiles_loss else {})
         with emulated_link(job.ranks) as link:
-            link.delayed = False
-            small = {"num_hidden_layers": 2} | ({"vocab_size": 1024} if job.compiled else {})
-            build(replace(job, architecture=job.architecture | small, recomputed=min(job.recomputed, 1)))()
+            step = build(replace(job, architecture=job.architecture | small, recomputed=recomputed, kept=0))
+            for count in {0, *carveouts}:
+                with making_room(link, count):
+                    step()
+        del step
         _free_memory()
-        if job.compiled:
+        if compiles_loss:
             compile_loss(job)
-        _free_memory()
 
 
-def measure(case: str, names: list[str], search: str, profile: bool) -> Figures:
-    settings, results = SETTINGS[case.removesuffix("-compiled")], {}
-    best = next(iter(settings))
-    for name in names:
-        workload, tried = WORKLOADS[name], {}
-        for setting in settings if search == "all" or (workload.main and search == "main") else [best]:
+def measure(case: str, options: argparse.Namespace) -> Figures:
+    """By workload and link, the figures of the fastest setting."""
+    settings, results = list(SETTINGS[case.removesuffix("-keeping")].items()), {}
+    for name in options.workloads:
+        workload, tried = WORKLOADS[name], []
+        workload = replace(workload, recomputed=options.recomputed or workload.recomputed)
+        for setting, build in settings if options.search else settings[:1]:
+            _free_memory()
             try:
-                with emulated_link(workload.ranks, 0, workload.link_gbs) as link:
-                    job = workload.job(case)
-                    figures = _time(settings[setting](job), job, workload, link, profile and setting == best)
-                tried[setting] = figures | {"setting": setting}
-                _print(f"{name} {case} {setting}", figures)
+                with emulated_link(workload.ranks) as link:
+                    job = workload.job(case, not options.eager)
+                    found = time_links(case, build(job), job, workload, link, options)
             except torch.OutOfMemoryError:
                 print(f"{name} {case} {setting}: out of memory", flush=True)
-            _free_memory()
-        if tried:
-            best = max(tried, key=lambda setting: tried[setting]["tokens_per_s"])
-            results[name] = tried[best] | {"tried": tried}
+                continue
+            for figures in found:
+                _print(f"{name} {case} {setting}", figures)
+            tried += [figures | {"setting": setting} for figures in found]
+        for figures in sorted(tried, key=lambda figures: figures["tokens_per_s"]):
+            results[f"{name}, {figures['link_gbs']:g} GB/s"] = figures
     return results
 
 
-def _time(step: Step, job: Job, workload: Workload, link, profile: bool) -> Figures:
-    on_gpu = job.device.type == "cuda"
-    _free_memory()
-    step()
-    if workload.main:  # the second step is the first with moments and a learnt order
-        step()
-    mallocs = torch.cuda.memory_stats().get("num_device_alloc", 0) if on_gpu else 0
-    busy, norms = link.traffic.seconds, []
-    seconds = median_seconds(lambda: norms.append(step()), workload.steps, job.device)
-    if not math.isfinite(float(norms[-1])):
+def time_links(
+    case: str, step: Step, job: Job, workload: Workload, link: Link, options: argparse.Namespace
+) -> list[Figures]:
+    """The figures of each link and carveout. Memory is the peak so far, which is why the fast link comes first."""
+    found, norms, carveouts = [], [], options.carveout
+
+    def milliseconds(steps: int, carveout: int) -> float:
+        with making_room(link, carveout):
+            return 1e3 * median_seconds(lambda: norms.append(step()), steps, job.device)
+
+    milliseconds(2, carveouts[0])  # the second step is the first with moments
+    for link.gigabytes_per_second in workload.links:
+        for carveout in carveouts:
+            link.traffic = Traffic()
+            step_ms = milliseconds(workload.steps, carveout)
+            found.append({"link_gbs": link.gigabytes_per_second, "carveout": carveout, "step_ms": step_ms})
+            found[-1] |= {"tokens_per_s": 1e3 * job.tokens / step_ms, **_memory(job.device)}
+            found[-1]["traffic_ms"] = 1e3 * link.traffic.seconds / workload.steps
+    link.delayed, link.gathering = False, case.startswith("fsdp")  # FSDP gathers into new memory, which must be written
+    alone = {"compute_ms": milliseconds(workload.steps, 0)}
+    if not all(map(math.isfinite, norms)):
         print("The stand-in values didn't stay finite, so the next figures can't be trusted.")
-    figures = {"tokens_per_s": job.tokens / seconds, "step_ms": seconds * 1e3}
-    figures["link_ms"] = (link.traffic.seconds - busy) / workload.steps * 1e3
-    if on_gpu:
-        figures["allocated_gib"] = torch.cuda.max_memory_allocated() / GIB
-        figures["reserved_gib"] = torch.cuda.max_memory_reserved() / GIB
-        figures["cuda_mallocs"] = torch.cuda.memory_stats()["num_device_alloc"] - mallocs
-    link.delayed = False
-    if workload.main:
-        figures["exposed_ms"] = (seconds - median_seconds(step, 3, job.device)) * 1e3
-        if profile:
-            figures["copies"] = _copies(step, job.device)
-    return figures
+    found[-1] |= {"copies": _copies(step, job.device)} if options.profile else {}
+    return [figures | alone for figures in found]
+
+
+def _memory(device: torch.device) -> Figures:
+    stats = torch.cuda.memory_stats() if device.type == "cuda" else {}
+    return {f"{kind}_gib": stats.get(f"{kind}_bytes.all.peak", 0) / GIB for kind in ("allocated", "reserved")}
 
 
 def _copies(step: Step, device: torch.device) -> list[tuple[str, int, float]]:
@@ -152,26 +175,37 @@ def _print(title: str, figures: Figures) -> None:
     print(end="", flush=True)
 
 
+def print_table(results: dict[str, Figures]) -> None:
+    columns = "tokens/s", "Over FSDP1", "Step, ms", "Compute", "Traffic", "Over the longer", "Reserved GiB"
+    print(f"\n| Emulated link | System | {' | '.join(columns)} |\n|---|---|{'--:|' * len(columns)}")
+    for row in dict.fromkeys(row for found in results.values() for row in found):
+        peer = results.get("fsdp1", {}).get(row)
+        for case, own in ((case, found[row]) for case, found in results.items() if row in found):
+            step, compute, traffic = (own[f"{part}_ms"] for part in ("step", "compute", "traffic"))
+            speed = f"{own['tokens_per_s']:,.0f} | " + (f"{peer['step_ms'] / step:.3f}" if peer else "")
+            bounds = f"{step:,.0f} | {compute:,.0f} | {traffic:,.0f} | {step / max(compute, traffic) - 1:+.1%}"
+            print(f"| {row} | {case} | {speed} | {bounds} | {own['reserved_gib']:.1f} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:-1])
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(YAFSDP_ROWS))
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
-    parser.add_argument("--search", choices=["none", "main", "all"], default="main", help="where to try every setting")
+    parser.add_argument("--recomputed", type=int, help="layers, in place of the workload's")
+    parser.add_argument("--carveout", nargs="+", type=int, default=[16, 0], help="each system keeps its fastest")
+    parser.add_argument("--search", action="store_true", help="try each system's other prefetch settings too")
+    parser.add_argument("--eager", action="store_true", help="don't compile transformers' layers")
     parser.add_argument("--profile", action="store_true", help="list each system's copies")
+    parser.add_argument("--compile-only", action="store_true", help="fill the compilers' caches, and time nothing")
     parser.add_argument("--output", type=Path, help="add the figures to this JSON file")
     options = parser.parse_args()
-    names = options.workloads
+    warming = [WORKLOADS[name] for name in options.workloads], not options.eager, options.carveout
     cases = {
-        case: Case(partial(measure, case, names, options.search, options.profile), partial(warm_up, case, names))
+        case: Case(dict if options.compile_only else partial(measure, case, options), partial(warm_up, case, *warming))
         for case in options.cases
     }
-    results = run_cases(cases, options.output)
-    pairs = [("engine", peer) for peer in CASES if peer.startswith("fsdp")]
-    pairs += [(f"shard{mode}", peer + mode) for mode in MODES for peer in ("fsdp1", "fsdp2")]
-    pairs += [(f"fully_shard{mode}", f"shard{mode}") for mode in MODES]
-    for name in names:
-        print(f"\n{name}, emulated link:")
-        print_ratios({case: found[name] for case, found in results.items() if name in found}, "tokens_per_s", pairs)
+    if results := run_cases(cases, options.output):
+        print_table(results)
 
 
 if __name__ == "__main__":

@@ -8,16 +8,15 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from types import MethodType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.checkpoint import checkpoint
 
 import broadloom
+from broadloom.plan.layout.placement import spread
 from broadloom.training.rehearsal import rehearsal_trainer
 
 Step = Callable[[], Tensor]
@@ -32,7 +31,8 @@ class Job:
     architecture: dict[str, Any]
     ranks: int
     tokens: int  # in this rank's one row
-    recomputed: int = 0
+    recomputed: int = 0  # the first layers
+    kept: int = 0  # layers that stay gathered for the backward pass
     reduce: str = "bf16"
     compiled: bool = False
 
@@ -46,11 +46,12 @@ class Job:
 
 
 def engine(job: Job) -> Step:
+    layers = {"recompute_layers": job.recomputed, "keep_gathered": job.kept}
     settings = {
         "output": "unused",
         "model": {"architecture": job.architecture},
         "data": {"train": "unused", "sequence_length": job.tokens},
-        "training": {"steps": 1, "batch_size": job.ranks, "precision": "bf16", "recompute_layers": job.recomputed},
+        "training": {"steps": 1, "batch_size": job.ranks, "precision": "bf16", **layers},
         "parallel": {"zero": 3, "reduce_precision": job.reduce},
     }
     trainer, task = rehearsal_trainer(broadloom.load_config(settings), steps=1000)
@@ -60,7 +61,8 @@ def engine(job: Job) -> Step:
 
 def shard(job: Job, prefetch: int) -> Step:
     options = {"reduce_dtype": job.reduce_dtype, "device": job.device, "init": _initialise, "prefetch": prefetch}
-    model = broadloom.shard(_llama(job), zero=3, dtype=torch.bfloat16, **options)
+    model = _llama(job)
+    broadloom.shard(model, zero=3, dtype=torch.bfloat16, keep_gathered=_kept(job, model), **options)
     return _step(job, model, partial(broadloom.clip_grad_norm_, model))
 
 
@@ -96,8 +98,9 @@ def fsdp2(job: Job, prefetch: int, ours: bool = False) -> Step:
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=job.reduce_dtype)
     wrap = partial(fully_shard, mesh=init_device_mesh(job.device.type, (job.ranks,)), mp_policy=policy)
     units = [model.model.embed_tokens, *model.model.layers, model.lm_head]
+    kept = {*_kept(job, model), units[-2]}
     for unit in units[:-1]:
-        wrap(unit, reshard_after_forward=unit is not units[-2])
+        wrap(unit, reshard_after_forward=unit not in kept)
     wrap([model.model.norm, model.lm_head], reshard_after_forward=False)  # the backward pass needs the last ones first
     wrap(model)
     for module in model.modules():
@@ -108,11 +111,11 @@ def fsdp2(job: Job, prefetch: int, ours: bool = False) -> Step:
     return _step(job, model, partial(nn.utils.clip_grad_norm_, list(model.parameters())))
 
 
-# Each system's settings. The benchmark tries them all, and keeps the fastest.
+# Each system's settings. The first is its default.
 SETTINGS: dict[str, dict[str, Callable[[Job], Step]]] = {
     "engine": {"default": engine},
-    "shard": {f"prefetch={depth}": partial(shard, prefetch=depth) for depth in (2, 1)},
-    "fully_shard": {f"prefetch={depth}": partial(fsdp2, prefetch=depth, ours=True) for depth in (2, 1)},
+    "shard": {f"prefetch={depth}": partial(shard, prefetch=depth) for depth in (1, 2)},
+    "fully_shard": {f"prefetch={depth}": partial(fsdp2, prefetch=depth, ours=True) for depth in (1, 2)},
     "fsdp1": {
         f"forward_prefetch={ahead},limit={limit}": partial(fsdp1, forward_prefetch=ahead, limit_all_gathers=limit)
         for ahead, limit in [(True, True), (False, True), (True, False)]
@@ -128,16 +131,18 @@ def _llama(job: Job) -> Any:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, attn_implementation="sdpa", dtype=torch.float32)
     model.model.rotary_emb = type(model.model.rotary_emb)(config).to(job.device)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.disable_input_require_grads()
     for number, layer in enumerate(model.model.layers):
-        if number < job.recomputed:
-            layer.forward = MethodType(_recomputing_forward, layer)
+        layer.gradient_checkpointing = number < job.recomputed
         if job.compiled:
             layer.forward = torch.compile(layer.forward, dynamic=False)
     return model.train()
 
 
-def _recomputing_forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
-    return checkpoint(type(layer).forward, layer, *args, use_reentrant=False, **kwargs)
+def _kept(job: Job, model: Any) -> list[nn.Module]:
+    """Recomputed layers hide their gathers best, and the last two are still there when the backward pass begins."""
+    return spread(list(model.model.layers)[job.recomputed : -2], job.kept)
 
 
 @torch.no_grad()
