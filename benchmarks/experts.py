@@ -1,6 +1,7 @@
 """One layer of experts, forward and backward with its sort and without its router; and what experts do for the loss.
 
 even, skewed, mixtral   our layer at Qwen3-30B-A3B's shape, the same with uneven loads, and at Mixtral's shape
+even-fp8, mixtral-fp8   our layer in FP8
 transformers            adds its compiled layer for each of those
 quality                 a small mixture from scratch on real text, and a dense model with the same active parameters
 
@@ -20,6 +21,7 @@ import broadloom
 from benchmarks import corpus
 from benchmarks.cases import Case, Figures, argument_parser, print_ratios, run_cases
 from broadloom import ops
+from broadloom.doctor.kernels import narrow_weights
 from broadloom.training.rehearsal import median_seconds
 
 TOKENS, REPEATS = 16_384, 10
@@ -31,9 +33,11 @@ class Layer(NamedTuple):
     experts: int = 128
     top_k: int = 8
     skew: float = 0.0  # an expert's chance falls with its rank to this power
+    fp8: bool = False
 
 
 LAYERS = {"even": Layer(), "skewed": Layer(skew=1.0), "mixtral": Layer(4096, 14_336, 8, 2)}
+LAYERS |= {f"{name}-fp8": LAYERS[name]._replace(fp8=True) for name in ("even", "mixtral")}
 
 
 @cache
@@ -51,6 +55,8 @@ def _our_layer(layer: Layer, x, chosen, weights, gradient) -> Callable[[], objec
     """The weights' gradients are added to fp32 sums, as in every micro-batch but a step's first."""
     shapes = (layer.experts, 2 * layer.width, layer.hidden), (layer.experts, layer.hidden, layer.width)
     up, down = (ops.Weight(0.02 * torch.randn(s, dtype=x.dtype), torch.zeros(s), fresh=False) for s in shapes)
+    if layer.fp8:
+        narrow_weights(up, down)
     chosen, leaves = chosen.int(), [x, weights.requires_grad_()]
 
     def run() -> object:
@@ -110,10 +116,11 @@ def train_small(mixture: bool, steps: int, overrides: list[str]) -> Figures:
 
 
 def main() -> None:
-    given = argument_parser(__doc__, [*LAYERS, "transformers", "quality"], [*LAYERS, "transformers"], 1000).parse_args()
+    usual = [name for name, layer in LAYERS.items() if not layer.fp8]
+    given = argument_parser(__doc__, [*LAYERS, "transformers", "quality"], [*usual, "transformers"], 1000).parse_args()
     cases = {}
     for name in (name for name in LAYERS if name in given.cases):
-        for system in ["ours"] + ["transformers"] * ("transformers" in given.cases):
+        for system in ["ours"] + ["transformers"] * ("transformers" in given.cases and not LAYERS[name].fp8):
             arguments = LAYERS[name], system == "ours"
             cases[f"{name} {system}"] = Case(partial(time_layer, *arguments), partial(warm_up, *arguments))
     for name in ("mixture", "dense") if "quality" in given.cases else ():

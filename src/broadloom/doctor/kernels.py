@@ -93,7 +93,7 @@ def _experts(make: Inputs, s: Sizes, narrow: bool = False) -> list[Tensor]:
     inner, x, weights = s.inner // 64 * 16, make.activation(s.tokens, s.width), make.activation(s.tokens, 2)
     up, down = make.weight(5, 2 * inner, s.width), make.weight(5, s.width, inner)
     if narrow:
-        _narrow(up, down)
+        narrow_weights(up, down)
     first = make.tokens(s.tokens, 6).int()
     groups = ops.group_by_expert(torch.stack([first, (first + 1) % 6], dim=1), 5)
     return make.with_gradients(*(ops.gated_experts(x, weights.float(), groups, up, down) for _ in range(2)))
@@ -107,7 +107,7 @@ def _routing(make: Inputs, s: Sizes) -> list[Tensor]:
     return make.with_gradients(routing.probabilities, ops.unpack(rows, to), ops.unpack(notes, to))
 
 
-def _narrow(*weights: ops.Weight) -> None:
+def narrow_weights(*weights: ops.Weight) -> None:
     for weight in weights:
         scale = float8.scale_for(weight.data.abs().max(), float8.VALUES)
         weight.float8 = float8.Float8Weight(torch.empty_like(weight.data, dtype=float8.VALUES.dtype), scale)
@@ -116,7 +116,7 @@ def _narrow(*weights: ops.Weight) -> None:
 
 def _float8(make: Inputs, s: Sizes) -> list[Tensor]:
     up, down = make.weight(2 * s.width, s.width), make.weight(s.width, s.width)
-    _narrow(up, down)
+    narrow_weights(up, down)
     x = ops.add_norm(make.activation(s.tokens, s.width), None, make.weight(s.width), None, 1e-5, float8.ScaleGuess())[1]
     return make.with_gradients(ops.gated_feed_forward(x, up, down))
 
