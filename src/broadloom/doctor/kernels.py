@@ -90,7 +90,7 @@ def _feed_forward(make: Inputs, s: Sizes) -> list[Tensor]:
 
 
 def _experts(make: Inputs, s: Sizes, narrow: bool = False) -> list[Tensor]:
-    inner, x, weights = s.inner // 64 * 16, make.activation(s.tokens, s.width), make.activation(s.tokens, 2)
+    inner, x, weights = max(1, s.inner // 64) * 16, make.activation(s.tokens, s.width), make.activation(s.tokens, 2)
     up, down = make.weight(5, 2 * inner, s.width), make.weight(5, s.width, inner)
     if narrow:
         narrow_weights(up, down)
