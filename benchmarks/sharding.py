@@ -4,7 +4,8 @@
 
 A system is built once. It is timed at 350 GB/s, on a link so slow that traffic about equals compute, and with no link.
 The last gives its compute, and the link's count its traffic: no step can be shorter than either. Speeds are one rank's,
-with one row a step. A case that ends in `-keeping` spends its spare memory on blocks that stay gathered.
+with one row a step. A case that ends in `-keeping` spends its spare memory on blocks that stay gathered, and
+skips the fast link.
 """
 
 import argparse
@@ -71,13 +72,13 @@ def making_room(link: Link, carveout: int) -> AbstractContextManager:
 
 
 def warm_up(case: str, workloads: Sequence[Workload], compiled: bool, carveouts: Sequence[int]) -> None:
-    """Steps of one or two layers compile and load what a workload needs, in little memory."""
+    """Steps of one layer compile and load what a workload needs, in little memory."""
     torch._dynamo.config.recompile_limit = 64
     build = next(iter(SETTINGS[case.removesuffix("-keeping")].values()))
     for workload in workloads:
         job, recomputed = workload.job(case, compiled), min(workload.recomputed, 1)
         compiles_loss = compiled and not case.startswith("engine")
-        small = {"num_hidden_layers": 1 + recomputed} | ({"vocab_size": 1024} if compiles_loss else {})
+        small = {"num_hidden_layers": 1} | ({"vocab_size": 1024} if compiles_loss else {})
         with emulated_link(job.ranks) as link:
             step = build(replace(job, architecture=job.architecture | small, recomputed=recomputed, kept=0))
             for count in {0, *carveouts}:
@@ -123,7 +124,7 @@ def time_links(
             return 1e3 * median_seconds(lambda: norms.append(step()), steps, job.device)
 
     milliseconds(2, carveouts[0])  # the second step is the first with moments
-    for link.gigabytes_per_second in workload.links:
+    for link.gigabytes_per_second in workload.links[case.endswith("-keeping") :]:
         for carveout in carveouts:
             link.traffic = Traffic()
             step_ms = milliseconds(workload.steps, carveout)
