@@ -11,10 +11,11 @@ import argparse
 import importlib
 import inspect
 import statistics
+import timeit
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, partial, reduce
 from pathlib import Path
 
 import torch
@@ -130,19 +131,30 @@ def _flattened(attend: Attend) -> Attend:
     return lambda q, k, v: attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)).view(q.shape)
 
 
-def milliseconds(system: str, shape: Shape, budget: float) -> float:
-    """The median of the passes that follow a first one, repeated for about `budget` milliseconds."""
+def one_pass(system: str, shape: Shape, layers: int = 1) -> Callable[[], object]:
     q, k, v, grad_out = (
         torch.randn(shape.documents, shape.tokens, heads, shape.dim, dtype=torch.bfloat16, device="cuda")
         for heads in (shape.heads, shape.kv_heads, shape.kv_heads, shape.heads)
     )
     attend, inputs = SYSTEMS[system](shape), [tensor.requires_grad_() for tensor in (q, k, v)]
+    return lambda: torch.autograd.grad(reduce(lambda x, _: attend(x, k, v), range(layers), q), inputs, grad_out)
+
+
+def host_milliseconds(shape: Shape, layers: int = 16) -> float:
+    """The median time that the host takes to queue one of our calls, forward and backward, in a stack of layers."""
+    run = one_pass("broadloom", shape, layers)
+    return 1000 * statistics.median(timeit.repeat(run, torch.cuda.synchronize, number=1, repeat=11)) / layers
+
+
+def milliseconds(system: str, shape: Shape, budget: float) -> float:
+    """The median of the passes that follow a first one, repeated for about `budget` milliseconds."""
+    run = one_pass(system, shape)
 
     def timed(passes: int) -> float:
         events = [torch.cuda.Event(enable_timing=True) for _ in range(passes + 1)]
         events[0].record()
         for event in events[1:]:
-            torch.autograd.grad(attend(*inputs), inputs, grad_out)
+            run()
             event.record()
         torch.cuda.synchronize()
         return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))
@@ -172,7 +184,9 @@ def warm_up(system: str, shapes: list[Shape]) -> None:
 def measure(system: str, shapes: list[Shape]) -> Figures:
     timed = cache(partial(milliseconds, system, budget=300))
     dense = system in ("flash", "cudnn")
-    return {str(shape): timed(replace(shape, pattern=None) if dense else shape) for shape in shapes}
+    figures = {str(shape): timed(replace(shape, pattern=None) if dense else shape) for shape in shapes}
+    short = [shape for shape in shapes if system == "broadloom" and shape.tokens <= 8192]
+    return figures | {f"{shape}, host": host_milliseconds(shape) for shape in short}
 
 
 def print_table(shapes: list[Shape], results: dict[str, Figures]) -> None:
@@ -187,6 +201,9 @@ def print_table(shapes: list[Shape], results: dict[str, Figures]) -> None:
             ratio = f" ({time / ours:.2f}x)" if time and ours and system != "broadloom" else ""
             cells.append(f"{time:.2f}{ratio}" if time else "")
         print(f"| {' | '.join(cells)} |")
+    for name, time in results.get("broadloom", {}).items():
+        if name.endswith("host"):
+            print(f"{name}: {time:.2f} ms to queue")
 
 
 def main() -> None:

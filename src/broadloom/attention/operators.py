@@ -3,8 +3,9 @@
 They are registered at the low level because `torch.library.custom_op` imports the whole compiler on its first call.
 """
 
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -31,6 +32,8 @@ def attend(
 
     With `cu_seqlens` the batch is 1. Without it, q may be shorter than k: it then holds the last tokens.
     """
+    if _is_unwatched(q):
+        return _Attend.apply(q, k, v, cu_seqlens, mask, scale, cap, kernels)
     numbers, blocks = mask.encode()
     return torch.ops.broadloom.attention(q, k, v, cu_seqlens, blocks, numbers, scale, cap, kernels)
 
@@ -63,13 +66,59 @@ class AttendWithSinks(torch.autograd.Function):
         return sinks.to(ctx.sinks.dtype), *_differentiate(ctx, grad_out, None)[:8]
 
 
+class _Attend(torch.autograd.Function):
+    """The operators' work without torch's dispatcher, which costs the host more than the launches do."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, *options: Any) -> Any:
+        out, lse = _run("forward", q, k, v, cu_seqlens, *options)
+        ctx.options = options
+        ctx.save_for_backward(q, k, v, out, lse, cu_seqlens)
+        ctx.mark_non_differentiable(lse)
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        if grad_out is None:
+            return (None,) * 8
+        q, k, *others = ctx.saved_tensors
+        if _is_unwatched(grad_out) and not torch.is_grad_enabled():
+            grads = _run("backward", grad_out, q, k, *others, *ctx.options)
+        else:
+            numbers, blocks = ctx.options[0].encode()
+            grads = torch.ops.broadloom.attention_backward(grad_out, q, k, *others, blocks, numbers, *ctx.options[1:])
+        return *_split(grads, q, k), *(None,) * 5
+
+
+def _is_unwatched(tensor: Tensor) -> bool:
+    """Whether the tensor has values, and no compiler, mode or transform needs to see an operator."""
+    if torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor.is_meta:
+        return False
+    return not (torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
+
+
+@cache
+def _kernels() -> ModuleType:
+    return import_module("broadloom.attention.kernels.launch")
+
+
 def _run(direction: str, *arguments: Any) -> Any:
+    """The last argument says whether to take the kernels."""
+    if arguments[-1]:
+        return getattr(_kernels(), direction)(*arguments[:-1])
+    with torch.autocast(arguments[0].device.type, enabled=False):
+        return getattr(blockwise, direction)(*arguments[:-1])
+
+
+def _run_encoded(direction: str, *arguments: Any) -> Any:
     *tensors, blocks, numbers, scale, cap, kernels = arguments
-    mask = Mask.decode(numbers, blocks)
-    if kernels:
-        return getattr(import_module("broadloom.attention.kernels.launch"), direction)(*tensors, mask, scale, cap)
-    with torch.autocast(tensors[0].device.type, enabled=False):
-        return getattr(blockwise, direction)(*tensors, mask, scale, cap)
+    return _run(direction, *tensors, Mask.decode(numbers, blocks), scale, cap, kernels)
+
+
+def _split(grads: Tensor, q: Tensor, k: Tensor) -> tuple[Tensor, ...]:
+    """Views of one buffer, laid out as the gradient of a fused QKV product."""
+    return grads.split_with_sizes([q.shape[2], k.shape[2], k.shape[2]], 2)
 
 
 def _forward_shapes(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -92,12 +141,11 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, _: Tensor | None) -> tuple
         return (None,) * 9
     q, k, *others = ctx.saved_tensors
     grads = torch.ops.broadloom.attention_backward(grad_out, q, k, *others, *ctx.options)
-    # Views of one buffer, laid out as the gradient of a fused QKV product.
-    return *grads.split([q.shape[2], k.shape[2], k.shape[2]], dim=2), *(None,) * 6
+    return *_split(grads, q, k), *(None,) * 6
 
 
-_library.impl("attention", partial(_run, "forward"), "CompositeExplicitAutograd")
-_library.impl("attention_backward", partial(_run, "backward"), "CompositeExplicitAutograd")
+_library.impl("attention", partial(_run_encoded, "forward"), "CompositeExplicitAutograd")
+_library.impl("attention_backward", partial(_run_encoded, "backward"), "CompositeExplicitAutograd")
 torch.library.register_fake("broadloom::attention", _forward_shapes, lib=_library)
 torch.library.register_fake("broadloom::attention_backward", _backward_shapes, lib=_library)
 torch.library.register_autograd("broadloom::attention", _differentiate, setup_context=_save, lib=_library)
