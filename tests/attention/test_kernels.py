@@ -63,19 +63,42 @@ def test_a_slightly_wrong_mask_fails():
 
 
 def test_the_plain_loads_of_other_cards(monkeypatch):
-    from broadloom.attention.kernels import choice, launch
+    from broadloom.attention.kernels import choice
 
     monkeypatch.setattr(choice, "is_hopper", lambda device: False)
-    monkeypatch.setattr(launch, "plan_launch", choice.plan_launch.__wrapped__)
     case = Case(STRIPES, RAGGED, heads=8, dim=64)
     inputs = case.inputs(torch.bfloat16, "cuda")
     assert_as_exact_as_torch(with_gradients(ours(case), *inputs), case, inputs)
+
+
+@pytest.mark.parametrize("case", [Case(None, RAGGED, heads=8, dim=64), Case(STRIPES, RAGGED, heads=8, dim=128)])
+def test_a_new_triton_keeps_hoppers_kernels_only_if_they_agree_with_the_reference(case, monkeypatch, caplog):
+    from broadloom.attention.kernels import choice, vetting
+
+    inputs = case.inputs(torch.bfloat16, "cuda")
+    if not choice.is_hopper(inputs[0].device):
+        pytest.skip("needs a Hopper card")
+    usual = with_gradients(ours(case), *inputs)
+    monkeypatch.setattr(vetting, "RUN_RELEASE", "0.")
+    monkeypatch.setattr(vetting, "_verdicts", {})
+    assert all(map(torch.equal, usual, with_gradients(ours(case), *inputs)))
+    assert list(vetting._verdicts.values()) == [True, True]
+    assert not caplog.text
+
+    monkeypatch.setattr(vetting, "TOLERANCE", 0)
+    monkeypatch.setattr(vetting, "_verdicts", {})
+    refused = with_gradients(ours(case), *inputs)
+    assert caplog.text.count("takes the portable kernels") == 2
+    assert not torch.equal(usual[0], refused[0])
+    assert_as_exact_as_torch(refused, case, inputs)
 
 
 def test_thousands_of_documents_with_no_host_wait():
     case = Case(None, (3, 0, 1, 2) * 600, heads=8, dim=128)
     inputs, function = case.inputs(torch.bfloat16, "cuda"), ours(case)
     sparse = ours(replace(case, pattern=STRIPES))
+    for pattern in (None, STRIPES):  # under a Triton that hasn't been run, the first call does wait
+        with_gradients(ours(replace(case, pattern=pattern)), *inputs)
     torch.cuda.set_sync_debug_mode("error")
     try:
         found = with_gradients(function, *inputs), with_gradients(sparse, *inputs)

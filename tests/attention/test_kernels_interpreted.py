@@ -48,7 +48,7 @@ def run_kernels(case, mask, q, k, v, grad_out):
 @pytest.mark.parametrize(("index", "case"), list(enumerate([*CHOSEN, *seeded_cases(4, seed=3, longest=80)])))
 def test_output_and_gradients_match_masked_attention(index, case, monkeypatch):
     monkeypatch.setattr(choice, "is_hopper", lambda device: index % 3 != 2)
-    monkeypatch.setattr(launch, "plan_launch", choice.plan_launch.__wrapped__)
+    work._batched.cache_clear()  # its plans were made for another card
     found = run_kernels(case, Mask(case.pattern, case.window, 0, case.kv_heads), *case.inputs())
     torch.testing.assert_close(found, with_gradients(case.masked, *case.inputs()))
 

@@ -19,13 +19,13 @@ class Tiling:
     apart: bool = False  # the keys' and the values' gradients have a program each, where both would fill the registers
 
 
-# For the kernels in `hopper/`, which take a launch only if a step fits in a block of the pattern.
-SPECIALIZED: dict[tuple[Kernel, int], Tiling] = {
-    ("forward", 64): Tiling(128, 128, 4, 4),
-    ("forward", 128): Tiling(128, 64, 4, 4),
-    ("queries", 128): Tiling(128, 64, 4, 3),
-    ("keys", 64): Tiling(128, 128, 4, 3),
-    ("keys", 128): Tiling(128, 64, 4, 3),
+# For the kernels in `hopper/`. A launch takes the first tiling whose step fits in a block of the pattern.
+SPECIALIZED: dict[tuple[Kernel, int], list[Tiling]] = {
+    ("forward", 64): [Tiling(128, 128, 4, 4)],
+    ("forward", 128): [Tiling(128, 128, 4, 3), Tiling(128, 64, 4, 4)],
+    ("queries", 128): [Tiling(128, 64, 4, 3)],
+    ("keys", 64): [Tiling(128, 128, 4, 3)],
+    ("keys", 128): [Tiling(128, 64, 4, 3)],
 }
 
 # For the portable kernels on Hopper. Two or more small programs on a multiprocessor hide each other's softmax.

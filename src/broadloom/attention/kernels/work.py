@@ -11,9 +11,11 @@ from functools import lru_cache, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
+import triton
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from broadloom.attention.kernels.binding import Plan
 from broadloom.attention.kernels.tiles import FAR
 from broadloom.attention.patterns import BlockPattern, LocalStride
 
@@ -64,7 +66,13 @@ class Documents:
         self.aligned_total = (total // 16 + len(lengths)) * 16 + 256  # a step may read past the last document
         self.lengths = lengths
         self.longest, self.total = longest, total  # bounds on one length, and on their sum
+        self.stream = _stream(lengths)  # which makes the lists, and so may read them
         self.results: dict[Hashable, Any] = {}
+        self._plans, self._table_plans = dict[Hashable, Plan](), WeakIdKeyDictionary()
+
+    def plans(self, blocks: Tensor | None) -> dict[Hashable, Plan]:
+        """Those for a `BlockPattern` last only as long as its blocks."""
+        return self._plans if blocks is None else self._table_plans.setdefault(blocks, {})
 
     @_kept
     def query_tiles(self, size: int, cached: int) -> Tensor:
@@ -101,7 +109,7 @@ class Documents:
         most_parts = most_tiles(reach) + most_tiles(max(reach, segment)) * (most_segments - 1)
         parts = self._repeat(counts * segments, most_parts)
         first, part = parts.index // segments[parts.document] * size, parts.index % segments[parts.document]
-        first_reader = (first - sinks * block).clamp(min=0) * stride  # of the earliest stripe
+        first_reader = (first - sinks * block).clamp(min=0) * stride + reach  # of the earliest stripe
         queries = torch.minimum(parts.lengths, (part + 1) * segment) - torch.maximum(first_reader, part * segment)
         # Among equals, the tiles of one segment stay together: they read the same queries.
         weight = queries * most_segments - part
@@ -137,7 +145,7 @@ class Documents:
 
 def documents_of(k: Tensor, cu_seqlens: Tensor | None) -> Documents:
     batch, tokens = k.shape[:2]
-    stream = torch.cuda.current_stream(k.device).cuda_stream if k.is_cuda else None
+    stream = _stream(k)
     # A CUDA graph must own its lists and rebuild them on replay. An inference tensor doesn't tell when it changes.
     capturing = k.is_cuda and torch.cuda.is_current_stream_capturing()
     if cu_seqlens is None:
@@ -145,9 +153,14 @@ def documents_of(k: Tensor, cu_seqlens: Tensor | None) -> Documents:
     if cu_seqlens.is_inference() or (capturing and torch.version.cuda is None):
         return _packed(cu_seqlens, tokens)
     key = (cu_seqlens._version, tokens, stream, _capture_id(stream) if capturing else None)
-    if key not in _packed_documents.get(cu_seqlens, ()):
-        _packed_documents[cu_seqlens] = {key: _packed(cu_seqlens, tokens)}
-    return _packed_documents[cu_seqlens][key]
+    kept = _packed_documents.get(cu_seqlens, ())
+    if key not in kept:
+        kept = _packed_documents[cu_seqlens] = {key: _packed(cu_seqlens, tokens)}
+    return kept[key]
+
+
+def _stream(tensor: Tensor) -> int | None:
+    return triton.runtime.driver.active.get_current_stream(tensor.device.index) if tensor.is_cuda else None
 
 
 def _capture_id(stream: int | None) -> int:

@@ -10,10 +10,10 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor
 
 from broadloom.attention.kernels.by_queries import LOWEST_PEAK, load_log_total, query_rows, store_lse, store_statistics
+from broadloom.attention.kernels.hopper import instructions, products
 from broadloom.attention.kernels.hopper import pipeline as pipe
-from broadloom.attention.kernels.hopper import products
 from broadloom.attention.kernels.hopper.pipeline import WORKER_ROWS, WORKERS, Cursor, Pipeline
-from broadloom.attention.kernels.hopper.products import operand_layout, product_layout, store_layout
+from broadloom.attention.kernels.hopper.products import operand_layout, product_layout, shuffled_layout, store_layout
 from broadloom.attention.kernels.tiles import LOG2_E, Job, Statistics, View, Work
 from broadloom.attention.kernels.walks import first_key, hide_keys, key_walk
 
@@ -42,14 +42,19 @@ def _load_tile(pipeline: Pipeline, cursor: Cursor, job: Job, work: Work, inputs:
 
 @gluon.jit
 def _store(view: View, values: gl.tensor, job: Job, work: Work, worker: gl.constexpr, S: gl.constexpr) -> None:
-    rows = query_rows(job, work, products.row_range(worker, store_layout(S.width)), S)[0]
-    products.store_product(view, rows, values, S)
+    HAS_ROOM: gl.constexpr = S.step * S.width < 128 * 128
+    LAYOUT: gl.constexpr = store_layout(S.width) if HAS_ROOM else shuffled_layout(S.width)
+    products.store_product(view, query_rows(job, work, products.row_range(worker, LAYOUT), S)[0], values, S)
 
 
 @gluon.jit
 def _softmax(scores: gl.tensor, peak: gl.tensor, total: gl.tensor, scale: gl.tensor) -> tuple[gl.tensor, ...]:
-    """The weights, the new peak and total, and the factor by which earlier steps decay."""
-    new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
+    """The weights, the new peak and total, and the factor by which earlier steps decay.
+
+    As in FlashAttention-4, the peak stays until a weight would pass 2**8, so that the factor is nearly always 1.
+    """
+    highest = gl.max(scores, 1) * scale
+    new_peak = gl.where(highest > peak + 8, highest, peak)
     weights = gl.exp2(scores * scale - new_peak[:, None])
     decay = gl.exp2(peak - new_peak)
     return weights, new_peak, total * decay + gl.sum(weights, 1), decay
@@ -70,13 +75,16 @@ def _forward_tile(
     peak = gl.full([WORKER_ROWS], LOWEST_PEAK, gl.float32, positions.type.layout)
     weights, peak, total, decay = _softmax(scores, peak, gl.zeros_like(peak), scale)
     operand, out = products.as_operand(weights, q.dtype, S), products.zeros(S.width)
+    pipe.await_next(pipeline, cursor, walk.steps > 1, S)
     for step in range(1, walk.steps):
         previous, cursor = cursor.slot, pipe.advance(cursor, S)
-        k, v = pipe.take_pair(pipeline, cursor)[0], pipeline.streamed.index(2 * previous + 1)
+        k, v = pipeline.streamed.index(2 * cursor.slot), pipeline.streamed.index(2 * previous + 1)
         pending = products.start_scores(q, k, S)
-        pending_out = warpgroup_mma(operand, v, products.scale_rows(out, decay), is_async=True)
+        pending_out = warpgroup_mma(operand, v, instructions.scale_unless_ones(out, decay), is_async=True)
         scores = hide_keys(warpgroup_mma_wait(1, deps=[pending]), positions, columns, job, work, walk, step, S)
         weights, peak, total, decay = _softmax(scores, peak, total, scale)
+        # Without a branch here, ptxas moves the wait for the product ahead of the softmax.
+        pipe.await_next(pipeline, cursor, step + 1 < walk.steps, S)
         out, operand, weights = warpgroup_mma_wait(0, deps=[pending_out, operand, weights])
         pipe.release(pipeline, previous)
         operand = products.as_operand(weights, q.dtype, S)

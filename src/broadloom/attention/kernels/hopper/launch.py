@@ -1,5 +1,6 @@
-"""Launches the Hopper kernels, which read every input through a descriptor."""
+"""Binds the Hopper kernels, which read every input through a descriptor."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -8,11 +9,12 @@ from torch import Tensor
 from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from broadloom.attention.kernels.choice import Launch, descriptor_fields, hashed_in_order
+from broadloom.attention.kernels.binding import BoundKernel, Form, by_head
+from broadloom.attention.kernels.choice import Launch, hashed_in_order
 from broadloom.attention.kernels.hopper.by_keys import hopper_key_gradients
 from broadloom.attention.kernels.hopper.by_queries import hopper_forward, hopper_query_gradient
 from broadloom.attention.kernels.hopper.pipeline import STARTING_REGISTERS, WORKER_ROWS
-from broadloom.attention.kernels.tiles import Job, Statistics, seal_job
+from broadloom.attention.kernels.tiles import Job, seal_job
 
 _KERNELS = hashed_in_order(forward=hopper_forward, queries=hopper_query_gradient, keys=hopper_key_gradients)
 _SWIZZLED = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4)
@@ -25,22 +27,31 @@ class _Descriptor(TensorDescriptor):
 
 
 class HopperLaunch(Launch):
-    def own(self, tensor: Tensor) -> Any:
-        return _Descriptor(*descriptor_fields(tensor), [1, 1, WORKER_ROWS.value, self.shape.width], _SWIZZLED)
+    @property
+    def own(self) -> Form:
+        return by_head(_Descriptor, WORKER_ROWS.value, self.shape.width, _SWIZZLED)
 
-    def streamed(self, tensor: Tensor) -> Any:
-        return _Descriptor(*descriptor_fields(tensor), [1, 1, self.shape.step, self.shape.width], _SWIZZLED)
+    @property
+    def streamed(self) -> Form:
+        return by_head(_Descriptor, self.shape.step, self.shape.width, _SWIZZLED)
 
-    def statistics(self, statistics: Statistics) -> Any:
-        tensor = statistics.pointer
-        return _Descriptor(tensor, tensor.shape, tensor.stride(), [1, self.shape.step], _PLAIN)
+    @property
+    def statistics(self) -> Form:
+        return _matrix(1, self.shape.step)
 
-    def run(self, job: Job, *tensors: Any) -> None:
-        programs = min(job.tiles * job.heads, _multiprocessors(job.work_list.device))
-        counter = job.work_list.new_zeros(1)
-        _KERNELS[self.kernel][(programs,)](
-            *tensors, counter, seal_job(job), self.shape, num_warps=self.tiling.warps, maxnreg=STARTING_REGISTERS
-        )
+    def bind(self, job: Job, forms: list[tuple[str, Form]]) -> BoundKernel:
+        grid = min(job.tiles * job.heads, _multiprocessors(job.work_list.device)), 1
+        fixed = job.work_list.new_zeros(1), seal_job(job), self.shape
+        options = {"num_warps": self.tiling.warps, "maxnreg": STARTING_REGISTERS}
+        return BoundKernel(_KERNELS[self.kernel], grid, forms, fixed, **options)
+
+
+def _matrix(rows: int, columns: int) -> Form:
+    def form(first: Tensor) -> Callable[[Tensor], Any]:
+        fields = list(first.shape), list(first.stride()), [rows, columns], _PLAIN
+        return lambda tensor: _Descriptor(tensor, *fields)
+
+    return form
 
 
 @cache

@@ -6,6 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
+from broadloom.attention.kernels.hopper import instructions
 from broadloom.attention.kernels.tiles import Job, Work, open_job, work_item
 
 WORKERS = gl.constexpr(2)
@@ -92,8 +93,8 @@ def _loader(
     inputs: gl.tuple,
     S: gl.constexpr,
 ) -> None:
-    """Starts on the item of the program's own number, and takes the others from a counter that all programs share."""
-    item, phase, cursor = gl.program_id(0), 0, Cursor(gl.to_tensor(0), gl.to_tensor(0))
+    """Takes items from a counter that all programs share."""
+    item, phase, cursor = gl.atomic_add(counter, 1, sem="relaxed"), 0, Cursor(gl.to_tensor(0), gl.to_tensor(0))
     while item < job.tiles * job.heads:
         work = work_item(job, item, S)
         if has_steps(job, work, S):
@@ -101,7 +102,9 @@ def _loader(
             mbarrier.expect(pipeline.full.index(S.stages), 2 * pipeline.own.numel)
             cursor = load_tile(pipeline, cursor, job, work, inputs, S)
             phase ^= 1
-        item = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
+        item = gl.atomic_add(counter, 1, sem="relaxed")
+    if item == job.tiles * job.heads + gl.num_programs(0) - 1:
+        gl.store(counter, 0)  # the last to ask leaves it ready for the next launch
     _post_item(pipeline, item, phase, S)  # past the end, so it stops the workers
     mbarrier.arrive(pipeline.full.index(S.stages))
 
@@ -168,8 +171,21 @@ def take_pair(pipeline: Pipeline, cursor: Cursor) -> tuple[gl.shared_memory_desc
 
 
 @gluon.jit
+def await_next(pipeline: Pipeline, cursor: Cursor, exists: gl.tensor, S: gl.constexpr) -> None:
+    following = advance(cursor, S)
+    mbarrier.wait(pipeline.full.index(following.slot), following.phase, pred=exists)
+
+
+@gluon.jit
+def arrive(barrier: gl.shared_memory_descriptor) -> None:
+    """One thread arrives for all of a role's warps."""
+    instructions.barrier()
+    mbarrier.arrive(barrier)
+
+
+@gluon.jit
 def release(pipeline: Pipeline, slot: gl.tensor) -> None:
-    mbarrier.arrive(pipeline.empty.index(slot))
+    arrive(pipeline.empty.index(slot))
 
 
 @gluon.jit

@@ -25,6 +25,14 @@ def store_layout(width: int) -> gl.BlockedLayout:
     return gl.BlockedLayout([width // 16, 8], [256 // width, width // 8], [4, 1], [1, 0])
 
 
+@gluon.constexpr_function
+def shuffled_layout(width: int) -> gl.DistributedLinearLayout:
+    """8 bytes a thread. A product gets here by trades between neighbouring threads, so it takes no shared memory."""
+    registers = [[0, 1], [0, 2], [8, 0]] + [[0, columns] for columns in (16, 32, 64) if columns < width]
+    lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, width])
+
+
 @gluon.jit
 def row_range(worker: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
     return worker * WORKER_ROWS + gl.arange(0, WORKER_ROWS, gl.SliceLayout(1, layout))
@@ -59,6 +67,7 @@ def scale_rows(values: gl.tensor, factors: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def store_product(view: View, rows: Rows, values: gl.tensor, S: gl.constexpr) -> None:
-    """The rows must be in `store_layout`."""
-    pointers, mask = row_pointers(view, rows, gl.arange(0, S.width, gl.SliceLayout(0, store_layout(S.width))), S)
-    gl.store(pointers, gl.convert_layout(values.to(view.pointer.dtype.element_ty), store_layout(S.width)), mask=mask)
+    """Stores in the layout of the rows."""
+    LAYOUT: gl.constexpr = rows.tokens.type.layout.parent
+    pointers, mask = row_pointers(view, rows, gl.arange(0, S.width, gl.SliceLayout(0, LAYOUT)), S)
+    gl.store(pointers, gl.convert_layout(values.to(view.pointer.dtype.element_ty), LAYOUT), mask=mask)
