@@ -136,6 +136,14 @@ def test_a_window_override_wins_over_saved_layer_types(resolve):
     assert [block.mixer.layer.window for block in architecture.blocks] == [None] * 28 + [8, 8]
 
 
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "smollm3"])
+def test_a_window_that_no_layer_takes_is_warned_of(resolve, caplog, family):
+    resolve({"model_type": family}, architecture={"sliding_window": 8, "use_sliding_window": True})
+    assert not caplog.text
+    resolve({"model_type": family}, architecture={"sliding_window": 8})
+    assert "sliding_window: has no effect" in caplog.text and "use_sliding_window" in caplog.text
+
+
 def test_a_sparse_model_stays_sparse_until_told_otherwise(resolve):
     stored = config_json(resolve({}, sparse_attention={"stride": 4, "dense_layers": [0]}))
     assert resolve(stored).sparse.dense_layers == (0,)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from broadloom.attention.mask import Mask, document_lengths
+from broadloom.ops.dispatch import widened
 
 CHUNK = 128  # queries; a multiple of every block size
 
@@ -28,7 +29,7 @@ class Piece:
 
     def rows(self, tensor: Tensor) -> Tensor:
         """From [batch, tokens, heads, dim] to [batch, queries * group, dim]."""
-        return _widen(tensor[:, self.queries, self.heads]).flatten(1, 2)
+        return widened(tensor[:, self.queries, self.heads]).flatten(1, 2)
 
     def store_rows(self, tensor: Tensor, rows: Tensor) -> None:
         tensor[:, self.queries, self.heads] = rows.unflatten(1, (len(self.hidden), -1))
@@ -99,13 +100,9 @@ def wide_dtype(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
-def _widen(tensor: Tensor) -> Tensor:
-    return tensor.to(wide_dtype(tensor))
-
-
 def _by_head(tensor: Tensor) -> Tensor:
     """Torch gathers rows quickly only from a contiguous tensor."""
-    return _widen(tensor).movedim(2, 0).contiguous()
+    return widened(tensor).movedim(2, 0).contiguous()
 
 
 def _pieces(q: Tensor, k: Tensor, cu_seqlens: Tensor | None, mask: Mask) -> Iterator[Piece]:

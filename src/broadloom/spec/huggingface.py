@@ -30,15 +30,9 @@ SPARSE_TYPE = "broadloom_sparse"
 SPARSE_VERSION = 1
 
 _DROPOUTS = ("attention_dropout", "residual_dropout", "embedding_dropout", "resid_pdrop", "embd_pdrop")
+_WINDOW_SWITCHES = {"use_sliding_window", "max_window_layers", "sliding_window_pattern"}
 # transformers derives layer_types from these, and saves the result.
-_LAYER_KEYS = {
-    "num_hidden_layers",
-    "sliding_window",
-    "use_sliding_window",
-    "max_window_layers",
-    "sliding_window_pattern",
-    "full_attention_interval",
-}
+_LAYER_KEYS = {"num_hidden_layers", "sliding_window", "full_attention_interval", *_WINDOW_SWITCHES}
 
 
 def resolve_architecture(model: ModelConfig, vocabulary: int | None) -> Architecture:
@@ -56,6 +50,8 @@ def resolve_architecture(model: ModelConfig, vocabulary: int | None) -> Architec
         architecture = _architecture(config, sparse)
     refuse_dropout(model.architecture)
     _check_sparse(architecture)
+    if model.architecture.get("sliding_window"):
+        _warn_of_idle_window(architecture)
     if (rows := grown_vocabulary(architecture.vocab_size, model, vocabulary)) > architecture.vocab_size:
         grown = {"vocab_size": rows, "pad_token_id": architecture.settings["pad_token_id"]}
         architecture = _architecture(config | grown, sparse)
@@ -241,3 +237,11 @@ def _check_sparse(architecture: Architecture) -> None:
     for attention in architecture.find(Attention):
         if sparse and sparse.dense_heads > attention.kv_heads:
             raise ConfigError("model.sparse_attention.dense_heads", f"the model has {attention.kv_heads} KV heads.")
+
+
+def _warn_of_idle_window(architecture: Architecture) -> None:
+    if not any(attention.window for attention in architecture.find(Attention)):
+        switches = sorted({*_WINDOW_SWITCHES, "layer_types"} & architecture.settings.keys())
+        logger.warning(
+            f"model.architecture.sliding_window: has no effect, since no layer has a window. See {', '.join(switches)}."
+        )

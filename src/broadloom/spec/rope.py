@@ -118,26 +118,8 @@ def rope_from(settings: RopeSettings, head_dim: int, max_positions: int) -> Rope
     share = settings.partial_rotary_factor
     if (dim := head_dim if kind == "proportional" else int(head_dim * share)) % 2 or not dim:
         raise UnsupportedError("partial_rotary_factor", f"turns {dim} channels of a head, but RoPE turns pairs.")
-    values = settings.model_dump()
-    values[_ORIGINAL] = values[_ORIGINAL] or max_positions
-    if kind == "proportional":
-        values["factor"] = settings.factor or 1.0
-    if kind in ("yarn", "longrope"):
-        values["factor"] = settings.factor or max_positions / values[_ORIGINAL]
-    if kind == "longrope":
-        stretch = math.log(max(values["factor"], 1)) / math.log(max(values[_ORIGINAL], 2))
-        values["attention_factor"] = settings.attention_factor or math.sqrt(1 + stretch)
-        for key in ("short_factor", "long_factor"):
-            values[key] = tuple(values[key] or ())
-            if len(values[key]) != dim // 2:
-                raise ConfigError("rope_parameters", f"{key} needs a number for each of a head's {dim // 2} pairs.")
-    if kind == "yarn":
-        values["attention_factor"] = settings.attention_factor or _yarn_attention_factor(settings, values["factor"])
-    for key in _FIELDS[kind].values():
-        if values[key] is None:
-            raise ConfigError("rope_parameters", f"rope_type {kind} needs {key}.")
-    if kind == "llama3" and values["high_freq_factor"] < values["low_freq_factor"]:
-        raise ConfigError("rope_parameters", "high_freq_factor is below low_freq_factor.")
+    values = settings.model_dump() | _derived(settings, max_positions)
+    _check_values(kind, values, dim)
     fields = {name: values[key] for name, key in _FIELDS[kind].items()}
     return Rope(dim, settings.rope_theta, kind, share=share, **fields)
 
@@ -148,6 +130,38 @@ def rope_json(rope: Rope, **own: Any) -> dict[str, Any]:
     scaling = {key: list(value) if isinstance(value, tuple) else value for key, value in scaling.items()} | own
     common = {"rope_theta": rope.theta} | ({"partial_rotary_factor": rope.share} if rope.share < 1 else {})
     return common | {"rope_scaling": None if rope.kind == "default" else scaling, "rope_parameters": scaling | common}
+
+
+def _derived(settings: RopeSettings, max_positions: int) -> dict[str, Any]:
+    """The keys whose defaults depend on the kind, or on other keys."""
+    kind, original = settings.rope_type, settings.original_max_position_embeddings or max_positions
+    if kind == "proportional":
+        return {"factor": settings.factor or 1.0}
+    if kind not in ("yarn", "longrope"):
+        return {_ORIGINAL: original}
+    factor = settings.factor or max_positions / original
+    usual = _yarn_attention_factor(settings, factor) if kind == "yarn" else _longrope_attention_factor(original, factor)
+    return {
+        _ORIGINAL: original,
+        "factor": factor,
+        "attention_factor": settings.attention_factor or usual,
+        "short_factor": tuple(settings.short_factor or ()),
+        "long_factor": tuple(settings.long_factor or ()),
+    }
+
+
+def _check_values(kind: str, values: Mapping[str, Any], dim: int) -> None:
+    for key in _FIELDS[kind].values():
+        if values[key] is None:
+            raise ConfigError("rope_parameters", f"rope_type {kind} needs {key}.")
+        if key in ("short_factor", "long_factor") and len(values[key]) != dim // 2:
+            raise ConfigError("rope_parameters", f"{key} needs a number for each of a head's {dim // 2} pairs.")
+    if kind == "llama3" and values["high_freq_factor"] < values["low_freq_factor"]:
+        raise ConfigError("rope_parameters", "high_freq_factor is below low_freq_factor.")
+
+
+def _longrope_attention_factor(original: int, factor: float) -> float:
+    return math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
 
 
 def _yarn_attention_factor(settings: RopeSettings, factor: float) -> float:

@@ -19,12 +19,11 @@ from broadloom.ops.logits.softmax import (
     softmax_statistics,
 )
 from broadloom.ops.weight import Weight
+from broadloom.spec.layers.vocabulary import GPU_CHUNK_LOGITS
 
 IGNORED = -100
 _NEVER = -1e9  # the logit of a token with no probability; minus infinity would give NaN in the divergence
 
-# On a GPU, 4096 tokens of a 128k vocabulary: with fewer, adding to the fp32 weight gradient bounds the product.
-GPU_CHUNK_LOGITS = 2**29  # on an H100, twice as many gain nothing
 CPU_CHUNK_LOGITS = 2**24
 
 

@@ -1,7 +1,5 @@
 """Qwen2, with biases on QKV, and Qwen3, with a norm over each head. Their later layers may have a window."""
 
-import logging
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +7,6 @@ from pydantic import NonNegativeInt
 
 from broadloom.spec.families.base import LayerTypes, RmsFamily, Size
 from broadloom.spec.layers import Attention
-
-logger = logging.getLogger(__name__)
 
 
 class _Qwen(RmsFamily):
@@ -34,12 +30,6 @@ class _Qwen(RmsFamily):
             "max_window_layers": min(windowed, default=self.num_hidden_layers),
             "layer_types": self.spelt_layer_types(),
         }
-
-    @classmethod
-    def overridden(cls, base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-        if overrides.get("sliding_window") and not {**base, **overrides}.get("use_sliding_window"):
-            logger.warning("model.architecture.sliding_window has no effect without `use_sliding_window: true`.")
-        return super().overridden(base, overrides)
 
 
 class Qwen2(_Qwen):

@@ -8,7 +8,8 @@ from broadloom.spec.layers.base import Layer
 from broadloom.spec.layers.norm import Norm
 from broadloom.spec.parameters import Parameter
 
-_CHUNK_LOGITS = 2**29  # as the head has it on a GPU
+# 4096 tokens of a 128k vocabulary: with fewer, adding to the fp32 weight gradient bounds the product.
+GPU_CHUNK_LOGITS = 2**29  # on an H100, twice as many gain nothing
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Head(Layer):
 def scoring_cost(table: Parameter, usage: Usage, capped: bool = False) -> Cost:
     """The objective's work with the head's matrix. It makes its gradients at once, so all of it counts as forward."""
     (vocabulary, hidden), tokens, scoring = table.share(usage.tensor), usage.tokens, usage.scoring
-    rows = min(tokens, 1 << (max(1, _CHUNK_LOGITS // vocabulary).bit_length() - 1))
+    rows = min(tokens, 1 << (max(1, GPU_CHUNK_LOGITS // vocabulary).bit_length() - 1))
     scored = round(tokens * usage.contents.scored)
     chunks, logits = -(-scored // rows), scored * vocabulary
     # The features and their gradient, copies of those that are picked out, and a chunk of each set of logits.
