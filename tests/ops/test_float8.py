@@ -2,8 +2,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from broadloom.ops import add_norm, gated_experts, gated_feed_forward, group_by_expert, linear
-from broadloom.ops.quantised import float8
+from broadloom.ops import (
+    Rotation,
+    add_norm,
+    gated_experts,
+    gated_feed_forward,
+    group_by_expert,
+    linear,
+    rotated_heads,
+    split_and_rotate,
+)
+from broadloom.ops.quantised import float8, float8_rotary
 from broadloom.ops.quantised.float8 import GRADIENTS, VALUES, Float8Weight, ScaleGuess
 from broadloom.ops.quantised.float8_norm import narrowing_of
 from tests.ops.test_activation import CURVES
@@ -127,6 +136,31 @@ def test_linear_is_the_exact_product_of_the_rounded_operands(bench, gradient_dty
         bench.check(x.grad, rounded(gradient, GRADIENTS) @ rounded(weight.data, VALUES))
         total += rounded(gradient, GRADIENTS).T @ rounded(x, VALUES)
     assert (weight.grad - total).norm() < (1e-3 if gradient_dtype == torch.float32 else 6e-3) * total.norm()
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "trained"), [(3, 1, 16, True), (4, 4, 64, True), (4, 2, 128, False)]
+)
+def test_rotated_heads_are_those_of_a_product_and_a_rotation(bench, monkeypatch, heads, kv_heads, dim, trained):
+    """The two wide cases take the fused kernels, with a ragged last tile and a last step that is half empty."""
+    tokens = 23_003 if dim > 16 and bench.device == "cuda" else 7
+    if bench.way == "interpreter":
+        monkeypatch.setattr("broadloom.ops.kernels.rotated_product.pays", lambda x, width: True)
+    if dim > 16 and (bench.way == "interpreter" or bench.is_hopper_bf16):
+        monkeypatch.setattr(float8_rotary, "rotate", None)
+        monkeypatch.setattr(float8_rotary, "narrow", None)
+    x, weight = bench.random(tokens, 192).requires_grad_(), float8_weight(bench, (heads + 2 * kv_heads) * dim, 192)
+    weight.grad = weight.grad if trained else None
+    angles = 3 * bench.random(tokens, dim // 2, dtype=torch.float32)
+    layout = Rotation(angles.cos(), angles.sin()), heads, kv_heads
+    query, key, value = (1e-5 * bench.random(tokens, heads + 2 * kv_heads, dim)).split([heads, kv_heads, kv_heads], 1)
+    results = []
+    for outputs in (rotated_heads(x, weight, *layout), split_and_rotate(linear(x, weight), *layout)):
+        weight.fresh = True
+        results.append([*outputs, *torch.autograd.grad(outputs, x, (query, key.contiguous(), value))])
+        results[-1] += [weight.grad.clone()] if trained else []
+    for fused, apart in zip(*results, strict=True):
+        assert (fused - apart).float().norm() < 2e-3 * apart.float().norm()
 
 
 def test_the_feed_forward_part_is_close_to_the_exact_one(bench):

@@ -116,9 +116,11 @@ def narrow_weights(*weights: ops.Weight) -> None:
 
 def _float8(make: Inputs, s: Sizes) -> list[Tensor]:
     up, down = make.weight(2 * s.width, s.width), make.weight(s.width, s.width)
-    narrow_weights(up, down)
+    narrow_weights(up, down, qkv := make.weight((s.heads + 2 * s.kv_heads) * s.dim, s.width))
     x = ops.add_norm(make.activation(s.tokens, s.width), None, make.weight(s.width), None, 1e-5, float8.ScaleGuess())[1]
-    return make.with_gradients(ops.gated_feed_forward(x, up, down))
+    angles = make.random(s.tokens, s.dim // 2).float()
+    heads = ops.rotated_heads(x, qkv, ops.Rotation(angles.cos(), angles.sin()), s.heads, s.kv_heads)
+    return make.with_gradients(*heads, ops.gated_feed_forward(x, up, down))
 
 
 def _geglu(make: Inputs, s: Sizes) -> list[Tensor]:

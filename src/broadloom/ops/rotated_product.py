@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from broadloom.ops.dispatch import has_kernel
+from broadloom.ops.quantised.float8_rotary import Float8RotatedHeads
 from broadloom.ops.rotary import Rotation, rotate, unrotate_and_pack
 from broadloom.ops.weight import Weight
 
 
 def rotated_heads(x: Tensor, qkv: Weight, rotation: Rotation, heads: int, kv_heads: int) -> tuple[Tensor, ...]:
-    """`split_and_rotate(linear(x, qkv), ...)`, for a weight that isn't in FP8."""
-    return _RotatedHeads.apply(x, qkv, rotation, heads, kv_heads)
+    """`split_and_rotate(linear(x, qkv), ...)`."""
+    return (_RotatedHeads if qkv.float8 is None else Float8RotatedHeads).apply(x, qkv, rotation, heads, kv_heads)
 
 
 class _RotatedHeads(torch.autograd.Function):

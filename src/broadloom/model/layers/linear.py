@@ -70,7 +70,7 @@ class Matmul:
         self, x: Tensor, batch: Batch, rope: Rope, heads: tuple[int, int], norms: ops.HeadNorms | None
     ) -> tuple[Tensor, ...]:
         """Its output as queries, keys and values, given the number of query heads and of KV heads."""
-        if self._bare and self._bare.float8 is None and norms is None and rope.share == 1:
+        if self._bare and norms is None and rope.share == 1:
             return ops.rotated_heads(x, self._bare, batch.rotation(rope), *heads)
         return ops.split_and_rotate(self(x, batch), batch.rotation(rope), *heads, norms)
 

@@ -1,5 +1,6 @@
 """What the persistent products for Hopper share: their tiles, and the order in which programs take them."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,7 +16,13 @@ DEEPEST = 4096  # an epilogue's gain shrinks as the sum gets longer, and on an H
 def pays(x: Tensor, width: int) -> bool:
     """Whether `x` times a matrix of this width makes enough tiles to fill the device, and is short enough."""
     enough = len(x) * width >= 4 * multiprocessors(x.device) * ROWS.value * COLUMNS.value
-    return enough and x.shape[1] % STEP.value == 0 and x.shape[1] <= DEEPEST and is_hopper_bf16(x.device, x.dtype)
+    result = torch.bfloat16 if x.element_size() == 1 else x.dtype
+    return enough and x.shape[1] % STEP.value == 0 and x.shape[1] <= DEEPEST and is_hopper_bf16(x.device, result)
+
+
+def step_of(x: Tensor) -> int:
+    """A step in FP8 has as many bytes as one in bf16."""
+    return STEP.value * (2 if x.element_size() == 1 else 1)
 
 
 def tiled(tensor: Tensor, *block: int) -> TensorDescriptor:

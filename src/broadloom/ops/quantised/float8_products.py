@@ -25,15 +25,15 @@ from broadloom.ops.weight import Weight
 class Float8Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Weight, bias: Weight | None) -> Tensor:
-        narrowed, ctx.x_columns = _narrow_input(x, weight, ctx.needs_input_grad[0])
+        narrowed, ctx.x_columns = narrow_input(x, weight, ctx.needs_input_grad[0])
         ctx.weight, ctx.bias = weight, bias
-        return _output(narrowed, weight, x.dtype, None if bias is None else bias.data)
+        return output(narrowed, weight, x.dtype, None if bias is None else bias.data)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        narrowed = _narrow_gradient(gradient, ctx.weight)
-        x_gradient = _input_gradient(narrowed, ctx.weight, gradient.dtype)
-        _add_weight_gradient(narrowed, _taken_columns(ctx), ctx.weight)
+        narrowed = narrow_gradient(gradient, ctx.weight)
+        x_gradient = input_gradient(narrowed, ctx.weight, gradient.dtype)
+        add_weight_gradient(narrowed, taken_columns(ctx), ctx.weight)
         if ctx.bias is not None:
             ctx.bias.add_column_sums(gradient)
         return x_gradient, None, None
@@ -45,23 +45,23 @@ class Float8FeedForward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, up: Weight, down: Weight, curve: Curve) -> Tensor:
         assert down.float8 is not None
-        narrowed, ctx.x_columns = _narrow_input(x, up, ctx.needs_input_grad[0])
-        gate_up = _output(narrowed, up, x.dtype)
+        narrowed, ctx.x_columns = narrow_input(x, up, ctx.needs_input_grad[0])
+        gate_up = output(narrowed, up, x.dtype)
         gated = narrow_swiglu(gate_up, down.float8.inputs, curve)
         ctx.up, ctx.down, ctx.curve = up, down, curve
         ctx.save_for_backward(gate_up, gated.scale)
-        return _output(gated, down, x.dtype)
+        return output(gated, down, x.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         (gate_up, gated_scale), up, down = ctx.saved_tensors, ctx.up, ctx.down
-        narrowed = _narrow_gradient(gradient, down)
+        narrowed = narrow_gradient(gradient, down)
         gate_up_gradient, gated = narrow_swiglu_backward(
-            gate_up, _input_gradient(narrowed, down, gradient.dtype), gated_scale, up.float8.gradients, ctx.curve
+            gate_up, input_gradient(narrowed, down, gradient.dtype), gated_scale, up.float8.gradients, ctx.curve
         )
-        _add_weight_gradient(narrowed, gated, down)
-        _add_weight_gradient(gate_up_gradient, _taken_columns(ctx), up)
-        return _input_gradient(gate_up_gradient, up, gradient.dtype), None, None, None
+        add_weight_gradient(narrowed, gated, down)
+        add_weight_gradient(gate_up_gradient, taken_columns(ctx), up)
+        return input_gradient(gate_up_gradient, up, gradient.dtype), None, None, None
 
 
 def frozen_output(x: Tensor, weight: Weight, bias: Weight | None) -> Tensor:
@@ -69,16 +69,16 @@ def frozen_output(x: Tensor, weight: Weight, bias: Weight | None) -> Tensor:
     offset = None if bias is None else bias.data
     if weight.float8 is None:
         return F.linear(x, weight.data, offset)
-    return _output(_narrow_input(x, weight, training=False)[0], weight, x.dtype, offset)
+    return output(narrow_input(x, weight, training=False)[0], weight, x.dtype, offset)
 
 
 def frozen_input_gradient(gradient: Tensor, weight: Weight) -> Tensor:
     if weight.float8 is None:
         return gradient @ weight.data
-    return _input_gradient(_narrow_gradient(gradient, weight), weight, gradient.dtype)
+    return input_gradient(narrow_gradient(gradient, weight), weight, gradient.dtype)
 
 
-def _narrow_input(x: Tensor, weight: Weight, training: bool) -> tuple[Narrowed, Callable[[], Narrowed] | None]:
+def narrow_input(x: Tensor, weight: Weight, training: bool) -> tuple[Narrowed, Callable[[], Narrowed] | None]:
     """The input in rows and, if the weight's gradient will need it, a way to get it in columns."""
     assert weight.float8 is not None
     needed = training and weight.grad is not None
@@ -89,28 +89,29 @@ def _narrow_input(x: Tensor, weight: Weight, training: bool) -> tuple[Narrowed, 
     return narrowed, (lambda: columns) if needed else None
 
 
-def _taken_columns(ctx: Any) -> Narrowed | None:
+def taken_columns(ctx: Any) -> Narrowed | None:
     """The graph lets go of them here, as it would of a saved tensor."""
     make, ctx.x_columns = ctx.x_columns, None
     return make and make()
 
 
-def _narrow_gradient(gradient: Tensor, weight: Weight) -> Narrowed:
+def narrow_gradient(gradient: Tensor, weight: Weight) -> Narrowed:
     assert weight.float8 is not None
     return narrow(gradient, GRADIENTS, weight.float8.gradients, rows=True, columns=weight.grad is not None)
 
 
-def _output(x: Narrowed, weight: Weight, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+def output(x: Narrowed, weight: Weight, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
     assert weight.float8 is not None and x.rows is not None
-    return _multiply(x.rows, x.scale, weight.float8.data, weight.float8.scale, dtype, bias, fast=True)
+    return multiply(x.rows, x.scale, weight.float8.data, weight.float8.scale, dtype, bias)
 
 
-def _input_gradient(gradient: Narrowed, weight: Weight, dtype: torch.dtype) -> Tensor:
+def input_gradient(gradient: Narrowed, weight: Weight, dtype: torch.dtype) -> Tensor:
     assert weight.float8 is not None and gradient.rows is not None
-    return _multiply(gradient.rows, gradient.scale, transposed(weight.float8.data), weight.float8.scale, dtype)
+    matrix = transposed(weight.float8.data)
+    return multiply(gradient.rows, gradient.scale, matrix, weight.float8.scale, dtype, fast=False)
 
 
-def _add_weight_gradient(gradient: Narrowed, x: Narrowed | None, weight: Weight) -> None:
+def add_weight_gradient(gradient: Narrowed, x: Narrowed | None, weight: Weight) -> None:
     if x is None or weight.grad is None:
         return
     left, left_scale, right, right_scale = gradient.columns, gradient.scale, x.columns, x.scale
@@ -121,19 +122,19 @@ def _add_weight_gradient(gradient: Narrowed, x: Narrowed | None, weight: Weight)
             cublas.add_float8_product(weight.grad, left, left_scale, right, right_scale, overwrite=weight.fresh)
             weight.fresh = False
         else:
-            weight.add_gradient(_multiply(left, left_scale, right, right_scale, torch.float32))
+            weight.add_gradient(multiply(left, left_scale, right, right_scale, torch.float32))
 
     weight.backlog.submit(add)
 
 
-def _multiply(
+def multiply(
     left: Tensor,
     left_scale: Tensor,
     right: Tensor,
     right_scale: Tensor,
     dtype: torch.dtype,
     bias: Tensor | None = None,
-    fast: bool = False,
+    fast: bool = True,
 ) -> Tensor:
     """`left @ right.T + bias`. `fast` leaves the sum to the tensor cores' own, narrower accumulator."""
     if left.is_cuda:
