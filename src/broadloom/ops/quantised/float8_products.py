@@ -1,4 +1,4 @@
-"""The three products of a linear layer in FP8. Sums are in fp32, and so is the weight's gradient."""
+"""The three products of a linear layer in FP8. The weight's gradient is summed and kept in fp32."""
 
 from collections.abc import Callable
 from typing import Any
@@ -107,8 +107,7 @@ def output(x: Narrowed, weight: Weight, dtype: torch.dtype, bias: Tensor | None 
 
 def input_gradient(gradient: Narrowed, weight: Weight, dtype: torch.dtype) -> Tensor:
     assert weight.float8 is not None and gradient.rows is not None
-    matrix = transposed(weight.float8.data)
-    return multiply(gradient.rows, gradient.scale, matrix, weight.float8.scale, dtype, fast=False)
+    return multiply(gradient.rows, gradient.scale, transposed(weight.float8.data), weight.float8.scale, dtype)
 
 
 def add_weight_gradient(gradient: Narrowed, x: Narrowed | None, weight: Weight) -> None:
@@ -134,10 +133,13 @@ def multiply(
     right_scale: Tensor,
     dtype: torch.dtype,
     bias: Tensor | None = None,
-    fast: bool = True,
 ) -> Tensor:
-    """`left @ right.T + bias`. `fast` leaves the sum to the tensor cores' own, narrower accumulator."""
+    """`left @ right.T + bias`. The sum is left to the tensor cores' own, narrower accumulator.
+
+    On an H100 that is off by 0.4% over 28,672 terms of either sign, but by 22% where they mostly share one. A weight's
+    gradient can be such a sum, so it doesn't come here.
+    """
     if left.is_cuda:
-        return torch._scaled_mm(left, right.T, left_scale, right_scale, bias, out_dtype=dtype, use_fast_accum=fast)
+        return torch._scaled_mm(left, right.T, left_scale, right_scale, bias, out_dtype=dtype, use_fast_accum=True)
     precise_bias = None if bias is None else bias.float()
     return F.linear(left.float() * left_scale, right.float() * right_scale, precise_bias).to(dtype)
