@@ -9,7 +9,7 @@ import signal
 import tempfile
 import time
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -61,6 +61,9 @@ def settle_in():
     gc.freeze()
     gc.set_threshold(50_000)
     torch.set_num_threads(1)
+    # Gloo's threads then don't pre-empt the one that wakes them, which is costly where ranks share cores.
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _wait_for(processes, folder, timeout):
