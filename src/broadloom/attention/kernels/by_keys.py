@@ -1,9 +1,9 @@
 """The kernels in which a program owns a tile of keys and walks the queries that read them: the gradients of k and v.
 
 Under `LocalStride` a few keys are read to the end of the document and the others only briefly, so the mask is split.
-One launch takes every key's local window, as it would a dense mask. Another takes the remote keys with their later
-readers, cut into segments that spread the load evenly and share the L2 cache. A third adds the segments to the local
-result, in a fixed order.
+One launch takes every key's local window, as it would a dense mask. A second takes the remote keys again, with all
+their readers, cut into segments that spread the load evenly and share the L2 cache. A third adds up the segments in a
+fixed order, and writes over the first launch's result: adding to that would round twice.
 """
 
 import triton
@@ -120,7 +120,8 @@ def attention_sum_segments(GradK: View, GradV: View, partials: tl.tensor, job: J
         return
     row = top + tl.arange(0, S.step)
     rows = document_rows(work, key_position(work, stripes, row, S), work.head)
-    grad_k, grad_v = load_rows(GradK, rows, S).to(tl.float32), load_rows(GradV, rows, S).to(tl.float32)
+    grad_k = tl.full([S.step, S.width], 0.0, tl.float32)
+    grad_v = tl.full([S.step, S.width], 0.0, tl.float32)
     for segment in range(span.start // job.segment, tl.cdiv(span.stop, job.segment)):
         sums = partial_sums(partials, job, work.sums + segment, work.head, S)
         sums += row[:, None] * S.width + tl.arange(0, S.width)

@@ -174,8 +174,11 @@ def key_position(work: Work, stripes: Stripes, row: tl.tensor, S: tl.constexpr) 
 def readers(job: Job, work: Work, stripes: Stripes, row: tl.tensor, S: tl.constexpr) -> Span:
     """The queries that read a row of a tile of keys. Both ends rise with the row."""
     key = key_position(work, stripes, row, S)
-    local_stop, stop = (key // S.block + stripes.local_blocks) * S.block, tl.minimum(key + job.window, work.length)
-    return Span(local_stop, stop) if S.remote else Span(key, tl.minimum(local_stop, stop))
+    if S.remote:
+        stop = tl.where(stripes.local_blocks < FAR // S.block, work.length, 0)  # a dense head has no remote keys
+    else:
+        stop = tl.minimum((key // S.block + stripes.local_blocks) * S.block, work.length)
+    return Span(key, tl.minimum(key + job.window, stop))
 
 
 @triton.jit

@@ -109,7 +109,7 @@ class Documents:
         most_parts = most_tiles(reach) + most_tiles(max(reach, segment)) * (most_segments - 1)
         parts = self._repeat(counts * segments, most_parts)
         first, part = parts.index // segments[parts.document] * size, parts.index % segments[parts.document]
-        first_reader = (first - sinks * block).clamp(min=0) * stride + reach  # of the earliest stripe
+        first_reader = (first - sinks * block).clamp(min=0) * stride  # of the earliest stripe
         queries = torch.minimum(parts.lengths, (part + 1) * segment) - torch.maximum(first_reader, part * segment)
         # Among equals, the tiles of one segment stay together: they read the same queries.
         weight = queries * most_segments - part
