@@ -15,7 +15,7 @@ from benchmarks.cases import Case, argument_parser, run_cases
 from benchmarks.quality import WORKLOAD
 from benchmarks.runs import train_broadloom, workload_config
 
-RATES, SHARES = (5e-4, 1.5e-3, 4e-3), (0.5, 0.7)
+RATES, SHARES = (5e-4, 1.5e-3, 4e-3), (0.35, 0.5)
 
 
 def losses(runs: dict[str, tuple[int, list[str]]], given) -> dict[str, float]:

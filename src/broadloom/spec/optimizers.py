@@ -1,5 +1,6 @@
 """What an optimizer keeps and costs. The planner and the checkpoints read this, and never its name."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from operator import mul
@@ -11,8 +12,8 @@ from broadloom.spec.parameters import ALIGNMENT, Parameter
 
 GROUP = ALIGNMENT  # 8-bit moments that share a scale. No shard's border cuts a group.
 NEWTON_SCHULZ_STEPS = 5
-# Muon takes equal matrices together up to this many weights on a rank, which fills an H100 with matrices of 2048 rows.
-STACK = 2**26
+# Muon takes equal matrices together up to this many weights on a rank, so that little of an H100 waits for last tiles.
+STACK = 2**28
 
 
 @dataclass(frozen=True)
@@ -68,14 +69,18 @@ class OptimizerSpec:
 
     def cost(self, parameters: Iterable[Parameter], element: int) -> UpdateCost:
         trained = [parameter for parameter in parameters if not parameter.frozen]
-        costs, sizes = [self._cost(p, element) for p in trained], [p.size for p in trained]
         if not trained:
             return UpdateCost()
+        alike: Counter[tuple[int, ...]] = Counter()
+        for parameter in trained:
+            alike[parameter.shape] += parameter.size
+        costs, sizes = [self._cost(p, element, alike[p.shape]) for p in trained], [p.size for p in trained]
         *amounts, workspaces = zip(*costs, strict=True)
         state, crossing, streamed, flops = (sum(map(mul, amount, sizes)) / sum(sizes) for amount in amounts)
         return UpdateCost(state, crossing, streamed, flops, max(workspaces))
 
-    def _cost(self, parameter: Parameter, element: int) -> UpdateCost:
+    def _cost(self, parameter: Parameter, element: int, alike: int) -> UpdateCost:
+        """`alike` counts the trained weights in parameters of its shape."""
         rule = self.rule_for(parameter)
         state = rule.state_bytes(element)
         crossing = state - element * (self.is_uniform and element < 4)  # the shadow is half of the master
@@ -85,6 +90,6 @@ class OptimizerSpec:
             return UpdateCost(state, crossing, streamed)
         short, long = sorted(parameter.own_shape)
         flops = NEWTON_SCHULZ_STEPS * short * (3 + short / long)  # two of the three products are symmetric
-        stack = max(short * long, STACK if parameter.role == "matrix" else 0)
+        stack = max(short * long, min(STACK, alike))
         workspace = int(stack * element * (3 + 2 * short / long))
         return UpdateCost(state, crossing, streamed + 8 + 15 * element, flops, workspace)
