@@ -56,14 +56,14 @@ def grouped_outer_product(
     result: Tensor, left: Tensor, right: Tensor, groups: Groups, by_token: str, accumulate: bool
 ) -> None:
     settings, (experts, height, width) = tile_settings(left), result.shape
-    if is_hopper_bf16(left.device, left.dtype) and len(groups.choices) <= _SHORT_SUM * experts:
+    if short := is_hopper_bf16(left.device, left.dtype) and len(groups.choices) <= _SHORT_SUM * experts:
         settings |= {"COLUMNS": 128, "num_stages": 3}  # two programs then hide each other's stores
     step, columns, left, right = settings["STEP"], settings["COLUMNS"], left.contiguous(), right.contiguous()
     _grouped_outer_product[(cdiv(height, TILE_ROWS) * cdiv(width, columns), experts)](
         left if by_token == "left" else tiled(left, step, ROWS),
         right if by_token == "right" else tiled(right, step, columns),
         result, groups.choices, groups.starts, groups.counts, groups.places.shape[1], height, width,
-        by_token == "left", by_token == "right", accumulate, **settings,
+        by_token == "left", by_token == "right", accumulate, accumulate and short and not left.is_cpu, **settings,
     )  # fmt: skip
 
 
@@ -155,10 +155,21 @@ def _grouped_product(
 
 
 @triton.jit
+def _prefetch(corner, height, width, steps_left, STRIDE: tl.constexpr, COLUMNS: tl.constexpr):
+    """Brings a tile of fp32 sums into the L2 cache, an eighth at each of the steps shortly before it is added to."""
+    eighth = 10 - steps_left
+    if (eighth >= 0) & (eighth < 8):
+        LINES: tl.constexpr = ROWS * COLUMNS // 32 // 8
+        place = (eighth * LINES + tl.arange(0, LINES)) * 32
+        line = corner + (tl.minimum(place // COLUMNS, height - 1) * STRIDE + tl.minimum(place % COLUMNS, width - 1))
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [line], tl.int32, False, 1)
+
+
+@triton.jit
 def _grouped_outer_product(
     left, right, result, choices, starts, counts, TOP_K: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
-    GATHER_LEFT: tl.constexpr, GATHER_RIGHT: tl.constexpr, ACCUMULATE: tl.constexpr, COLUMNS: tl.constexpr,
-    STEP: tl.constexpr,
+    GATHER_LEFT: tl.constexpr, GATHER_RIGHT: tl.constexpr, ACCUMULATE: tl.constexpr, PREFETCH: tl.constexpr,
+    COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """One side is zero in the rows that pad an expert's, so no load needs a mask."""
     expert, across = tl.program_id(1), tl.cdiv(WIDTH, COLUMNS)
@@ -168,6 +179,8 @@ def _grouped_outer_product(
     # Each step loads the next one's choices. If it loaded its own, they would take half of the pipeline's stages.
     ahead = start + tl.arange(0, STEP)
     choice = tl.load(choices + ahead, ahead < end, 0)
+    corner = result + expert.to(tl.int64) * HEIGHT * WIDTH + (row * ROWS * WIDTH + column * COLUMNS)
+    height, width = HEIGHT - row * ROWS, WIDTH - column * COLUMNS
     for first in range(start, end, STEP):
         token = token_of(choice, TOP_K)
         one = gather(left, token, row * ROWS, HEIGHT, ROWS.value) if GATHER_LEFT else left.load([first, row * ROWS])
@@ -178,9 +191,10 @@ def _grouped_outer_product(
         ahead = first + STEP + tl.arange(0, STEP)
         choice = tl.load(choices + ahead, ahead < end, 0)
         total = product(one.T, other, total)
-    rows, columns = row * ROWS + tl.arange(0, ROWS)[:, None], column * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    targets = result + expert.to(tl.int64) * HEIGHT * WIDTH + (rows * WIDTH + columns)
-    inside = (rows < HEIGHT) & (columns < WIDTH)
+        if PREFETCH:
+            _prefetch(corner, height, width, tl.cdiv(end - first, STEP), WIDTH, COLUMNS)
+    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    targets, inside = corner + (rows * WIDTH + columns), (rows < height) & (columns < width)
     if ACCUMULATE:  # memory makes the sum, so that the program waits for no load; no other program adds here
         tl.atomic_add(targets, total.to(result.dtype.element_ty), inside, sem="relaxed")
     else:
