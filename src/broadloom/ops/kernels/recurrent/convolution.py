@@ -69,7 +69,7 @@ def _convolve(
     LAG: tl.constexpr = 0 if gradient is None else TAPS - 1  # a token's gradient is whole once its readers have passed
     head, column = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     channel, real, first = head * DIM + column, (head < HEADS) & (column < DIM), tl.program_id(0).to(tl.int64) * RUN
-    taps, seen, sums = (), (), ()
+    taps, seen, sums = (), (), ()  # type: tuple, tuple, tuple
     for age in tl.static_range(TAPS):
         taps += (tl.load(filters + (TAPS - 1 - age) * WIDTH + channel, real, 0.0).to(tl.float32),)
         seen += (tl.load(x + (first - 1 - age) * stride + channel, real & (first > age), 0.0).to(tl.float32),)
@@ -93,7 +93,7 @@ def _convolve(
             if length is not None:
                 dy = (dy - y * tl.sum(dy * y, 1)[:, None]) * (factor * length)
             dy = gated_gradients(total, 1.0, dy)[0]
-            now_owed, now_sums = (dy * taps[0],), ()
+            now_owed, now_sums = (dy * taps[0],), ()  # type: tuple, tuple
             for age in tl.static_range(1, TAPS):
                 now_owed += (tl.where(reach >= age, owed[age - 1] + dy * taps[age], owed[age - 1]),)
             for age in tl.static_range(TAPS):
