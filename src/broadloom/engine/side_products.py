@@ -13,6 +13,7 @@ from broadloom.engine.state import State
 
 # Of a block's input. From here an H100's step is 1% shorter; with much less, the host is what a step waits for.
 LEAST_ELEMENTS = 2**25
+MOST_ELEMENTS = 2**26  # beyond this the kernels' ends hardly count, while the held operands raise the peak of memory
 
 
 class SideProducts:
@@ -25,7 +26,7 @@ class SideProducts:
     @contextmanager
     def during(self, gradient: Tensor) -> Iterator[None]:
         """Around a backward pass that starts from `gradient`. The main stream waits for its products at the end."""
-        pays = self.enabled and gradient.is_cuda and gradient.numel() >= LEAST_ELEMENTS
+        pays = self.enabled and gradient.is_cuda and LEAST_ELEMENTS <= gradient.numel() <= MOST_ELEMENTS
         self._backlog.start = self._start if pays else None
         try:
             yield

@@ -17,6 +17,7 @@ from broadloom.spec.rope import Rope
 
 # The kernels compute whole tiles, so along the diagonal each query reads about this many keys in vain.
 _WASTED_KEYS = 64
+_LONGEST_WITHOUT_CUDNN = 8192
 
 
 @dataclass(frozen=True)
@@ -108,16 +109,25 @@ class Attention(Layer):
                 turning + (packed + 2 * queries) * self.gated + 3 * (queries + keys) * self.across_heads, 2
             ),
             kept=usage.size(kept) + 4 * self.heads // usage.tensor * usage.tokens,  # with the softmax's normalisers
+            passing=usage.size(2 * queries + 2 * repeated_keys) + self._workspace(usage, queries),
             exchanges=tuple(trades) if traded else (),
         )
         output = self.output.cost(replace(usage, operand=Operand(shared=not (traded or self.gated))))
         return self.qkv.cost(usage) + around + self._kernels(usage, packed + queries) + output
 
-    def _kernels(self, usage: Usage, width: int) -> Cost:
+    def _is_dense(self, length: int) -> bool:
+        return self.sparse is None and not self.cap and (self.window is None or self.window >= length)
+
+    def _workspace(self, usage: Usage, queries: int) -> int:
+        """cuDNN sums the queries' gradient in fp32, and makes those of the keys and values for each query head."""
         length = usage.sequence_length
+        takes_it = self._is_dense(length) and length > _LONGEST_WITHOUT_CUDNN and self.head_dim <= 128
+        return takes_it * (4 * queries * usage.tokens + usage.size(2 * queries) * (self.heads > self.kv_heads))
+
+    def _kernels(self, usage: Usage, width: int) -> Cost:
         keys = round(usage.contents.per_token(self.mixing_flops)) / (4 * self.head_dim) + self.heads * _WASTED_KEYS
         pairs = usage.tokens * keys / usage.tensor
-        dense = self.sparse is None and not self.cap and (self.window is None or self.window >= length)
+        dense = self._is_dense(usage.sequence_length)
         copies, more_launches = (2, 4) if usage.context > 1 else (0, 0)  # context ranks reorder what they trade
         slowness = 2 if self.head_dim > 128 else 1  # such heads leave room for only small tiles
 

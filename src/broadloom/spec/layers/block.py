@@ -52,4 +52,7 @@ class Block(Layer):
         passing = usage.size(usage.hidden_size / usage.tensor + usage.hidden_size * (usage.tensor > 1))
         scaling = usage.streamed(3 * usage.hidden_size / usage.tensor, 2) if self.scalar else Load()
         own = Cost(scaling, scaling, passing=passing) + dequantizing(usage)
-        return self.mixer.cost(usage) + self.feed_forward.cost(usage) + own
+        mixer, feed_forward = self.mixer.cost(usage), self.feed_forward.cost(usage)
+        # The mixer's backward pass has the room that the feed-forward part has left.
+        beyond = max(0, mixer.passing - feed_forward.kept - feed_forward.passing)
+        return replace(mixer, passing=beyond) + feed_forward + own
