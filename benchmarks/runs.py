@@ -7,7 +7,6 @@ import statistics
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -76,26 +75,30 @@ def train_beside_plan(config: Config, cap_gib: float | None = None) -> Figures:
     """Adds the planner's choices and its errors for whole rows. `cap_gib` bounds what torch may reserve."""
     import torch
 
+    from broadloom.plan.estimate.graph import uses_graph
     from broadloom.plan.estimate.memory import peak_memory
     from broadloom.plan.estimate.timing import time_step
     from broadloom.training.startup import setup
 
-    plans, configured = [], setup.configured
+    plans, configured, hardware_of = [], setup.configured, setup.hardware_of
 
-    def recorded(job, hardware):
-        card = replace(hardware, memory_gib=cap_gib * (1 + _UNCOUNTED)) if cap_gib else hardware
+    def capped(name, memory):
+        return hardware_of(name, int(cap_gib * (1 + _UNCOUNTED) * GIB) if cap_gib else memory)
+
+    def recorded(job, card):
         plans.append((configured(job, card), card))
         return plans[-1][0]
 
     if cap_gib and torch.cuda.is_available():
         torch.cuda.set_per_process_memory_fraction(cap_gib * GIB / torch.cuda.mem_get_info()[1])
-    with patch.object(setup, "configured", recorded):
+    with patch.multiple(setup, configured=recorded, hardware_of=capped):
         figures = train_broadloom(config)
     job, card = plans[0]
     seconds = config.training.batch_size * config.data.sequence_length / figures["tokens_per_s"]
     figures["plan_memory_error"] = peak_memory(job) / GIB / figures["allocated_gib"] - 1
-    figures["plan_time_error"] = time_step(job, card).seconds / seconds - 1
-    return figures | job.choice._asdict()
+    step, graph = time_step(job, card), uses_graph(job, card)
+    figures["plan_time_error"] = (step.seconds - graph * step.host_bound) / seconds - 1
+    return figures | job.choice._asdict() | {"cuda_graph": graph}
 
 
 def train_transformers(config: Config, attention: str = "sdpa") -> Figures:

@@ -33,7 +33,7 @@ KINDS = {
     "qlora-10": Kind(Workload("8b", 4096, 4, 1), QLORA + PLANNED, 10),
     "64k": Kind(Workload("8b", 65_536, 1, 1), QLORA + PLANNED, 22.5),
     "64k-s2": Kind(Workload("8b", 65_536, 1, 1), QLORA + PLANNED + S2, 22.5),
-    "100k": Kind(Workload("8b", 100_000, 1, 1), QLORA + PLANNED, 22.5),
+    "100k": Kind(Workload("8b", 100_000, 1, 1), QLORA + RECOMPUTED, 22.5),
     "70b": Kind(Workload("70b", 4096, 1, 1), QLORA + PLANNED),
     "compact": Kind(Workload("mistral-7b", 8192, 4, 1), ("optimizer.state=compact", *PLANNED)),
     "adamw": Kind(WORKLOADS["1b"], ()),
