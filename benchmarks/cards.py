@@ -102,6 +102,7 @@ def pose_as(name):
     stand_ins = {
         "ops.cards._nvidia_capability": lambda device: None if amd else capability,
         "ops.kernels.launch.is_hopper_bf16": lambda device, dtype: name == "sm_90" and dtype == torch.bfloat16,
+        "ops.kernels.quantised.float8_feed_forward._agrees": lambda *trial: True,
         "ops.dispatch.uses_kernels": lambda device: True,
         "attention.cache_pages.uses_kernels": lambda device: True,
         "attention.decode_kernels.multiprocessors": lambda device: 132,

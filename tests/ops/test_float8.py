@@ -12,9 +12,10 @@ from broadloom.ops import (
     rotated_heads,
     split_and_rotate,
 )
-from broadloom.ops.quantised import float8, float8_rotary
+from broadloom.ops.quantised import float8, float8_feed_forward, float8_rotary
 from broadloom.ops.quantised.float8 import GRADIENTS, VALUES, Float8Weight, ScaleGuess
 from broadloom.ops.quantised.float8_norm import narrowing_of
+from broadloom.ops.quantised.float8_products import multiply
 from tests.ops.test_activation import CURVES
 from tests.ops.test_experts import mixed, routing
 
@@ -85,6 +86,41 @@ def test_swiglu_casts_its_own_results(bench, curve):
     check_narrowed(gated, expected.detach(), VALUES)
     check_narrowed(gated_again, expected.detach(), VALUES)
     check_narrowed(gate_up_gradient, exact.grad, GRADIENTS)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("tokens", "depth", "width", "curve"),
+    [(11_403, 576, 1536, "silu"), (2_115, 320, 8192, "gelu"), (2_176, 2048, 8192, "silu")],
+)
+@pytest.mark.parametrize("bench", ["gpu-bf16"], indirect=True)
+def test_swiglu_inside_the_products_is_exact_whatever_the_guess(bench, monkeypatch, tokens, depth, width, curve):
+    """The first two end in a ragged tile and a step that is half empty."""
+    if bench.is_hopper_bf16:
+        monkeypatch.setattr(float8_feed_forward, "products", None)
+    up, down = (float8_weight(bench, *shape).float8 for shape in [(2 * width, depth), (depth, width)])
+    x, _, x_scale = float8.narrow(bench.random(tokens, depth), VALUES, ScaleGuess(), rows=True, columns=False)
+    dy, _, dy_scale = float8.narrow(1e-6 * bench.random(tokens, depth), GRADIENTS, ScaleGuess(), True, False)
+    runs = []
+    for largest in (None, "right", 1e30):
+        if largest != "right":
+            guesses = [ScaleGuess(largest and torch.tensor(largest, device="cuda")) for _ in range(2)]
+        gate_up, gated = float8_feed_forward.product_then_swiglu(x, x_scale, up, torch.bfloat16, guesses[0], curve)
+        gradient, gated_again = float8_feed_forward.product_then_swiglu_backward(
+            dy, dy_scale, down, gate_up, gated.scale, guesses[1], curve
+        )
+        runs.append(
+            [y.flatten().view(torch.uint8) for y in (gate_up, *gated, *gradient, *gated_again) if y is not None]
+        )
+    assert all(torch.equal(first, other) for first, *others in zip(*runs, strict=True) for other in others)
+
+    bench.check(gate_up, (x.double() * x_scale) @ (up.data.double() * up.scale).T)
+    exact = bench.exact(gate_up)
+    expected = CURVES[curve](exact[:, :width]) * exact[:, width:]
+    expected.backward(multiply(dy, dy_scale, float8.transposed(down.data), down.scale, torch.bfloat16).double())
+    check_narrowed(gated, expected.detach(), VALUES)
+    check_narrowed(gated_again, expected.detach(), VALUES)
+    check_narrowed(gradient, exact.grad, GRADIENTS)
 
 
 @pytest.mark.parametrize(("width", "updated"), [(144, True), (256, False)])

@@ -115,7 +115,8 @@ def narrow_weights(*weights: ops.Weight) -> None:
 
 
 def _float8(make: Inputs, s: Sizes) -> list[Tensor]:
-    up, down = make.weight(2 * s.width, s.width), make.weight(s.width, s.width)
+    s = replace(s, width=max(s.width, 320))  # the least that has SwiGLU inside its products
+    up, down = make.weight(2 * s.inner, s.width), make.weight(s.width, s.inner)
     narrow_weights(up, down, qkv := make.weight((s.heads + 2 * s.kv_heads) * s.dim, s.width))
     x = ops.add_norm(make.activation(s.tokens, s.width), None, make.weight(s.width), None, 1e-5, float8.ScaleGuess())[1]
     angles = make.random(s.tokens, s.dim // 2).float()

@@ -8,7 +8,7 @@ from torch import Tensor
 from broadloom.ops.activation import Curve, swiglu_backward, swiglu_forward
 from broadloom.ops.dispatch import has_kernel
 from broadloom.ops.products import product
-from broadloom.ops.quantised.float8_products import Float8FeedForward
+from broadloom.ops.quantised.float8_feed_forward import Float8FeedForward
 from broadloom.ops.recomputation import cheap
 from broadloom.ops.weight import Weight
 

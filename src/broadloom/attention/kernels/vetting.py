@@ -16,8 +16,8 @@ import triton
 from broadloom.attention import blockwise
 from broadloom.attention.mask import Mask
 from broadloom.attention.patterns import LocalStride
+from broadloom.ops.kernels.hopper import COMPILED_RELEASES, RUN_RELEASE
 
-RUN_RELEASE, COMPILED_RELEASES = "3.6.", ("3.7.", "3.8.")
 LENGTHS = (700, 1, 1291, 37)
 TOLERANCE = 2**-6  # of each result's norm; rounding to bf16 leaves about 2**-8
 

@@ -31,8 +31,9 @@ def _launch(gate_up: Tensor, narrow: Tensor, curve: Curve, backward: bool) -> No
 
 @triton.jit
 def _sigmoid(x):
-    """`tl.sigmoid` spends three more instructions on results that vanish beside the one."""
-    return 1 / (1 + tl.exp2(x * -1.4426950408889634))
+    """`tl.sigmoid`, and any division, spends several more instructions on ranges that can't occur here."""
+    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+    return root * root
 
 
 @triton.jit

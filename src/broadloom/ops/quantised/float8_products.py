@@ -7,15 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from broadloom.ops.activation import Curve
 from broadloom.ops.quantised import cublas
 from broadloom.ops.quantised.float8 import (
     GRADIENTS,
     VALUES,
     Narrowed,
     narrow,
-    narrow_swiglu,
-    narrow_swiglu_backward,
     transposed,
 )
 from broadloom.ops.quantised.float8_norm import narrowing_of
@@ -37,31 +34,6 @@ class Float8Linear(torch.autograd.Function):
         if ctx.bias is not None:
             ctx.bias.add_column_sums(gradient)
         return x_gradient, None, None
-
-
-class Float8FeedForward(torch.autograd.Function):
-    """The widest tensors, SwiGLU's result and its input's gradient, only ever exist in FP8."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, up: Weight, down: Weight, curve: Curve) -> Tensor:
-        assert down.float8 is not None
-        narrowed, ctx.x_columns = narrow_input(x, up, ctx.needs_input_grad[0])
-        gate_up = output(narrowed, up, x.dtype)
-        gated = narrow_swiglu(gate_up, down.float8.inputs, curve)
-        ctx.up, ctx.down, ctx.curve = up, down, curve
-        ctx.save_for_backward(gate_up, gated.scale)
-        return output(gated, down, x.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        (gate_up, gated_scale), up, down = ctx.saved_tensors, ctx.up, ctx.down
-        narrowed = narrow_gradient(gradient, down)
-        gate_up_gradient, gated = narrow_swiglu_backward(
-            gate_up, input_gradient(narrowed, down, gradient.dtype), gated_scale, up.float8.gradients, ctx.curve
-        )
-        add_weight_gradient(narrowed, gated, down)
-        add_weight_gradient(gate_up_gradient, taken_columns(ctx), up)
-        return input_gradient(gate_up_gradient, up, gradient.dtype), None, None, None
 
 
 def frozen_output(x: Tensor, weight: Weight, bias: Weight | None) -> Tensor:

@@ -57,7 +57,7 @@ class FeedForward(Layer):
         (_, raised), (width, _) = self.up.sides(usage), self.down.sides(usage)
         fused = self.activation != "gelu" and self.up.is_bare(usage) and self.down.is_bare(usage)
         lowering = replace(usage, operand=Operand(remade_from=raised, recast=fused))
-        share = 0.5 if fused and not usage.float8 else 1  # the matmuls beside it partly hide a fused activation
+        share = 0.5 if fused else 1  # the matmuls beside it partly hide a fused activation
         passing = 2 * width if self.down.remakes(lowering) else width + (raised + width // 2) * usage.float8
         activation = Cost(
             forward=usage.streamed(share * (raised + width), 1),

@@ -1,5 +1,7 @@
 """Kernels of `ops.quantised.float8`. One kernel makes a tensor, measures it, casts it and transposes it."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -22,14 +24,14 @@ FLAT_TILE = 4096
 
 def narrow(x: Tensor, form: Format, guess: ScaleGuess, rows: bool, columns: bool) -> Narrowed:
     narrowed = empty_narrowed(x, x.shape[1], form, rows, columns)
-    _launch(COPY, x.contiguous(), x.shape[1], narrowed, form, guess)
+    launch_narrow(COPY, x.contiguous(), x.shape[1], narrowed, form, guess.renew(x.device))
     return narrowed
 
 
 def narrow_swiglu(gate_up: Tensor, guess: ScaleGuess, curve: Curve = "silu") -> Narrowed:
     width = gate_up.shape[1] // 2
     narrowed = empty_narrowed(gate_up, width, VALUES, rows=True, columns=False)
-    _launch(SWIGLU, gate_up, width, narrowed, VALUES, guess, curve)
+    launch_narrow(SWIGLU, gate_up, width, narrowed, VALUES, guess.renew(gate_up.device), curve)
     return narrowed
 
 
@@ -39,9 +41,8 @@ def narrow_swiglu_backward(
     width = gradient.shape[1]
     narrowed = empty_narrowed(gate_up, 2 * width, GRADIENTS, rows=True, columns=True)
     result = empty_narrowed(gate_up, width, VALUES, rows=False, columns=True)._replace(scale=result_scale)
-    _launch(
-        SWIGLU_BACKWARD, gate_up, width, narrowed, GRADIENTS, guess, curve, (gradient, result.columns, result_scale)
-    )
+    backward = gradient, result.columns, result_scale
+    launch_narrow(SWIGLU_BACKWARD, gate_up, width, narrowed, GRADIENTS, guess.renew(gate_up.device), curve, backward)
     return narrowed, result
 
 
@@ -69,23 +70,23 @@ def empty_narrowed(like: Tensor, width: int, form: Format, rows: bool, columns: 
     )
 
 
-def _launch(
+def launch_narrow(
     kind: tl.constexpr,
     source: Tensor,
     width: int,
     narrowed: Narrowed,
     form: Format,
-    guess: ScaleGuess,
+    sizes: tuple[Tensor, Tensor],
     curve: Curve = "silu",
     backward: tuple[Tensor | None, ...] = (None, None, None),
+    launches: Sequence[int] = (0, 1),
 ) -> None:
-    """The second launch ends at once if the first one's scale was right."""
+    """`sizes` are those of `ScaleGuess.renew`. The second launch ends at once if the first one's scale was right."""
     tokens, (rows, columns, warps, resident) = len(source), TILES[kind]
     programs = min(cdiv(tokens, rows) * cdiv(width, columns), resident * multiprocessors(source.device))
-    guessed, largest = guess.renew(source.device)
-    for again in (0, 1):
+    for again in launches:
         _narrow[(programs,)](
-            source, *narrowed, *backward, guessed, largest, tokens, padded_tokens(tokens), again,
+            source, *narrowed, *backward, *sizes, tokens, padded_tokens(tokens), again,
             kind, curve, form.top, form.rung, width, rows, columns, num_warps=warps,
         )  # fmt: skip
 
