@@ -257,6 +257,7 @@ CASES: dict[str, Case] = {
     "attention": attend,
     "sparse attention": partial(attend, pattern=LocalStride(local_blocks=4, stride=2)),
     "capped attention": partial(attend, cap=2.0),
+    "attention with heads of 64": lambda make, s: attend(make, replace(s, heads=4, kv_heads=2, dim=64)),
     "attention with heads of 512": lambda make, s: attend(make, replace(s, heads=4, kv_heads=1, dim=512)),
     "DeltaNet": _delta_net,
     "decoding": _decoding,

@@ -95,6 +95,17 @@ def attention_forward(Q: View, K: View, V: View, Out: View, lse: tl.tensor, job:
 
 
 @triton.jit
+def attention_statistics(
+    Out: View, GradOut: View, lse: tl.tensor, statistics: Statistics, job: Job, S: tl.constexpr
+) -> None:
+    job = open_job(job)
+    work = work_item(job, tl.program_id(0), S)
+    rows = query_rows(job, work, tl.arange(0, S.rows), S)[0]
+    delta = tl.sum(load_rows(Out, rows, S).to(tl.float32) * load_rows(GradOut, rows, S).to(tl.float32), 1)
+    store_statistics(statistics, work, rows, load_log_total(lse, job, rows, S), delta)
+
+
+@triton.jit
 def attention_query_gradient(
     Q: View,
     K: View,

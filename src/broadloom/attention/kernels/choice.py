@@ -8,11 +8,13 @@ from triton import next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from broadloom.attention.kernels import by_keys, by_queries
-from broadloom.attention.kernels.binding import BoundKernel, Form, by_head, statistics_view, view
-from broadloom.attention.kernels.settings import HOPPER, PORTABLE, SPECIALIZED, Kernel, Tiling
+from broadloom.attention.kernels.binding import BoundKernel, Form, by_head, plain, statistics_view, view
+from broadloom.attention.kernels.settings import HOPPER, PORTABLE, SPECIALIZED, STATISTICS, Kernel, Tiling
 from broadloom.attention.kernels.tiles import Job, Kind, Shape, seal_job
 from broadloom.attention.kernels.vetting import knows_gluon
 from broadloom.ops.cards import is_hopper
+
+BY_KEYS = ("keys", "one_pass")
 
 
 def hashed_in_order(**kernels: Any) -> dict[str, Any]:
@@ -27,6 +29,7 @@ def hashed_in_order(**kernels: Any) -> dict[str, Any]:
 KERNELS = hashed_in_order(
     forward=by_queries.attention_forward,
     queries=by_queries.attention_query_gradient,
+    statistics=by_queries.attention_statistics,
     keys=by_keys.attention_key_gradients,
     sum_segments=by_keys.attention_sum_segments,
 )
@@ -47,7 +50,7 @@ class Launch:
 
     @property
     def owns_queries(self) -> bool:
-        return self.kernel != "keys"
+        return self.kernel not in BY_KEYS
 
     @property
     def tokens(self) -> int:
@@ -67,6 +70,11 @@ class Launch:
     @property
     def statistics(self) -> Form:
         return statistics_view
+
+    def key_forms(self, partials: str) -> list[tuple[str, Form]]:
+        """For a kernel by keys. Only remote keys have partial sums, so for the others any fp32 tensor will do."""
+        inputs = [("q", self.streamed), ("k", self.own), ("v", self.own), ("grad_out", self.streamed)]
+        return [*inputs, ("statistics", self.statistics), ("grad_k", view), ("grad_v", view), (partials, plain)]
 
     def bind(self, job: Job, forms: list[tuple[str, Form]]) -> BoundKernel:
         """The names are those of the plan's tensors, in the order of the kernel's parameters."""
@@ -104,15 +112,16 @@ def specialized(kernel: Kernel, request: Request) -> Launch | None:
 
 def portable(kernel: Kernel, request: Request) -> Launch:
     key = kernel, max(request.width, 64)
-    tiling = HOPPER[key] if is_hopper(request.device) and key in HOPPER else PORTABLE[key]
+    table = HOPPER if is_hopper(request.device) and key in HOPPER else PORTABLE
+    tiling = STATISTICS if kernel == "statistics" else table[key]
     return Launch(kernel, *_fit(kernel, request, tiling, tiling.rows // 16))
 
 
 def _fit(kernel: Kernel, request: Request, tiling: Tiling, most_stacked: int) -> tuple[Shape, Tiling]:
     """Cuts a tiling down where a step, or a tile, must lie within one block of the pattern."""
     listed = request.kind == "table"
-    stack = 1 if kernel == "keys" else min(request.group & -request.group, most_stacked)  # a power of two
-    if tiling.step > request.block and (listed or kernel != "keys"):
+    stack = 1 if kernel in BY_KEYS else min(request.group & -request.group, most_stacked)  # a power of two
+    if tiling.step > request.block and (listed or kernel not in BY_KEYS):
         tiling = replace(tiling, step=request.block, stages=max(tiling.stages, 3))
     if listed and tiling.rows > request.block * stack:
         tiling = replace(tiling, rows=request.block * stack, warps=4, stages=2)
@@ -130,5 +139,6 @@ def _fit(kernel: Kernel, request: Request, tiling: Tiling, most_stacked: int) ->
         stages=tiling.stages,
         cap=request.cap,
         apart=tiling.apart,
+        one_pass=kernel == "one_pass",
     )
     return shape, tiling

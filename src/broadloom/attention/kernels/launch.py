@@ -11,7 +11,6 @@ from torch import Tensor
 
 from broadloom.attention.kernels.binding import (
     BoundKernel,
-    Form,
     Plan,
     fits_descriptor,
     layout_of,
@@ -103,7 +102,7 @@ class Planner:
     def __init__(self, inputs: dict[str, Tensor], documents: Documents, mask: Mask, scale: float, cap: float) -> None:
         self.documents, self.mask, self.scale = documents, mask, scale
         q, k, pattern = inputs["q"], inputs["k"], mask.pattern
-        self.tokens, self.heads, dim = q.shape[1:]
+        self.batch, self.tokens, self.heads, dim = q.shape
         self.cached, self.kv_heads, self.dtype = k.shape[1] - self.tokens, k.shape[2], q.dtype
         self.request = Request(
             kind="dense" if pattern is None else "stripes" if isinstance(pattern, LocalStride) else "table",
@@ -123,24 +122,42 @@ class Planner:
         return Plan([launch.bind(self._query_job(launch), forms)])
 
     def backward(self) -> Plan:
+        """The choice ignores how many documents there are, so that padding their list changes no bit of the result."""
+        one_pass = self._vetted("one_pass") if self.mask.pattern is None else None
+        return self._one_pass(one_pass) if one_pass else self._two_passes()
+
+    def _one_pass(self, launch: Launch) -> Plan:
+        first = portable("statistics", self.request)
+        forms = [("out", view), ("grad_out", view), ("lse", plain), ("statistics", statistics_view)]
+        job = self._job(launch, self.documents.key_tiles(launch.tokens))
+        plan = Plan([first.bind(self._query_job(first), forms), launch.bind(job, launch.key_forms("statistics"))])
+        rows, columns = self.batch * self.heads * self.tokens, self.documents.aligned_total
+        flags = 2 * cdiv(rows, launch.shape.step)  # they follow the statistics, so that one fill clears both
+        plan.reserve("statistics", (2 * self.heads + cdiv(flags, columns), columns), zeroed=True)
+        plan.reserve("sums", (rows, launch.shape.width))
+        return plan
+
+    def _two_passes(self) -> Plan:
         plan, pattern = Plan([self._query_gradient()]), self.mask.pattern
         plan.reserve("statistics", (2 * self.heads, self.documents.aligned_total), zeroed=True)
         # A launch whose tiles take very few steps is bound by memory, and there the portable kernel is faster.
         brief = isinstance(pattern, LocalStride) and pattern.local_blocks <= 2 and pattern.dense_heads == 0
         launch = portable("keys", self.request) if brief else self._launch("keys")
         job = self._job(launch, self.documents.key_tiles(launch.tokens))
-        plan.kernels.append(launch.bind(job, _key_forms(launch, partials="statistics")))
+        plan.kernels.append(launch.bind(job, launch.key_forms(partials="statistics")))
         if isinstance(pattern, LocalStride):
             self._add_remote_keys(plan, pattern)
         return plan
 
     def _launch(self, kernel: Kernel) -> Launch:
+        return self._vetted(kernel) or portable(kernel, self.request)
+
+    def _vetted(self, kernel: Kernel) -> Launch | None:
         request = self.request
         form = request.block if self.mask.pattern else None, request.dim, request.group, self.dtype, request.device
         trial = Trial("forward" if kernel == "forward" else "backward", *form)
         launch = specialized(kernel, request)
-        vetted = launch and passes(trial, forward if kernel == "forward" else backward)
-        return launch if launch and vetted else portable(kernel, request)
+        return launch if launch and passes(trial, forward if kernel == "forward" else backward) else None
 
     def _query_gradient(self) -> BoundKernel:
         launch = self._launch("queries")
@@ -157,7 +174,7 @@ class Planner:
         if len(work) == 0:
             return
         plan.reserve("partials", (len(work), self.kv_heads, 2, shape.rows, shape.width))
-        plan.kernels.append(launch.bind(self._job(launch, work, segment), _key_forms(launch, partials="partials")))
+        plan.kernels.append(launch.bind(self._job(launch, work, segment), launch.key_forms(partials="partials")))
         grid = len(tiles) * self.kv_heads, shape.rows // 16
         forms = [("grad_k", view), ("grad_v", view), ("partials", plain)]
         fixed = seal_job(self._job(launch, tiles, segment)), replace(shape, step=16)
@@ -176,7 +193,8 @@ class Planner:
     def _job(self, launch: Launch, work: Tensor, segment: int = 0) -> Job:
         heads = self.heads // launch.shape.stack if launch.owns_queries else self.kv_heads
         # Few heads at once suit the L2 cache, but a long tile that starts late leaves the other processors idle.
-        enough = min(cdiv(512 if launch.owns_queries else 2048, len(work)), heads)
+        tiles = 512 if launch.owns_queries else 256 if launch.shape.one_pass else 2048
+        enough = min(cdiv(tiles, len(work)), heads)
         together = next(count for count in range(enough, heads + 1) if heads % count == 0)
         pattern, window = self._pattern(by_keys=not launch.owns_queries), min(self.mask.window or FAR.value, FAR.value)
         return Job(work, pattern, len(work), heads, together, window, self.tokens, self.cached, segment, self.scale)
@@ -188,9 +206,3 @@ class Planner:
         if isinstance(pattern, BlockPattern):
             return block_table(pattern, first_head, self.kv_heads, self.request.device, by_keys=by_keys)
         return self.documents.rows
-
-
-def _key_forms(launch: Launch, partials: str) -> list[tuple[str, Form]]:
-    """Only remote keys have partial sums, so for the others any fp32 tensor will do."""
-    inputs = [("q", launch.streamed), ("k", launch.own), ("v", launch.own), ("grad_out", launch.streamed)]
-    return [*inputs, ("statistics", launch.statistics), ("grad_k", view), ("grad_v", view), (partials, plain)]

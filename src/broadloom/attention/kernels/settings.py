@@ -7,7 +7,7 @@ rows of 4 x 4096 tokens and single rows of 32k and 128k.
 from dataclasses import dataclass
 from typing import Literal
 
-Kernel = Literal["forward", "queries", "keys"]
+Kernel = Literal["forward", "queries", "keys", "statistics", "one_pass"]
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,10 @@ SPECIALIZED: dict[tuple[Kernel, int], list[Tiling]] = {
     ("queries", 128): [Tiling(128, 64, 4, 3)],
     ("keys", 64): [Tiling(128, 128, 4, 3)],
     ("keys", 128): [Tiling(128, 64, 4, 3)],
+    ("one_pass", 64): [Tiling(128, 128, 4, 2)],
 }
+
+STATISTICS = Tiling(64, 16, 4, 1)
 
 # For the portable kernels on Hopper. Two or more small programs on a multiprocessor hide each other's softmax.
 HOPPER: dict[tuple[Kernel, int], Tiling] = {

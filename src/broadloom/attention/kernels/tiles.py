@@ -29,6 +29,7 @@ class Shape:
     stages: int  # steps that are loaded ahead
     cap: float = 0.0  # of the scaled scores, or 0
     apart: bool = False  # as in `Tiling`
+    one_pass: bool = False  # a tile of keys also adds to the gradient of q
 
 
 class View(NamedTuple):

@@ -175,10 +175,12 @@ def readers(job: Job, work: Work, stripes: Stripes, row: tl.tensor, S: tl.conste
     """The queries that read a row of a tile of keys. Both ends rise with the row."""
     key = key_position(work, stripes, row, S)
     if S.remote:
-        stop = tl.where(stripes.local_blocks < FAR // S.block, work.length, 0)  # a dense head has no remote keys
+        end = tl.where(stripes.local_blocks < FAR // S.block, work.length, 0)  # a dense head has no remote keys
+        stop = tl.minimum(key + job.window, end)
     else:
-        stop = tl.minimum((key // S.block + stripes.local_blocks) * S.block, work.length)
-    return Span(key, tl.minimum(key + job.window, stop))
+        end = (key // S.block + stripes.local_blocks) * S.block
+        stop = tl.minimum(end, tl.minimum(key + job.window, work.length))
+    return Span(key, stop)
 
 
 @triton.jit
@@ -199,11 +201,32 @@ def query_walk(job: Job, work: Work, S: tl.constexpr) -> QueryWalk:
 
 
 @triton.jit
+def _close_behind(
+    job: Job, work: Work, walk: QueryWalk, turn: tl.tensor, S: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A turn's step and head, so that a tile comes to them soon after the tile before, while they are in the cache.
+
+    So it starts from its last queries. A window moves those on from tile to tile, and then it takes a head at a time.
+    """
+    steps = walk.turns // S.group
+    step, head = turn // S.group, turn % S.group
+    if S.group > 1:
+        by_head = work.length > 2 * tl.minimum(job.window, walk.stripes.local_blocks * S.block)
+        laps = 0
+        for lap in tl.static_range(1, tl.constexpr(S.group)):  # a division would hold up each turn
+            laps += (turn >= lap * steps).to(tl.int32)
+        step, head = tl.where(by_head, turn - laps * steps, step), tl.where(by_head, laps, head)
+    return steps - 1 - step, head
+
+
+@triton.jit
 def first_query(job: Job, work: Work, walk: QueryWalk, turn: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A turn's first position, and its query head."""
-    step = turn // S.group
+    step, head = turn // S.group, turn % S.group
+    if S.one_pass:
+        step, head = _close_behind(job, work, walk, turn, S)
     query = _listed_position(job, walk.origin, step, S) if S.kind == "table" else walk.origin + step * S.step
-    return query, work.head * S.group + turn % S.group
+    return query, work.head * S.group + head
 
 
 @triton.jit
@@ -211,6 +234,6 @@ def hide_queries(
     scores: tl.tensor, columns: tl.tensor, query: tl.tensor, by_row: Span, common: Span, S: tl.constexpr
 ) -> tl.tensor:
     """Masks [keys, queries], given each row's readers and those that all rows have in common."""
-    if (query < common.start) | (query + S.step > common.stop):
+    if (query < common.start) | (query + scores.shape[1] > common.stop):
         scores = _hide_outside(scores, columns, by_row.start - query, by_row.stop - query)
     return scores

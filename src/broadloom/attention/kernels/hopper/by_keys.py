@@ -13,12 +13,12 @@ from broadloom.attention.kernels.walks import Span, first_query, hide_queries, k
 
 
 @gluon.jit
-def _has_steps(job: Job, work: Work, S: gl.constexpr) -> gl.tensor:
+def has_steps(job: Job, work: Work, S: gl.constexpr) -> gl.tensor:
     return query_walk(job, work, S).turns > 0
 
 
 @gluon.jit
-def _load_tile(pipeline: Pipeline, cursor: Cursor, job: Job, work: Work, inputs: gl.tuple, S: gl.constexpr) -> Cursor:
+def load_tile(pipeline: Pipeline, cursor: Cursor, job: Job, work: Work, inputs: gl.tuple, S: gl.constexpr) -> Cursor:
     Q, K, V, GradOut, statistics, ring = inputs
     walk = query_walk(job, work, S)
     for worker in gl.static_range(WORKERS):
@@ -36,10 +36,40 @@ def _load_tile(pipeline: Pipeline, cursor: Cursor, job: Job, work: Work, inputs:
 
 
 @gluon.jit
+def make_ring(S: gl.constexpr) -> gl.shared_memory_descriptor:
+    """For the steps' statistics, which share the pipeline's barriers."""
+    return gl.allocate_shared_memory(gl.float32, [S.stages * 2, S.step], gl.NVMMASharedLayout(0, 32, rank=1))
+
+
+@gluon.jit
+def store_gradients(
+    gradients: gl.tuple,
+    grad_k: gl.tensor,
+    grad_v: gl.tensor,
+    job: Job,
+    work: Work,
+    worker: gl.constexpr,
+    LAYOUT: gl.constexpr,
+    S: gl.constexpr,
+) -> None:
+    GradK, GradV, partials = gradients
+    if S.remote:
+        row = products.row_range(worker, product_layout(S.width))[:, None]
+        sums = partial_sums(partials, job, work.sums, work.head, S) + row * S.width
+        sums += products.column_range(S.width)[None, :]
+        gl.store(sums, grad_k * job.scale)
+        gl.store(sums + S.rows * S.width, grad_v)
+    else:
+        rows = document_rows(work, work.first + products.row_range(worker, LAYOUT), work.head)
+        products.store_product(GradK, rows, grad_k * job.scale, S)
+        products.store_product(GradV, rows, grad_v, S)
+
+
+@gluon.jit
 def _work_tile(
     pipeline: Pipeline, cursor: Cursor, job: Job, work: Work, outputs: gl.tuple, worker: gl.constexpr, S: gl.constexpr
 ) -> Cursor:
-    GradK, GradV, partials, ring = outputs
+    gradients, ring = outputs
     k, v = pipeline.own.index(worker), pipeline.own.index(WORKERS + worker)
     walk, columns = query_walk(job, work, S), products.column_range(S.step)
     by_row = readers(job, work, walk.stripes, products.row_range(worker, product_layout(S.step)), S)
@@ -51,7 +81,7 @@ def _work_tile(
         q, grad_out = pipe.take_pair(pipeline, cursor)
         # Some turns are only for the other worker's keys.
         if (query + S.step > first.start) & (query < last.stop):
-            pending, pending_grad = products.start_scores(k, q, S), products.start_scores(v, grad_out, S)
+            pending, pending_grad = products.start_scores(k, q), products.start_scores(v, grad_out)
             log_total = ring.index(2 * cursor.slot).load(columns.type.layout)
             scores = warpgroup_mma_wait(1, deps=[pending])
             scores = hide_queries(scores, columns, query, by_row, Span(last.start, first.stop), S)
@@ -66,16 +96,7 @@ def _work_tile(
         pipe.release(pipeline, cursor.slot)
         cursor = pipe.advance(cursor, S)
     pipe.release_own(pipeline, S)
-    if S.remote:
-        row = products.row_range(worker, product_layout(S.width))[:, None]
-        sums = partial_sums(partials, job, work.sums, work.head, S) + row * S.width
-        sums += products.column_range(S.width)[None, :]
-        gl.store(sums, grad_k * job.scale)
-        gl.store(sums + S.rows * S.width, grad_v)
-    else:
-        rows = document_rows(work, work.first + products.row_range(worker, store_layout(S.width)), work.head)
-        products.store_product(GradK, rows, grad_k * job.scale, S)
-        products.store_product(GradV, rows, grad_v, S)
+    store_gradients(gradients, grad_k, grad_v, job, work, worker, store_layout(S.width), S)
     return cursor
 
 
@@ -93,8 +114,6 @@ def hopper_key_gradients(
     job: Job,
     S: gl.constexpr,
 ) -> None:
-    pipeline = pipe.make_pipeline(Q.dtype, 2, S)
-    # The steps' statistics, which share the pipeline's barriers.
-    ring = gl.allocate_shared_memory(gl.float32, [S.stages * 2, S.step], gl.NVMMASharedLayout(0, 32, rank=1))
-    inputs, outputs = (Q, K, V, GradOut, statistics, ring), (GradK, GradV, partials, ring)
-    pipe.run(pipeline, job, counter, _has_steps, _load_tile, inputs, _work_tile, outputs, S)
+    pipeline, ring = pipe.make_pipeline(Q.dtype, 2, S), make_ring(S)
+    inputs, outputs = (Q, K, V, GradOut, statistics, ring), ((GradK, GradV, partials), ring)
+    pipe.run(pipeline, job, counter, has_steps, load_tile, inputs, _work_tile, outputs, S)

@@ -68,7 +68,7 @@ def _forward_tile(
     Out, lse = outputs
     q = pipeline.own.index(worker).load(operand_layout(S.step))
     pipe.release_own(pipeline, S)
-    pending = products.start_scores(q, pipe.take_pair(pipeline, cursor)[0], S)
+    pending = products.start_scores(q, pipe.take_pair(pipeline, cursor)[0])
     walk, scale, columns = key_walk(job, work, S), job.scale * LOG2_E, products.column_range(S.step)
     rows, positions = query_rows(job, work, products.row_range(worker, product_layout(S.step)), S)
     scores = hide_keys(warpgroup_mma_wait(0, deps=[pending]), positions, columns, job, work, walk, 0, S)
@@ -79,7 +79,7 @@ def _forward_tile(
     for step in range(1, walk.steps):
         previous, cursor = cursor.slot, pipe.advance(cursor, S)
         k, v = pipeline.streamed.index(2 * cursor.slot), pipeline.streamed.index(2 * previous + 1)
-        pending = products.start_scores(q, k, S)
+        pending = products.start_scores(q, k)
         pending_out = warpgroup_mma(operand, v, instructions.scale_unless_ones(out, decay), is_async=True)
         scores = hide_keys(warpgroup_mma_wait(1, deps=[pending]), positions, columns, job, work, walk, step, S)
         weights, peak, total, decay = _softmax(scores, peak, total, scale)
@@ -129,7 +129,7 @@ def _gradient_tile(
     grad_q = products.zeros(S.width)
     for step in range(walk.steps):
         k, v = pipe.take_pair(pipeline, cursor)
-        pending, pending_grad = products.start_scores(q, k, S), products.start_scores(grad_out, v, S)
+        pending, pending_grad = products.start_scores(q, k), products.start_scores(grad_out, v)
         scores = hide_keys(warpgroup_mma_wait(1, deps=[pending]), positions, columns, job, work, walk, step, S)
         weights = gl.exp2(scores * (job.scale * LOG2_E) - log_total[:, None])
         grad_weights, weights = warpgroup_mma_wait(0, deps=[pending_grad, weights])

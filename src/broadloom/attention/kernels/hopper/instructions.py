@@ -1,7 +1,11 @@
 """What Gluon lacks, or spells differently from one release to the next."""
 
+from typing import Any
+
+from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language._core import builtin
 
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # among the warps of one role
 
@@ -33,3 +37,51 @@ def scale_unless_ones(product: gl.tensor, factors: gl.tensor) -> gl.tensor:
     COUNT: gl.constexpr = product.shape[1] // 2
     operands = [product, gl.convert_layout(factors, gl.SliceLayout(1, product.type.layout))[:, None]]
     return gl.inline_asm_elementwise(_scaling(COUNT), _in_place(COUNT), operands, gl.float32, is_pure=False, pack=COUNT)
+
+
+@builtin
+def async_add(descriptor: Any, at: Any, source: Any, _semantic: Any = None) -> None:
+    """Like `tma.async_copy_shared_to_global`, but adds."""
+    at = _semantic._convert_to_ir_values(at, require_i64=False)
+    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, at, source.handle)
+
+
+@gluon.jit
+def await_flag(flag: gl.tensor, awaited: gl.tensor) -> gl.tensor:
+    """Returns the flag once it has this value, or at once if that is 0. Minutes of waiting end in an error."""
+    SPIN: gl.constexpr = """{
+        .reg .pred waiting, late;
+        .reg .b32 tries, wanted;
+        .reg .b64 flag;
+        mov.b64 flag, $1;
+        mov.b32 wanted, $2;
+        mov.b32 tries, 0;
+        again:
+        ld.acquire.gpu.global.b32 $0, [flag];
+        setp.ne.b32 waiting, wanted, 0;
+        setp.ne.and.b32 waiting, $0, wanted, waiting;
+        add.u32 tries, tries, 1;
+        setp.eq.u32 late, tries, 0x20000000;
+        @late trap;
+        @waiting bra again;
+        bar.warp.sync -1;
+        fence.proxy.async.global;
+    }"""
+    return gl.inline_asm_elementwise(SPIN, "=r,l,r,~{memory}", [flag, awaited], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def raise_flag(flag: gl.tensor, value: gl.tensor, wanted: gl.tensor) -> None:
+    """Waits until this warp's copies have ended, where `tma.store_wait` only waits until their source is read.
+
+    Even so the store must be a release: with relaxed flags, an H100 loses a sum now and then.
+    """
+    RAISE: gl.constexpr = """{
+        .reg .pred wanted;
+        setp.ne.b32 wanted, $3, 0;
+        cp.async.bulk.wait_group 0;
+        bar.warp.sync -1;
+        @wanted st.release.gpu.global.b32 [$1], $2;
+    }"""
+    operands = [flag, value, wanted.to(gl.int32)]
+    gl.inline_asm_elementwise(RAISE, "=r,l,r,r,~{memory}", operands, gl.int32, is_pure=False, pack=1)

@@ -9,14 +9,18 @@ from torch import Tensor
 from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from broadloom.attention.kernels.binding import BoundKernel, Form, by_head
+from broadloom.attention.kernels.binding import BoundKernel, Form, by_head, statistics_view, view
 from broadloom.attention.kernels.choice import Launch, hashed_in_order
 from broadloom.attention.kernels.hopper.by_keys import hopper_key_gradients
 from broadloom.attention.kernels.hopper.by_queries import hopper_forward, hopper_query_gradient
+from broadloom.attention.kernels.hopper.one_pass import hopper_backward
 from broadloom.attention.kernels.hopper.pipeline import STARTING_REGISTERS, WORKER_ROWS
+from broadloom.attention.kernels.hopper.sums import SIDE
 from broadloom.attention.kernels.tiles import Job, seal_job
 
-_KERNELS = hashed_in_order(forward=hopper_forward, queries=hopper_query_gradient, keys=hopper_key_gradients)
+_KERNELS = hashed_in_order(
+    forward=hopper_forward, queries=hopper_query_gradient, keys=hopper_key_gradients, one_pass=hopper_backward
+)
 _SWIZZLED = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4)
 _PLAIN = NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=2)
 
@@ -38,6 +42,10 @@ class HopperLaunch(Launch):
     @property
     def statistics(self) -> Form:
         return _matrix(1, self.shape.step)
+
+    def key_forms(self, partials: str) -> list[tuple[str, Form]]:
+        sums = [("grad_q", view), ("sums", _matrix(SIDE.value, SIDE.value)), ("statistics", statistics_view)]
+        return super().key_forms(partials) + (sums if self.shape.one_pass else [])
 
     def bind(self, job: Job, forms: list[tuple[str, Form]]) -> BoundKernel:
         grid = min(job.tiles * job.heads, _multiprocessors(job.work_list.device)), 1

@@ -1,4 +1,4 @@
-"""A program's three roles, and how its loading warp hands tiles and steps to its two workers."""
+"""A program's roles, and how its loading warp hands tiles and steps to the others."""
 
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from broadloom.attention.kernels.tiles import Job, Work, open_job, work_item
 WORKERS = gl.constexpr(2)
 FIRST, SECOND = gl.constexpr(0), gl.constexpr(1)
 WORKER_ROWS = gl.constexpr(64)
+SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
 # For each thread. A program starts with three warpgroups of 168, which is all that a multiprocessor has.
 WORKER_REGISTERS, LOADER_REGISTERS, STARTING_REGISTERS = gl.constexpr(240), gl.constexpr(24), 168
 
@@ -34,16 +35,31 @@ class Cursor(NamedTuple):
 
     slot: gl.tensor
     phase: gl.tensor
+    turns: gl.tensor  # so far, in all of the program's tiles
 
 
 @gluon.jit
-def make_pipeline(dtype: gl.constexpr, OPERANDS: gl.constexpr, S: gl.constexpr) -> Pipeline:
-    SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16)
-    full = gl.allocate_shared_memory(gl.int64, [S.stages + 1, 1], mbarrier.MBarrierLayout())
+def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    made = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(made.index(index), count=ARRIVALS)
+    return made
+
+
+@gluon.jit
+def retire(rows: gl.tuple) -> None:
+    """This also keeps a barrier's memory its own: Triton reuses it after the last mention, even while it is valid."""
+    for row in gl.static_range(len(rows)):
+        for index in gl.static_range(gl.constexpr(rows[row].shape[0])):
+            mbarrier.invalidate(rows[row].index(index))
+
+
+@gluon.jit
+def make_pipeline(dtype: gl.constexpr, OPERANDS: gl.constexpr, S: gl.constexpr, ADDERS: gl.constexpr = 0) -> Pipeline:
+    full = barriers(S.stages + 1, 1)
     empty = gl.allocate_shared_memory(gl.int64, [S.stages + 1, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(S.stages + 1):
-        mbarrier.init(full.index(slot), count=1)
-        mbarrier.init(empty.index(slot), count=WORKERS)
+        mbarrier.init(empty.index(slot), count=WORKERS + ADDERS * (slot == S.stages))
     fence_async_shared()
     return Pipeline(
         full,
@@ -70,21 +86,18 @@ def run(
     job = open_job(sealed)
     gl.warp_specialize(
         [
-            (_worker, (pipeline, job, work_tile, outputs, FIRST, S)),
-            (_worker, (pipeline, job, work_tile, outputs, SECOND, S)),
-            (_loader, (pipeline, job, counter, has_steps, load_tile, inputs, S)),
+            (follower, (pipeline, job, work_tile, outputs, FIRST, S)),
+            (follower, (pipeline, job, work_tile, outputs, SECOND, S)),
+            (loader, (pipeline, job, counter, has_steps, load_tile, inputs, S)),
         ],
         worker_num_warps=[4, 1],
         worker_num_regs=[WORKER_REGISTERS, LOADER_REGISTERS],
     )
-    # This also keeps each barrier's memory its own: Triton reuses it after the last mention, even while it is valid.
-    for slot in gl.static_range(S.stages + 1):
-        mbarrier.invalidate(pipeline.full.index(slot))
-        mbarrier.invalidate(pipeline.empty.index(slot))
+    retire((pipeline.full, pipeline.empty))
 
 
 @gluon.jit
-def _loader(
+def loader(
     pipeline: Pipeline,
     job: Job,
     counter: gl.tensor,
@@ -94,7 +107,7 @@ def _loader(
     S: gl.constexpr,
 ) -> None:
     """Takes items from a counter that all programs share."""
-    item, phase, cursor = gl.atomic_add(counter, 1, sem="relaxed"), 0, Cursor(gl.to_tensor(0), gl.to_tensor(0))
+    item, phase, cursor = gl.atomic_add(counter, 1, sem="relaxed"), 0, _first_cursor()
     while item < job.tiles * job.heads:
         work = work_item(job, item, S)
         if has_steps(job, work, S):
@@ -105,20 +118,27 @@ def _loader(
         item = gl.atomic_add(counter, 1, sem="relaxed")
     if item == job.tiles * job.heads + gl.num_programs(0) - 1:
         gl.store(counter, 0)  # the last to ask leaves it ready for the next launch
-    _post_item(pipeline, item, phase, S)  # past the end, so it stops the workers
+    _post_item(pipeline, item, phase, S)  # past the end, so it stops the others
     mbarrier.arrive(pipeline.full.index(S.stages))
 
 
 @gluon.jit
-def _worker(
+def follower(
     pipeline: Pipeline, job: Job, work_tile: gl.constexpr, outputs: gl.tuple, worker: gl.constexpr, S: gl.constexpr
 ) -> None:
-    phase, cursor = 0, Cursor(gl.to_tensor(0), gl.to_tensor(0))
+    """Calls `work_tile` for each of the loader's items. That must `release_own`."""
+    phase, cursor = 0, _first_cursor()
     item = _take_item(pipeline, phase, S)
     while item < job.tiles * job.heads:
         cursor = work_tile(pipeline, cursor, job, work_item(job, item, S), outputs, worker, S)
         phase ^= 1
         item = _take_item(pipeline, phase, S)
+
+
+@gluon.jit
+def _first_cursor() -> Cursor:
+    zero = gl.to_tensor(0)
+    return Cursor(zero, zero, zero)
 
 
 @gluon.jit
@@ -130,13 +150,14 @@ def _post_item(pipeline: Pipeline, item: gl.tensor, phase: gl.tensor, S: gl.cons
 @gluon.jit
 def _take_item(pipeline: Pipeline, phase: gl.tensor, S: gl.constexpr) -> gl.tensor:
     mbarrier.wait(pipeline.full.index(S.stages), phase)
-    return gl.max(pipeline.item.load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+    return gl.max(pipeline.item.load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
 
 
 @gluon.jit
 def advance(cursor: Cursor, S: gl.constexpr) -> Cursor:
     wraps = cursor.slot == S.stages - 1
-    return Cursor(gl.where(wraps, 0, cursor.slot + 1), gl.where(wraps, cursor.phase ^ 1, cursor.phase))
+    slot, phase = gl.where(wraps, 0, cursor.slot + 1), gl.where(wraps, cursor.phase ^ 1, cursor.phase)
+    return Cursor(slot, phase, cursor.turns + 1)
 
 
 @gluon.jit

@@ -49,9 +49,10 @@ def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def start_scores(own: gl.tensor, streamed: gl.shared_memory_descriptor, S: gl.constexpr) -> gl.tensor:
+def start_scores(own: gl.tensor, streamed: gl.shared_memory_descriptor) -> gl.tensor:
     """Starts `own @ streamed.T`."""
-    return warpgroup_mma(own, streamed.permute((1, 0)), zeros(S.step), use_acc=False, is_async=True)
+    COLUMNS: gl.constexpr = streamed.shape[0]
+    return warpgroup_mma(own, streamed.permute((1, 0)), zeros(COLUMNS), use_acc=False, is_async=True)
 
 
 @gluon.jit
