@@ -5,6 +5,7 @@ compiled with, each form of them must first agree with the reference on a few do
 """
 
 import logging
+import threading
 from collections.abc import Callable
 from functools import cache
 from itertools import accumulate
@@ -36,6 +37,7 @@ class Trial(NamedTuple):
 
 
 _verdicts: dict[Trial, bool] = {}
+_lock = threading.RLock()  # another thread must not see a trial's provisional verdict
 
 
 @cache
@@ -50,6 +52,11 @@ def passes(trial: Trial, kernels: Callable[..., Any]) -> bool:
     """The first time, this waits for the device. While a CUDA graph is being recorded it can't, and says no."""
     if triton.__version__.startswith(RUN_RELEASE):
         return True
+    with _lock:
+        return _verdict(trial, kernels)
+
+
+def _verdict(trial: Trial, kernels: Callable[..., Any]) -> bool:
     if trial not in _verdicts:
         if trial.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return False
