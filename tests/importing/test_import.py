@@ -268,6 +268,36 @@ def test_experts_get_adapters_and_ranks_of_their_own(imported, keys):
     assert config.model.lora.alpha / config.model.lora.rank**0.5 == pytest.approx(6 / 4**0.5)
 
 
+def test_named_parameters_are_adapted_only_in_their_blocks_and_only_if_they_are_experts(imported):
+    use_model("mixtral")
+    text = AXOLOTL + "lora_r: 8\nlora_target_modules: []\nlora_target_parameters: "
+    config, notes = imported(text + "[layers.2.mlp.experts.gate_up_proj, layers.2.mlp.experts.down_proj]")
+    assert (config.model.lora.targets, config.model.lora.layers, notes) == (("experts",), (2,), [])
+    config, notes = imported(text + "[mlp.gate.weight]\nlora_target_modules: [q_proj]")
+    assert (config.model.lora.targets, notes) == (("q_proj",), ["lora_target_parameters"])
+    assert imported(text + "[mlp.gate.weight]")[0].model.lora.targets is None
+    assert "No target is left" in Path("run.yaml").read_text()
+
+
+def test_a_comma_in_a_pattern_separates_nothing(imported):
+    config, notes = imported(AXOLOTL + r"lora_target_modules: .*\.[12]{1,2}\..*q_proj")
+    assert (config.model.lora.targets, config.model.lora.layers, notes) == (("q_proj",), (1, 2), [])
+
+
+@pytest.mark.parametrize(
+    ("keys", "precision", "notes"),
+    [
+        ("bf16: false\nfp16: false", "fp32", []),
+        ("bf16: false\nfp16: true", None, ["fp16"]),
+        ("bf16: auto\nfp16: false", None, []),
+        ("bf16: true\nfp8: true", "fp8", []),
+    ],
+)
+def test_the_precision_is_kept(imported, keys, precision, notes):
+    config, found = imported(AXOLOTL + keys)
+    assert (config.training.precision, found) == (precision, notes)
+
+
 def test_ranks_that_shared_a_pipeline_had_one_batch(imported):
     config, _ = imported(LLAMA_FACTORY + "pipeline_model_parallel_size: 4", ranks=8)
     assert (config.training.batch_size, config.parallel.pipeline) == (4, 1)
@@ -291,7 +321,9 @@ def test_a_model_that_cannot_be_read_is_named_where_it_matters(imported):
 
 
 def test_grpo_counts_prompts_and_whole_batches(imported):
-    config, notes = imported(GRPO.replace("use_vllm: true", "num_iterations: 2, epsilon_high: 0.3, top_k: 9"), ranks=4)
+    text = GRPO.replace("use_vllm: true", "num_iterations: 2, epsilon_high: 0.3, top_k: 9")
+    config, notes = imported(text + "save_steps: 2", ranks=4)
+    assert config.checkpoint.every == 1
     assert (config.training.batch_size, config.training.steps, config.grpo.clip_high, notes) == (
         8,
         2,
@@ -332,6 +364,7 @@ def test_fast_llms_losses_and_adapter(imported):
         (AXOLOTL + "neftune_noise_alpha: 5", "neftune_noise_alpha"),
         (AXOLOTL + 'unheard_of: "a\\noutput: elsewhere"', "unheard_of"),
         (AXOLOTL + "lr_scheduler: one_cycle", "lr_scheduler"),
+        (AXOLOTL + "optimizer: galore_adamw", "optimizer"),
         (AXOLOTL + "train_on_inputs: true", "train_on_inputs"),
         (LLAMA_FACTORY + "pref_loss: simpo", "pref_loss"),
         (FAST_LLM + FAST_LLM_TODAY.replace("dropout: 0.0", "lr_scale: 0.0"), "model.base_model.embeddings.lr_scale"),

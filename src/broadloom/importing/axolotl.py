@@ -165,10 +165,7 @@ def _data(t: Translation) -> None:
 def _source(t: Translation, key: str, objective: str | None) -> dict[str, Any]:
     path, files = t.require(f"{key}.path"), t.take_list(f"{key}.data_files")
     split = t.take(f"{key}.split {key}.train_on_split")
-    local = t.take(f"{key}.ds_type") or Path(path).exists() or not re.fullmatch(r"[\w-][\w.-]*(/[\w.-]+)?", path)
-    local = (
-        local or path in ("json", "csv", "parquet", "text") or path.endswith((".json", ".jsonl", ".csv", ".parquet"))
-    )
+    local = t.take(f"{key}.ds_type") or _is_local(path)
     if len(files) > (1 if local else 0):
         t.note(f"{key}.data_files", f"All of {path} is read. To read some files only, name them in data.train.")
     elif files:
@@ -188,6 +185,13 @@ def _source(t: Translation, key: str, objective: str | None) -> dict[str, Any]:
     if local:
         return source(path, limit=part["limit"], **shape)
     return source(f"hf:{path}", subset=t.take(f"{key}.name"), **part, **shape)
+
+
+def _is_local(path: str) -> bool:
+    """The name of a kind of file stands for the source's `data_files`."""
+    if path in ("json", "csv", "parquet", "text") or path.endswith((".json", ".jsonl", ".csv", ".parquet")):
+        return True
+    return Path(path).exists() or not re.fullmatch(r"[\w-][\w.-]*(/[\w.-]+)?", path)
 
 
 def _examples(t: Translation, key: str, kind: str) -> dict[str, Any]:

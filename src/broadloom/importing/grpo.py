@@ -12,6 +12,7 @@ _IRRELEVANT = """
     vllm trl.*vllm* trl.log_* trl.num_completions_to_print trl.use_liger_loss trl.reward_num_workers
     trl.use_data_producer trl.async_prefetch trl.prefetch_depth trl.streaming_*
 """
+_IN_STEPS = "training.steps training.evaluate_every checkpoint.every optimizer.warmup_steps optimizer.decay_steps"
 
 
 def translate_grpo(t: Translation) -> None:
@@ -50,7 +51,7 @@ def _updates(t: Translation) -> None:
     t.carry("grpo.clip_low", "trl.epsilon", float)
     t.carry("grpo.clip_high", "trl.epsilon_high", float)
     t.carry("grpo.ratio", "trl.importance_sampling_level", str)
-    for key in ("training.steps", "training.evaluate_every", "optimizer.warmup_steps", "optimizer.decay_steps"):
+    for key in _IN_STEPS.split():
         t.put(key, t.get(key) and -(-t.get(key) // updates))
 
 

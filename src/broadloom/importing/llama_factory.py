@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, NegativeInt, PositiveInt, ValidationError
 
-from broadloom.config.jsonfile import read_json
+from broadloom.config.jsonfile import first_problem, read_json
 from broadloom.errors import BroadloomError, ConfigError, suggestion
 from broadloom.importing.training_arguments import (
     NOT_QUANTISED,
@@ -79,13 +79,14 @@ def _model(t: Translation) -> None:
     method = t.take("finetuning_type", str, "lora")
     if method == "lora":
         _lora(t)
-    elif method == "freeze":
+        return
+    if method == "freeze":
         freeze_layers(t, "finetuning_type")
     elif method != "full":
         raise ConfigError(
             "finetuning_type", f"Broadloom has no such method as {method!r}. It imports lora, freeze and full."
         )
-    t.drop("lora_*" if method != "lora" else "")
+    t.drop("lora_*")
 
 
 def quantise(t: Translation, key: str) -> None:
@@ -99,10 +100,8 @@ def quantise(t: Translation, key: str) -> None:
 
 def freeze_layers(t: Translation, key: str, section: str = "") -> None:
     """Only the last layers are trained, or the first if their number is negative."""
-    count, depth = (
-        t.take(f"{section}freeze_trainable_layers", PositiveInt | NegativeInt, 2),
-        t.model.layers if t.model else 0,
-    )
+    count = t.take(f"{section}freeze_trainable_layers", PositiveInt | NegativeInt, 2)
+    depth = t.model.layers if t.model else 0
     layers = range(depth - count, depth) if count > 0 else range(-count)
     if count > 0 and t.take("use_llama_pro", bool):  # the new blocks are spread evenly among the old
         layers = range(depth - 1, -1, -max(1, depth // count))
@@ -192,8 +191,7 @@ def _entry(path: Path, name: str) -> _DataSet:
     try:
         return _DataSet.model_validate(entries[name])
     except ValidationError as error:
-        problem = error.errors()[0]
-        raise BroadloomError(f"{path}: {'.'.join(map(str, (name, *problem['loc'])))}: {problem['msg']}.") from None
+        raise BroadloomError(f"{path}: {name}: {first_problem(error)}.") from None
 
 
 def _shape(entry: _DataSet, stage: str) -> dict[str, Any]:

@@ -16,7 +16,6 @@ _IRRELEVANT = """
     kernel_config dist_config init_config batching_workers enable_activation_checkpointing full_determinism
     sample_backend max_new_tokens peft_config.cast_trainable_params_to_fp32 quant_config.name
 """
-_FORMATS = {"alpaca": "alpaca", "sharegpt": "sharegpt", None: None}
 
 
 def translate(t: Translation) -> None:
@@ -63,13 +62,13 @@ def _sources(t: Translation, key: str) -> list[dict[str, Any]]:
 
 
 def _source(t: Translation, where: str, entry: dict[str, Any]) -> dict[str, Any]:
-    if (converter := entry.get("converter")) not in list(_FORMATS):
+    if (converter := entry.get("converter")) not in ("alpaca", "sharegpt", None):
         raise BroadloomError(f"{where}: only the converters alpaca and sharegpt can be imported, not {converter}.")
     if "size" in entry:
         t.note(f"{where}.size", "The first records are taken, and no random ones.")
     if "weight" in entry:
         t.note(f"{where}.weight", "Each record is read once in an epoch. See a source's `weight`.")
-    keys = {"format": _FORMATS[converter]} | ({"limit": entry["size"]} if "size" in entry else {})
+    keys = {"format": converter} | ({"limit": entry["size"]} if "size" in entry else {})
     if entry.get("source", "hf_hub") == "hf_hub":
         return source(f"hf:{entry['path']}", **hub_split(str(entry.get("split", "train"))) | keys)
     return source(str(entry["path"]), **keys)

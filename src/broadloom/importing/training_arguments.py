@@ -21,6 +21,7 @@ _IRRELEVANT = """
 """
 _SCHEDULES = {"cosine_with_min_lr": "cosine", "constant_with_warmup": "constant", "warmup_stable_decay": "wsd"}
 _SCHEDULES |= {name: name for name in ("linear", "cosine", "constant")}
+_PLAIN_ADAMW = re.compile(r"(paged_|ao_|optimi_|flash_)?adamw")  # GaLore's, for one, is another algorithm
 _PATIENCE = ("early_stopping_patience", "early_stopping_steps")
 
 NOT_QUANTISED = "The frozen weights aren't quantised. Broadloom has only `model.quantize: nf4`."
@@ -79,12 +80,16 @@ def hold_out(t: Translation, key: str) -> None:
 
 
 def _precision(t: Translation) -> None:
-    bf16 = t.take("bf16", bool | str) in (True, "true", "yes") or t.take("pure_bf16 bfloat16", bool)
-    t.put("training.precision", "fp8" if t.take("fp8", bool) else "bf16" if bf16 else None)
+    asked = t.take("bf16", bool | str)
+    halves = [key for key in ("fp16", "float16") if t.take(key, bool | str) is True]
+    if asked in (True, "true", "yes") or t.take("pure_bf16 bfloat16", bool):
+        t.put("training.precision", "bf16")
+    elif halves:
+        t.note(halves[0], "Broadloom has no float16, and computes in bf16 on a GPU.")
+    elif asked is False and t.take("fp16", bool | str) is False:
+        t.put("training.precision", "fp32")
+    t.put("training.precision", "fp8" if t.take("fp8", bool) else None)
     t.drop("pure_bf16 bfloat16 fp8_*")
-    for key in ("fp16", "float16"):
-        if t.take(key, bool | str) is True and not bf16:
-            t.note(key, "Broadloom has no float16, and computes in bf16 on a GPU.")
 
 
 def _optimizer(t: Translation) -> None:
@@ -93,7 +98,7 @@ def _optimizer(t: Translation) -> None:
         t.put("optimizer.state", "compact")
     if name == "muon" or t.take("use_muon", bool):
         t.put("optimizer.name", "muon")
-    elif "adamw" not in name or "schedule_free" in name or "adopt" in name:
+    elif not _PLAIN_ADAMW.match(name):
         t.note("optimizer" if t.take("optimizer") else "optim", "AdamW is used in its place.")
     t.carry("optimizer.lr", "learning_rate", float, 5e-5)
     t.put("optimizer.betas", [t.take("adam_beta1", float, 0.9), t.take("adam_beta2", float, 0.999)])

@@ -5,6 +5,7 @@ a key that nobody thought of is never lost in silence.
 """
 
 import json
+import re
 from collections.abc import Iterator
 from copy import copy
 from fnmatch import fnmatchcase
@@ -20,6 +21,7 @@ from broadloom.model.opening import open_architecture
 from broadloom.spec.architecture import Architecture
 
 _LONGEST_SHOWN = 60
+_SEPARATOR = re.compile(r",(?!\d*})")
 
 
 class Translation:
@@ -66,11 +68,11 @@ class Translation:
         return value
 
     def take_list(self, keys: str, kind: Any = str) -> list[Any]:
-        """A list may also be written as one text with commas."""
+        """A list may also be written as one text with commas. Those in a pattern's `{1,2}` separate nothing."""
         value = self.take(keys, Any, [])
         if not isinstance(value, list):
             key = next(key for key in keys.split() if key in self._given)
-            self._given[key] = [item.strip() for item in str(value).split(",") if item.strip()]
+            self._given[key] = [item.strip() for item in _SEPARATOR.split(str(value)) if item.strip()]
         return self.take(keys, list[kind], [])
 
     def sections(self, key: str) -> list[str]:

@@ -38,6 +38,7 @@ def translate_targets(
 ) -> None:
     """The keys are those of peft's `target_modules`, `modules_to_save` and `target_parameters`."""
     modules, stacks = t.take_list(modules_key) + (["all"] if everywhere else []), t.take_list(stacks_key)
+    named = modules_key if modules else stacks_key if stacks else None
     if {name.rpartition(".")[2] for name in modules} & _EMBEDDINGS:
         t.note(
             modules_key, "The embedding and the head get no adapter. model.lora.train_embeddings trains them in full."
@@ -46,14 +47,14 @@ def translate_targets(
         t.put("model.lora.train_embeddings", True)
     if whole and whole != _EMBEDDINGS:
         t.note(whole_key, "Beside the adapters, only the embedding and the head can be trained, and only together.")
-    if stacks and not (t.native and t.native.has_experts):
-        t.note(stacks_key, "These get no adapter. That needs a native family with experts, and its config.json.")
-        stacks = []
+    expert_blocks = _blocks_of_stacks(t, stacks_key, stacks)
     modules = [name for name in modules if name.rpartition(".")[2] not in _EMBEDDINGS]
-    if not stacks and (not modules or _EVERY_LINEAR & set(modules)):
+    if not expert_blocks and (not modules or _EVERY_LINEAR & set(modules)):
+        if named and not modules:
+            t.note(named, "No target is left, so every linear layer of a block gets an adapter.")
         return
     if t.model:
-        _find_targets(t, t.model, modules_key if modules else stacks_key, modules, bool(stacks))
+        _find_targets(t, t.model, modules_key if modules else stacks_key, modules, expert_blocks)
     elif all(map(_PLAIN_NAME.fullmatch, modules)):
         t.put("model.lora.targets", list(dict.fromkeys(name.rpartition(".")[2] for name in modules)))
     else:
@@ -84,7 +85,27 @@ def pattern(key: str, text: str) -> re.Pattern[str]:
         raise ConfigError(key, f"isn't a regular expression: {error}.") from None
 
 
-def _find_targets(t: Translation, model: Architecture, key: str, modules: list[str], experts: bool) -> None:
+def _blocks_of_stacks(t: Translation, key: str, stacks: list[str]) -> set[int]:
+    """The blocks whose experts are named. peft takes any parameter, and knows it by the end of its name."""
+    if not stacks:
+        return set()
+    if not (model := t.native):
+        t.note(key, "These get no adapter. That needs a native family with experts, and its config.json.")
+        return set()
+    found = {
+        (stack, number)
+        for number, (prefix, block) in enumerate(zip(model.block_names, model.blocks, strict=True))
+        for experts in block.find(Experts)
+        for name in _spellings(model, f"{prefix}.{experts.name}.", ["gate_up_proj", "down_proj"])
+        for stack in stacks
+        if f".{name}".endswith(f".{stack}")
+    }
+    if others := set(stacks) - {stack for stack, _ in found}:
+        t.note(key, f"{min(others)} gets no adapter, since it is no stack of experts in this model.")
+    return {number for _, number in found}
+
+
+def _find_targets(t: Translation, model: Architecture, key: str, modules: list[str], experts: set[int]) -> None:
     """As in peft, a name that matches nothing is passed over. Each block's layers are keyed by its number."""
     ends = (f"(.*\\.)?{re.escape(name)}" if _PLAIN_NAME.fullmatch(name) else name for name in modules)
     patterns, everywhere = [pattern(key, text) for text in ends], bool(_EVERY_LINEAR & set(modules))
@@ -92,7 +113,7 @@ def _find_targets(t: Translation, model: Architecture, key: str, modules: list[s
     for number, (prefix, block) in enumerate(zip(model.block_names, model.blocks, strict=True)):
         for name, own in _adaptable(block):
             named = any(each.fullmatch(full) for each in patterns for full in _spellings(model, f"{prefix}.", own))
-            matches[number, name] = named or (experts if name == EXPERTS else everywhere)
+            matches[number, name] = named or (number in experts if name == EXPERTS else everywhere)
     if not (chosen := [place for place, match in matches.items() if match]):
         raise ConfigError(key, "matches no linear layer in the blocks of this model.")
     names, layers = dict.fromkeys(name for _, name in chosen), sorted({number for number, _ in chosen})
