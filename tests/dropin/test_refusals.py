@@ -24,6 +24,7 @@ from tests.ranks import run_ranks
         ({"reduce_dtype": "bf16"}, "reduce_dtype must be"),
         ({"prefetch": -1}, "prefetch must be"),
         ({"keep_gathered": -1}, "keep_gathered must be"),
+        ({"keep_gathered": True}, "zero=2 keeps them all"),
         ({"keep_gathered": [nn.Linear(2, 2)]}, "keep_gathered must be"),
         ({"keep_gathered": 1, "zero": 2}, "keeps every block"),
         ({"shard_ranks": 2}, "must divide"),

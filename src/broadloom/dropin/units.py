@@ -56,13 +56,15 @@ def find_units(model: nn.Module, chosen: BlockChoice | None) -> list[Unit]:
 def kept_blocks(units: list[Unit], chosen: int | Iterable[nn.Module], slots: int) -> list[Unit]:
     """The blocks that get a slot of their own. The last ones need none, since they are still in the shared `slots`."""
     blocks = {unit.block: unit for unit in units if unit.block is not None}
-    if isinstance(chosen, int) and chosen >= 0:
+    if isinstance(chosen, int) and chosen >= 0 and chosen is not True:
         return spread(list(blocks.values())[:-slots], chosen)
     modules = list(chosen) if isinstance(chosen, Iterable) else [chosen]
     first = {parameter for module in units[0].modules for parameter in own_parameters(module).values()}
     for module in modules:  # the first unit stays gathered anyway
         if not isinstance(module, nn.Module) or not (module in blocks or first.issuperset(module.parameters())):
-            raise BroadloomError("keep_gathered must be a number of blocks, or a list of modules that are blocks.")
+            raise BroadloomError(
+                "keep_gathered must be a number of blocks, or a list of modules that are blocks. zero=2 keeps them all."
+            )
     return [unit for block, unit in blocks.items() if block in modules]
 
 
