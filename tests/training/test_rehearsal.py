@@ -8,6 +8,7 @@ from broadloom.comm.link import emulated_link
 from broadloom.config import load_config
 from broadloom.plan.schedule.actions import ALL_TO_ALLS
 from broadloom.training.rehearsal import rehearsal_trainer, rehearse
+from broadloom.training.startup import setup
 from tests.commands import run, write_small_run
 from tests.training.harness import MIXTURE
 
@@ -78,6 +79,14 @@ def test_any_rank_of_any_layout_stays_finite(rank, overrides, device, caplog):
     result = rehearse(config(*overrides, f"training.device={device}"), ranks=8, rank=rank, steps=1)
     assert result.rank == rank and result.link_bytes > 0
     assert "finite" not in caplog.text
+
+
+@pytest.mark.parametrize(("shard_ranks", "warned"), [(2, True), (1, False)])
+def test_sharded_fp8_weights_are_warned_of(shard_ranks, warned, caplog, monkeypatch):
+    monkeypatch.setattr(setup, "has_float8", lambda device: True)
+    small = "model.architecture.num_hidden_layers=1", "training.batch_size=2"
+    rehearse(config(*small, "training.precision=fp8", f"parallel.shard_ranks={shard_ranks}"), ranks=2, steps=1)
+    assert ("ran on zeros" in caplog.text) == warned
 
 
 @pytest.mark.slow

@@ -121,6 +121,11 @@ def _measure(trainer: Trainer, task: Task, link: Link, steps: int) -> Rehearsal:
     undelayed = median_seconds(step, steps, device)
     if not all(map(math.isfinite, norms)):
         logger.warning("The stand-in values didn't stay finite, so the device may have run faster than it really will.")
+    if job.precision == "fp8" and job.grid.shards > 1:
+        logger.warning(
+            "In FP8 the emulated link can't supply other ranks' norms, routers and scales, so the blocks ran on zeros. "
+            "The step may be too fast, and a mixture sends and keeps too little. Check it with training.precision=bf16."
+        )
 
     rows, length, ranks = config.training.batch_size, config.data.sequence_length, job.grid.ranks
     documents = [length // 2] * (2 * rows) if task.rows.pairs else [length] * rows
