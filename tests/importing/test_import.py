@@ -259,7 +259,9 @@ def trained(config):
     return {weight.name for weight in parameters_of(units) if not weight.frozen}
 
 
-@pytest.mark.parametrize("keys", ["lora_target_modules: [q_proj, w1]", "lora_target_parameters: [experts.down_proj]"])
+@pytest.mark.parametrize(
+    "keys", ["lora_target_modules: [q_proj, w1]", "lora_target_parameters: [experts.gate_up_proj, experts.down_proj]"]
+)
 def test_experts_get_adapters_and_ranks_of_their_own(imported, keys):
     use_model("mixtral")
     config, notes = imported(f"{AXOLOTL}{keys}\nlora_dropout: 0.1\nexpert_parallel_size: 2", ranks=4)
@@ -273,6 +275,7 @@ def test_named_parameters_are_adapted_only_in_their_blocks_and_only_if_they_are_
     text = AXOLOTL + "lora_r: 8\nlora_target_modules: []\nlora_target_parameters: "
     config, notes = imported(text + "[layers.2.mlp.experts.gate_up_proj, layers.2.mlp.experts.down_proj]")
     assert (config.model.lora.targets, config.model.lora.layers, notes) == (("experts",), (2,), [])
+    assert imported(text + "[experts.down_proj]")[1] == ["lora_target_parameters"]
     config, notes = imported(text + "[mlp.gate.weight]\nlora_target_modules: [q_proj]")
     assert (config.model.lora.targets, notes) == (("q_proj",), ["lora_target_parameters"])
     assert imported(text + "[mlp.gate.weight]")[0].model.lora.targets is None

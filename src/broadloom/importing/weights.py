@@ -93,16 +93,19 @@ def _blocks_of_stacks(t: Translation, key: str, stacks: list[str]) -> set[int]:
         t.note(key, "These get no adapter. That needs a native family with experts, and its config.json.")
         return set()
     found = {
-        (stack, number)
+        (stack, number, name.rpartition(".")[2])
         for number, (prefix, block) in enumerate(zip(model.block_names, model.blocks, strict=True))
         for experts in block.find(Experts)
         for name in _spellings(model, f"{prefix}.{experts.name}.", ["gate_up_proj", "down_proj"])
         for stack in stacks
         if f".{name}".endswith(f".{stack}")
     }
-    if others := set(stacks) - {stack for stack, _ in found}:
+    if others := set(stacks) - {stack for stack, *_ in found}:
         t.note(key, f"{min(others)} gets no adapter, since it is no stack of experts in this model.")
-    return {number for _, number in found}
+    blocks = {number for _, number, _ in found}
+    if len({place[1:] for place in found}) < 2 * len(blocks):
+        t.note(key, "Where one of the experts' two stacks gets an adapter, both do.")
+    return blocks
 
 
 def _find_targets(t: Translation, model: Architecture, key: str, modules: list[str], experts: set[int]) -> None:
