@@ -75,9 +75,7 @@ def train_beside_plan(config: Config, cap_gib: float | None = None) -> Figures:
     """Adds the planner's choices and its errors for whole rows. `cap_gib` bounds what torch may reserve."""
     import torch
 
-    from broadloom.plan.estimate.graph import uses_graph
-    from broadloom.plan.estimate.memory import peak_memory
-    from broadloom.plan.estimate.timing import time_step
+    from broadloom.plan.forecast import Site, forecast
     from broadloom.training.startup import setup
 
     plans, configured, hardware_of = [], setup.configured, setup.hardware_of
@@ -95,10 +93,10 @@ def train_beside_plan(config: Config, cap_gib: float | None = None) -> Figures:
         figures = train_broadloom(config)
     job, card = plans[0]
     seconds = config.training.batch_size * config.data.sequence_length / figures["tokens_per_s"]
-    figures["plan_memory_error"] = peak_memory(job) / GIB / figures["allocated_gib"] - 1
-    step, graph = time_step(job, card), uses_graph(job, card)
-    figures["plan_time_error"] = (step.seconds - graph * step.host_bound) / seconds - 1
-    return figures | job.choice._asdict() | {"cuda_graph": graph}
+    planned = forecast(job, card, Site(overhead=1.0, co2_per_kwh=0.0), steps=None)
+    figures["plan_memory_error"] = planned.peak_memory / GIB / figures["allocated_gib"] - 1
+    figures["plan_time_error"] = planned.step.seconds / seconds - 1
+    return figures | job.choice._asdict() | {"cuda_graph": "training.cuda_graph" in planned.settings}
 
 
 def train_transformers(config: Config, attention: str = "sdpa") -> Figures:

@@ -15,6 +15,7 @@ from broadloom.attention.operators import AttendWithSinks, attend
 from broadloom.attention.patterns import Pattern
 from broadloom.errors import BroadloomError
 from broadloom.ops.cards import is_hopper, why_no_kernels
+from broadloom.spec.layers.attention import LONGEST_WITHOUT_CUDNN
 
 Backend = Literal["cudnn", "triton", "torch"]
 
@@ -123,7 +124,7 @@ def _cudnn_fits(q: Tensor) -> bool:
 def _kernels_beat_cudnn(q: Tensor) -> bool:
     """On longer rows cuDNN's single pass backward wins, and under about 2 ms of work its cheaper launch."""
     tokens, _, dim = q.shape[-3:]
-    suits = dim in (64, 128) and tokens <= 8192 and q.numel() * tokens >= 2**37
+    suits = dim in (64, 128) and tokens <= LONGEST_WITHOUT_CUDNN and q.numel() * tokens >= 2**37
     return suits and is_hopper(q.device)
 
 

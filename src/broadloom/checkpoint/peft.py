@@ -13,7 +13,7 @@ from broadloom.model.weights import WeightSource
 from broadloom.plan.layout.buffers import Box
 from broadloom.spec.architecture import Architecture
 from broadloom.spec.parameters import Parameter
-from broadloom.spec.units import Unit, declare_units, parameters_of
+from broadloom.spec.units import EXPERTS, Unit, declare_units, parameters_of
 
 
 class AdapterFile:
@@ -27,7 +27,7 @@ class AdapterFile:
         self.shapes = {own: self._file.shapes[key] for own, key in self._keys.items()}
         wanted, stacks = self._shapes_for(architecture, None), [own for own in self.shapes if is_stack(own)]
         if stacks and architecture.has_experts:
-            wanted |= self._shapes_for(architecture, ("experts",))
+            wanted |= self._shapes_for(architecture, (EXPERTS,))
             self.shapes |= {own: wanted[own] for own in stacks if self.shapes[own] == _joined(own, wanted.get(own))}
         for own, shape in self.shapes.items():
             pair = {own.replace(".lora_A.", ".lora_B."), own.replace(".lora_B.", ".lora_A.")}

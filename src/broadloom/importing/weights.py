@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 
+from broadloom.config.adapters import STACKS
 from broadloom.errors import ConfigError
 from broadloom.importing.translation import Translation
 from broadloom.spec.architecture import Architecture
@@ -96,7 +97,7 @@ def _blocks_of_stacks(t: Translation, key: str, stacks: list[str]) -> set[int]:
         (stack, number, name.rpartition(".")[2])
         for number, (prefix, block) in enumerate(zip(model.block_names, model.blocks, strict=True))
         for experts in block.find(Experts)
-        for name in _spellings(model, f"{prefix}.{experts.name}.", ["gate_up_proj", "down_proj"])
+        for name in _spellings(model, f"{prefix}.{experts.name}.", list(STACKS))
         for stack in stacks
         if f".{name}".endswith(f".{stack}")
     }

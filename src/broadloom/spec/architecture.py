@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from broadloom.config.adapters import STACKS
 from broadloom.config.schema import SparseAttentionConfig
 from broadloom.spec.layers import Experts, Layer, Linear, Module
 from broadloom.spec.layers.base import Kind
@@ -87,7 +88,7 @@ class Architecture:
         for prefix, block in zip(self.block_names, self.blocks, strict=True):
             names |= {f"{prefix}.{linear.name}" for linear in block.find(Linear) if linear.transposed}
             stacks = (experts.name for experts in block.find(Experts) if experts.limit)
-            names |= {f"{prefix}.{name}.{part}" for name in stacks for part in ("gate_up_proj", "down_proj")}
+            names |= {f"{prefix}.{name}.{part}" for name in stacks for part in STACKS}
         return frozenset(names)
 
     def name_in_files(self, name: str) -> str:

@@ -17,7 +17,7 @@ from broadloom.spec.rope import Rope
 
 # The kernels compute whole tiles, so along the diagonal each query reads about this many keys in vain.
 _WASTED_KEYS = 64
-_LONGEST_WITHOUT_CUDNN = 8192
+LONGEST_WITHOUT_CUDNN = 8192
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class Attention(Layer):
     def _workspace(self, usage: Usage, queries: int) -> int:
         """cuDNN sums the queries' gradient in fp32, and makes those of the keys and values for each query head."""
         length = usage.sequence_length
-        takes_it = self._is_dense(length) and length > _LONGEST_WITHOUT_CUDNN and self.head_dim <= 128
+        takes_it = self._is_dense(length) and length > LONGEST_WITHOUT_CUDNN and self.head_dim <= 128
         return takes_it * (4 * queries * usage.tokens + usage.size(2 * queries) * (self.heads > self.kv_heads))
 
     def _kernels(self, usage: Usage, width: int) -> Cost:
