@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
 import broadloom
 from broadloom.dropin import direct
@@ -49,6 +50,25 @@ def test_compiled_blocks_and_embeddings_write_their_gradients_in_place(device, b
             loop(model, batch if loop is accumulate else batch[:1], 0, 0)
         assert_same_gradients(sharded, plain)
     assert {shape for shape in copied if len(shape) == 2} == {(WIDTH, WIDTH)}
+
+
+class EndsInAProduct(Block):
+    def forward(self, x):
+        return x + checkpoint(lambda x: self.down(self.up(self.gain * self.norm(x)).tanh()), x, use_reentrant=False)
+
+
+def test_a_recomputation_takes_no_more_products_than_the_plain_models(monkeypatch):
+    monkeypatch.setattr(direct, "SMALLEST", 0)
+    plain, counts = Net(EndsInAProduct), []
+    sharded = broadloom.shard(copy.deepcopy(plain))
+    in_place = {torch.ops.aten.addmm_: flop_registry[torch.ops.aten.addmm].__wrapped__}
+    for model in (plain, sharded):
+        loss = model(tokens(0, 0, "cpu"))
+        with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+            loss.backward()
+        counts.append(counter.get_total_flops())
+    assert counts[1] == counts[0] > 0
+    assert_same_gradients(sharded, plain)
 
 
 class Table(nn.Module):

@@ -47,7 +47,8 @@ def _linear(self: Any, input: Tensor) -> Tensor:
     if _qualifies(input, weight):
         if not torch.compiler.is_compiling():
             if hasattr(weight.grad_fn, "state"):
-                return _Linear.apply(input, weight, self.bias)
+                operands = input, weight, self.bias
+                return _Product.apply(_Linear.apply(*operands), operands)
         elif weight is self._gathered:
             return _CompiledLinear.apply(input, weight, self.bias, self._position)
     return functional.linear(input, weight, self.bias)
@@ -76,11 +77,12 @@ def _qualifies(x: Tensor, weight: Tensor) -> bool:
 
 
 class _Linear(torch.autograd.Function):
+    """Only saves the operands. Checkpointing stops once all are saved again, which spares a block's last `_Product`."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        # A function's output may be changed in place only if it is no view.
-        return functional.linear(x, weight, bias).detach()
+        return x.new_empty_strided((*x.shape[:-1], len(weight)), (0,) * x.ndim)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -90,6 +92,17 @@ class _Linear(torch.autograd.Function):
         node, position = ctx.next_functions[1]
         _add_product(node, position, rows, x_rows)
         return dx, None, dbias
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, stand_in: Tensor, operands: tuple[Tensor, Tensor, Tensor | None]) -> Tensor:
+        # A function's output may be changed in place only if it is no view.
+        return functional.linear(*operands).detach()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return dy, None
 
 
 class _CompiledLinear(torch.autograd.Function):
