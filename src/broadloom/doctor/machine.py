@@ -4,16 +4,19 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from broadloom.comm.streams import SideStream
+from broadloom import ops
+from broadloom.engine.pinned import pinned_zeros
 from broadloom.errors import BroadloomError
 from broadloom.model.precision import DTYPES, default_precision
 
 SECONDS = 1.0  # for each measurement
 _DISK_CHUNK, _DISK_BYTES = 2**22, 2**29
+_BUS_WEIGHTS = 2**26
 
 
 def seconds_for(work: Callable[[], object], device: torch.device, times: int) -> float:
@@ -45,18 +48,15 @@ def memory_gbs(device: torch.device) -> float:
 
 
 def host_gbs(device: torch.device) -> float | None:
-    """Each way, to and from pinned memory at once, as `optimizer.offload` uses the bus."""
+    """Each way at once, by the update of `optimizer.offload`. Plain copies can be a fifth slower."""
     if device.type != "cuda":
         return None
-    side, (arrived, leaving) = SideStream(device), torch.zeros(2, 2**25, device=device)
-    sent, received = torch.zeros(2, 2**25, pin_memory=True)
-
-    def cross() -> None:
-        arrived.copy_(sent, non_blocking=True)
-        with side.after(None):
-            received.copy_(leaving, non_blocking=True)
-
-    return sent.nbytes * _sustained(cross, device) / 1e9
+    gradient, one = torch.randn(_BUS_WEIGHTS, device=device), torch.ones((), device=device)
+    shadow, step = gradient.bfloat16(), ops.AdamWStep(1e-4, (0.9, 0.95), 1e-8, 0.0, count=one, gradient_scale=one)
+    state = pinned_zeros(5 * _BUS_WEIGHTS // 2, owner=shadow)
+    means, squares, halves = state.split(_BUS_WEIGHTS)
+    update = partial(ops.offloaded_adamw, shadow, gradient, means, squares, halves.view(torch.int16), 0, step)
+    return state.nbytes * _sustained(update, device) / 1e9
 
 
 def disk_gbs(folder: Path) -> float:
