@@ -50,7 +50,7 @@ def test_adapter_dropout_matches_autograd_with_the_same_mask():
     assert kept.float().mean() == pytest.approx(0.75, abs=0.01)
     assert not torch.equal(kept, adapter.kept(Noise((0, 2), 0, places)))
 
-    actual = _Adapted.apply(x, Weight(base), None, [adapter], noise)
+    actual = _Adapted.apply(x, Weight(base), None, [adapter], noise, True)
     expected = x @ base.T + 2.0 * (x * kept / 0.75) @ down.T @ up.T
     gradient = torch.randn_like(expected) / 100
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-5)

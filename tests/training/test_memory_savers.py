@@ -5,17 +5,22 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from broadloom.comm.streams import SideStream
 from broadloom.engine import pinned
 from broadloom.errors import BroadloomError
 from broadloom.ops import norm
+from broadloom.plan.job import Job
+from broadloom.plan.layout.grid import Grid
+from broadloom.spec.huggingface import resolve_architecture
 from tests.training.harness import (
+    GEMMA3,
     assert_same_tensors,
     make_config,
     run_alone,
 )
-from tests.training.test_layouts import LORA, ON_GPU, RECOMPUTED
+from tests.training.test_layouts import BIASED, LORA, ON_GPU, RECOMPUTED
 from tests.training.test_step import COMPACT, DEVICES, MUON, started
 
 
@@ -27,6 +32,36 @@ def test_recomputing_activations_changes_no_gradient(settings):
         recomputed = run_alone(make_config(*settings, "training.recompute_activations=true"))
     assert norms.call_count > 2 * calls
     assert_same_tensors(recomputed.gradients[-1], kept.gradients[-1], tolerance=0)
+
+
+def products(config):
+    """The FLOPs of a step's matmuls, for each token and layer, and its gradients."""
+    with FlopCounterMode(display=False) as counter:
+        gradients = run_alone(config, steps=1).gradients[0]
+    counts = counter.get_flop_counts()["Global"]
+    flops = sum(counts.get(op, 0) for op in (torch.ops.aten.mm, torch.ops.aten.addmm))
+    return flops / (config.training.batch_size * config.data.sequence_length * 3), gradients
+
+
+# Of a block's weights: q and o, k and v, and gate and up. A norm after `down_proj` needs its 32 x 40 too.
+@pytest.mark.parametrize(
+    ("architecture", "settings", "weights"),
+    [
+        ({}, (), 32 * (2 * 32 + 2 * 16 + 2 * 40)),
+        (BIASED, (), 32 * (2 * 32 + 2 * 16 + 40)),
+        (GEMMA3, (), 32 * (2 * 64 + 2 * 32 + 3 * 40)),
+        ({"intermediate_size": 48}, ("training.precision=fp8",), 32 * (2 * 32 + 2 * 16 + 2 * 48)),
+    ],
+)
+def test_a_recomputed_block_leaves_out_the_product_that_nothing_reads(architecture, settings, weights, monkeypatch):
+    monkeypatch.setattr("broadloom.training.startup.setup.has_float8", lambda device: True)
+    config = make_config(*settings, "training.recompute_layers=all", **architecture)
+    (kept, expected), (again, actual) = products(make_config(*settings, **architecture)), products(config)
+    assert again - kept == pytest.approx(2 * weights)
+    assert_same_tensors(actual, expected, tolerance=0)
+    job = Job.of(config, resolve_architecture(config.model, None), Grid(), config.training.precision or "fp32")
+    planned = job.cost(1).recomputation
+    assert planned.flops + planned.fp8_flops == 2 * weights * config.data.sequence_length
 
 
 def test_offload_checks_host_memory_first(monkeypatch):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import cast
 
 import torch
@@ -153,8 +154,9 @@ class Runner:
             self._input_gradients[key] = gradient
 
     def _keeping_input(self, module: Module, hidden: Hidden, batch: Batch) -> tuple[Hidden, Backward]:
+        again = partial(module, read=False) if isinstance(module, Block) else module
         with self._keeping(kept := hidden.settled()) as fetch:
-            return module(kept, batch), lambda gradient: _keeping_activations(module, fetch(), batch)[1](gradient)
+            return module(kept, batch), lambda gradient: _keeping_activations(again, fetch(), batch)[1](gradient)
 
     @contextmanager
     def _keeping(self, hidden: Hidden) -> Iterator[Callable[[], Hidden]]:

@@ -29,11 +29,13 @@ class SplitBlock:
         assert not (block.feed_forward.norm_after or block.scalar), "schedules take the last part to read no weight"
         self._mixer, self._branch, self._batch = block.mixer, block.feed_forward, batch
         self._experts: Experts = block.feed_forward.layer
+        self._again = False
 
     def routing(self, hidden: Hidden) -> Named:
         experts, (stream, x) = self._experts, self._branch.enter(self._mixer(hidden, self._batch))
         chosen, weights = experts.choose(x, self._batch)
-        if not hasattr(self, "route"):  # a recomputation chooses the same experts
+        self._again = hasattr(self, "route")
+        if not self._again:  # a recomputation chooses the same experts
             self.route = Route(chosen, experts.splits.experts, experts.count)
         rows, notes = ops.pack(x, chosen, weights, self.route.destinations)
         return {"stream": stream, "rows": rows, "notes": notes} | ({"shared": x} if experts.shared else {})
@@ -43,7 +45,7 @@ class SplitBlock:
 
     def experts(self, rows: Tensor, notes: Tensor) -> Named:
         chosen, weights = notes.chunk(2, dim=1)
-        return {"rows": self._experts.run(rows, chosen.int(), weights, self.route.counts.choices)}
+        return {"rows": self._experts.run(rows, chosen.int(), weights, not self._again, self.route.counts.choices)}
 
     def sum(self, rows: Tensor, shared: Tensor | None = None) -> Named:
         routed = ops.unpack(rows, self.route.destinations)

@@ -37,9 +37,10 @@ class Branch:
         self.norm, self.norm_after = (Norm(norm, scope) if norm else None for norm in (spec.norm, spec.norm_after))
         self.layer, self.scale, self.splits = build(spec.layer, scope), spec.scale, scope.splits
 
-    def __call__(self, hidden: Hidden, batch: Batch) -> Hidden:
+    def __call__(self, hidden: Hidden, batch: Batch, read: bool = True) -> Hidden:
         stream, x = self.enter(hidden)
-        return Hidden(stream, self.leave(self.layer(x, batch)))
+        layer = self.layer if read or self.norm_after else self.layer.unread
+        return Hidden(stream, self.leave(layer(x, batch)))
 
     def enter(self, hidden: Hidden) -> tuple[Tensor, Tensor]:
         stream, x = self.norm.of(hidden, self.layer) if self.norm else (hidden.settled().stream,) * 2
@@ -55,8 +56,9 @@ class Block:
         self.mixer, self.feed_forward = Branch(spec.mixer, scope), Branch(spec.feed_forward, scope)
         self.scalar = scope[spec.scalar.name] if spec.scalar else None
 
-    def __call__(self, hidden: Hidden, batch: Batch) -> Hidden:
-        hidden = self.feed_forward(self.mixer(hidden, batch), batch)
+    def __call__(self, hidden: Hidden, batch: Batch, read: bool = True) -> Hidden:
+        """A recomputation wants the graph, and doesn't `read` the output."""
+        hidden = self.feed_forward(self.mixer(hidden, batch), batch, read)
         return Hidden(hidden.settled().stream * self.scalar.data[0]) if self.scalar else hidden
 
 

@@ -9,32 +9,32 @@ from broadloom.ops.activation import Curve, swiglu_backward, swiglu_forward
 from broadloom.ops.dispatch import has_kernel
 from broadloom.ops.products import product
 from broadloom.ops.quantised.float8_feed_forward import Float8FeedForward
-from broadloom.ops.recomputation import cheap
+from broadloom.ops.recomputation import cheap, unread
 from broadloom.ops.weight import Weight
 
 
-def gated_feed_forward(x: Tensor, up: Weight, down: Weight, curve: Curve = "silu") -> Tensor:
+def gated_feed_forward(x: Tensor, up: Weight, down: Weight, curve: Curve = "silu", read: bool = True) -> Tensor:
     """`linear(swiglu(linear(x, up), curve), down)`."""
-    return (_FeedForward if up.float8 is None else Float8FeedForward).apply(x, up, down, curve)
+    return (_FeedForward if up.float8 is None else Float8FeedForward).apply(x, up, down, curve, read)
 
 
 class _FeedForward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, up: Weight, down: Weight, curve: Curve) -> Tensor:
+    def forward(ctx: Any, x: Tensor, up: Weight, down: Weight, curve: Curve, read: bool) -> Tensor:
         gate_up, gated = product_then_swiglu(x, up.data, curve)
         gated = cheap(gated, lambda: swiglu_forward(gate_up, curve))
         ctx.up, ctx.down, ctx.curve = up, down, curve
         ctx.save_for_backward(None if up.grad is None else x, gate_up, None if down.grad is None else gated)
-        return product(gated, down.data, None)
+        return product(gated, down.data, None) if read else unread(x, down.shape[0])
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, gate_up, gated = ctx.saved_tensors
         ctx.down.add_product(gradient, gated)
         product_then_swiglu_backward(gradient, ctx.down.data, gate_up, ctx.curve)
         torch.autograd.graph.increment_version(gate_up)
         ctx.up.add_product(gate_up, x)
-        return gate_up @ ctx.up.data, None, None, None
+        return gate_up @ ctx.up.data, None, None, None, None
 
 
 @has_kernel

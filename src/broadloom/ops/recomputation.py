@@ -1,9 +1,14 @@
-"""Lets the backward pass work cheap activations out again, from tensors that it keeps anyway."""
+"""What the backward pass works out again: cheap activations, from tensors that it keeps anyway, and not outputs."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+
+
+def unread(x: Tensor, width: int) -> Tensor:
+    """Stands for an op's output, [tokens, width], where it isn't `read`: a recomputation only wants the graph."""
+    return x.new_full((), torch.nan).expand(len(x), width)
 
 
 def cheap(result: Tensor, remake: Callable[[], Tensor]) -> Tensor:

@@ -42,6 +42,10 @@ class Weight:
     float8: Float8Weight | None = None  # if set, products read this, and `data` may be stale
     learns: bool = False  # some op has given it a gradient, or autograd has been asked to
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.data.shape
+
     def tensor(self, anchor: Tensor) -> Tensor:
         """The weight as autograd sees it. Its gradient lands in the slot when that of `anchor` is worked out.
 

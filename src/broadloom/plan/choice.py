@@ -139,7 +139,7 @@ def _fewest_layers(job: Job, hardware: Hardware, counts: Sequence[int]) -> Job |
 
 def _backward_seconds(job: Job, hardware: Hardware) -> float:
     block = unit_costs(job, hardware)[-2]
-    return job.architecture.layers * block.backward.seconds + job.recompute_layers * block.forward.seconds
+    return job.architecture.layers * block.backward.seconds + job.recompute_layers * block.recomputation.seconds
 
 
 def _fastest(job: Job, hardware: Hardware, sizes: list[int], allowed: Recomputations | None = None) -> Job | None:

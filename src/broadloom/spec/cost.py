@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from enum import StrEnum
-from operator import add, attrgetter, mul
+from operator import add, attrgetter, mul, sub
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -30,6 +30,9 @@ class Load:
 
     def __add__(self, other: "Load") -> "Load":
         return Load(*map(add, amounts(self), amounts(other)))
+
+    def __sub__(self, other: "Load") -> "Load":
+        return Load(*map(sub, amounts(self), amounts(other)))
 
     def seconds(self, rates: "Load") -> float:
         """`rates` has the seconds that one of each takes."""
@@ -68,6 +71,11 @@ class Cost:
     exchanges: tuple[Exchange, ...] = ()
     parts: tuple[tuple[Part, "Cost"], ...] = ()  # the shares of the above that lie after the routing
     dispatched: int = 0  # bytes of each all-to-all between the parts
+    output: Load = Load()  # the share of `forward` that only makes the unit's output
+
+    @property
+    def recomputation(self) -> Load:
+        return self.forward - self.output
 
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(*map(add, _terms(self), _terms(other)))

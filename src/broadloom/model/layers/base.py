@@ -37,6 +37,10 @@ class Layer(ABC):
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """[tokens, hidden] to this tensor rank's term of the update, which has the same shape."""
 
+    def unread(self, x: Tensor, batch: Batch) -> Tensor:
+        """The same graph, for a caller that won't read the output. So the last product may be left out."""
+        return self(x, batch)
+
     @property
     def float8_input(self) -> ScaleGuess | None:
         """If only FP8 matmuls read its input, what they know of its size. The norm before it then casts for them."""

@@ -21,9 +21,12 @@ class Experts(Layer):
         holders = self.splits.tensor.size * self.splits.experts.size
         self.limit, self.sharpness, self.count = spec.limit, spec.sharpness, spec.router.experts // holders
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        routed = self.run(x, *self.choose(x, batch))
+    def __call__(self, x: Tensor, batch: Batch, read: bool = True) -> Tensor:
+        routed = self.run(x, *self.choose(x, batch), read)
         return routed + self.run_shared(x, batch) if self.shared else routed
+
+    def unread(self, x: Tensor, batch: Batch) -> Tensor:
+        return self(x, batch, read=False)
 
     def choose(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each tensor rank has all tokens, and answers for a share of the experts. Choices count from its first."""
@@ -36,11 +39,11 @@ class Experts(Layer):
         shared = self.shared(x, batch)
         return shared * ops.linear(x, self.shared_gate).sigmoid() if self.shared_gate else shared
 
-    def run(self, x: Tensor, chosen: Tensor, weights: Tensor, choices: int | None = None) -> Tensor:
+    def run(self, x: Tensor, chosen: Tensor, weights: Tensor, read: bool, choices: int | None = None) -> Tensor:
         """This rank's own experts. So many of the `choices` are theirs, if the host knows."""
         groups = ops.group_by_expert(chosen, self.count, choices)
         if self.limit is None and self.up.adapter is None:
-            return ops.gated_experts(x, weights, groups, self.up.weight, self.down.weight)
+            return ops.gated_experts(x, weights, groups, self.up.weight, self.down.weight, read)
         tokens, real = groups.tokens, groups.choices[:, None] >= 0
         row_weights = ops.spread(weights.reshape(-1, 1), groups.choices.clamp(min=0), groups.places.view(-1, 1)) * real
         outputs = self.down(self._activate(self.up(ops.spread(x, tokens, groups.places), groups)), groups)

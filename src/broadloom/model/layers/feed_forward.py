@@ -11,6 +11,7 @@ from broadloom.model.batch import Batch
 from broadloom.model.layers.base import Layer, Scope
 from broadloom.model.layers.linear import Matmul
 from broadloom.ops.quantised.float8 import ScaleGuess
+from broadloom.ops.recomputation import unread
 from broadloom.spec import layers as specs
 
 
@@ -19,13 +20,16 @@ class FeedForward(Layer):
         self.up, self.down, self.activation = Matmul(spec.up, scope), Matmul(spec.down, scope), spec.activation
         self._slice_tokens = scope.slice_tokens
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch, read: bool = True) -> Tensor:
         if self._slice_tokens and len(x) > self._slice_tokens:
-            return _Sliced.apply(x, self._whole, batch, self._slice_tokens)
-        return self._whole(x, batch)
+            return _Sliced.apply(x, self._whole, batch, self._slice_tokens, read)
+        return self._whole(x, batch, read)
 
-    def _whole(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.up.then(self.activation, self.down, x, batch)
+    def unread(self, x: Tensor, batch: Batch) -> Tensor:
+        return self(x, batch, read=False)
+
+    def _whole(self, x: Tensor, batch: Batch, read: bool) -> Tensor:
+        return self.up.then(self.activation, self.down, x, batch, read)
 
     @property
     def float8_input(self) -> ScaleGuess | None:
@@ -36,22 +40,25 @@ class _Sliced(torch.autograd.Function):
     """Keeps only its input, and works each slice out again for its gradient (Mini-Sequence, arXiv 2407.15892)."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: Callable[[Tensor, Batch], Tensor], batch: Batch, tokens: int) -> Tensor:
-        ctx.layer, ctx.slices, output = layer, list(_slices(batch, len(x), tokens)), torch.empty_like(x)
+    def forward(ctx: Any, x: Tensor, layer: Callable[..., Tensor], batch: Batch, tokens: int, read: bool) -> Tensor:
+        ctx.layer, ctx.slices = layer, list(_slices(batch, len(x), tokens))
         ctx.save_for_backward(x)
+        if not read:
+            return unread(x, x.shape[1])
+        output = torch.empty_like(x)
         for span, own in ctx.slices:
-            output[span] = layer(x[span].detach(), own)
+            output[span] = layer(x[span].detach(), own, read=True)
         return output
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x,), x_gradient = ctx.saved_tensors, torch.empty_like(gradient)
         for span, own in ctx.slices:
             leaf = x[span].detach().requires_grad_()
             with torch.enable_grad():
-                output = ctx.layer(leaf, own)
+                output = ctx.layer(leaf, own, read=False)
             x_gradient[span] = torch.autograd.grad(output, leaf, gradient[span])[0]
-        return x_gradient, None, None, None
+        return x_gradient, None, None, None, None
 
 
 def _slices(batch: Batch, total: int, tokens: int) -> Iterator[tuple[slice, Batch]]:

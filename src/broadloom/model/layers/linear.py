@@ -13,6 +13,7 @@ from broadloom.model.layers.base import Scope
 from broadloom.ops.activation import Curve
 from broadloom.ops.quantised.float8 import ScaleGuess
 from broadloom.ops.quantised.float8_products import frozen_input_gradient, frozen_output
+from broadloom.ops.recomputation import unread
 from broadloom.ops.weight import Weight
 from broadloom.spec import layers as specs
 from broadloom.spec.layers.feed_forward import Activation
@@ -60,10 +61,10 @@ class Matmul:
         float8 = self._parts[0][0].float8
         return float8.inputs if float8 and not self._adapters else None
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch, read: bool = True) -> Tensor:
         if self._adapters and batch.adapters:
-            return _Adapted.apply(x, *self._parts[0], self._adapters, batch.noise)
-        outputs = [ops.linear(x, weight, bias) for weight, bias in self._parts]
+            return _Adapted.apply(x, *self._parts[0], self._adapters, batch.noise, read)
+        outputs = [ops.linear(x, weight, bias, read) for weight, bias in self._parts]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
     def rotated_heads(
@@ -74,13 +75,13 @@ class Matmul:
             return ops.rotated_heads(x, self._bare, batch.rotation(rope), *heads)
         return ops.split_and_rotate(self(x, batch), batch.rotation(rope), *heads, norms)
 
-    def then(self, activation: Activation, down: "Matmul", x: Tensor, batch: Batch) -> Tensor:
+    def then(self, activation: Activation, down: "Matmul", x: Tensor, batch: Batch, read: bool) -> Tensor:
         """`down(activation(self(x)))`."""
         if activation == "gelu":
-            return down(ops.gelu(self(x, batch)), batch)
+            return down(ops.gelu(self(x, batch)), batch, read)
         if self._bare and down._bare:
-            return ops.gated_feed_forward(x, self._bare, down._bare, _CURVES[activation])
-        return down(ops.swiglu(self(x, batch), _CURVES[activation]), batch)
+            return ops.gated_feed_forward(x, self._bare, down._bare, _CURVES[activation], read)
+        return down(ops.swiglu(self(x, batch), _CURVES[activation]), batch, read)
 
 
 def adapters_of(layers: list[str], scope: Scope) -> list[Adapter]:
@@ -100,21 +101,23 @@ class _Adapted(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Weight, bias: Weight | None, adapters: list[Adapter], noise: Noise | None
-    ) -> Tensor:
-        output = frozen_output(x, weight, bias)
+        ctx: Any, x: Tensor, weight: Weight, bias: Weight | None, adapters: list[Adapter], noise: Noise | None,
+        read: bool,
+    ) -> Tensor:  # fmt: skip
+        output = frozen_output(x, weight, bias) if read else unread(x, weight.shape[0])
         ctx.weight, ctx.adapters, ctx.noise, ctx.inner = weight, adapters, noise, []
         for adapter in adapters:
             kept = adapter.kept(noise)
             scale = adapter.scale if kept is None else adapter.scale / (1 - adapter.dropout)
             inner = ((x if kept is None else x * kept) @ adapter.down.data.T).mul_(scale)
-            output[:, adapter.outputs].addmm_(inner, adapter.up.data.T)
+            if read:
+                output[:, adapter.outputs].addmm_(inner, adapter.up.data.T)
             ctx.inner.append((inner, scale))
         ctx.save_for_backward(x)
         return output
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
         x_gradient = frozen_input_gradient(gradient, ctx.weight)
         for adapter, (inner, scale) in zip(ctx.adapters, ctx.inner, strict=True):
@@ -126,4 +129,4 @@ class _Adapted(torch.autograd.Function):
                 x_gradient.addmm_(inner_gradient, adapter.down.data)
             else:
                 x_gradient.addcmul_(inner_gradient @ adapter.down.data, kept)
-        return x_gradient, None, None, None, None
+        return x_gradient, None, None, None, None, None

@@ -14,24 +14,25 @@ from broadloom.ops.activation import swiglu_backward, swiglu_forward
 from broadloom.ops.dispatch import has_kernel, widened
 from broadloom.ops.mixture.float8 import Float8Experts
 from broadloom.ops.mixture.grouped import Groups, add_grouped_products, grouped_product, sum_rows
+from broadloom.ops.recomputation import unread
 from broadloom.ops.weight import Weight
 
 
-def gated_experts(x: Tensor, weights: Tensor, groups: Groups, up: Weight, down: Weight) -> Tensor:
+def gated_experts(x: Tensor, weights: Tensor, groups: Groups, up: Weight, down: Weight, read: bool = True) -> Tensor:
     """Each token's sum over its experts of `linear(swiglu(linear(x, up)), down)` times `weights` [tokens, top_k]."""
-    return (Float8Experts if up.float8 else _Experts).apply(x, weights.contiguous(), groups, up, down)
+    return (Float8Experts if up.float8 else _Experts).apply(x, weights.contiguous(), groups, up, down, read)
 
 
 class _Experts(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: Tensor, groups: Groups, up: Weight, down: Weight) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weights: Tensor, groups: Groups, up: Weight, down: Weight, read: bool) -> Tensor:
         gate_up, gated = gather_then_swiglu(x, up.data, weights, groups)
         ctx.groups, ctx.up, ctx.down = groups, up, down
         ctx.save_for_backward(None if up.grad is None else x, weights, gate_up)
-        return _product_by_token(gated, down.data.mT, groups)
+        return _product_by_token(gated, down.data.mT, groups) if read else unread(x, x.shape[1])
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, weights, gate_up), groups = ctx.saved_tensors, ctx.groups
         gated, weights_gradient = gather_then_swiglu_backward(gradient, ctx.down.data, gate_up, weights, groups)
         torch.autograd.graph.increment_version(gate_up)
@@ -39,7 +40,7 @@ class _Experts(torch.autograd.Function):
         # These come last, so that they run while the input's gradient goes back to other ranks.
         add_grouped_products(ctx.down, gradient, gated, groups, by_token="left")
         add_grouped_products(ctx.up, gate_up, x, groups, by_token="right")
-        return x_gradient, weights_gradient, None, None, None
+        return x_gradient, weights_gradient, None, None, None, None
 
 
 def _product_by_token(rows: Tensor, matrices: Tensor, groups: Groups) -> Tensor:

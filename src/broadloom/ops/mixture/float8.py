@@ -13,6 +13,7 @@ from broadloom.ops.activation import swiglu_backward, swiglu_forward
 from broadloom.ops.dispatch import has_kernel, widened
 from broadloom.ops.mixture.grouped import Groups, add_grouped_products, sum_rows
 from broadloom.ops.quantised.float8 import VALUES, transposed
+from broadloom.ops.recomputation import unread
 from broadloom.ops.weight import Weight
 
 LARGEST, LEAST_SCALE = 448.0, 2.0**-80
@@ -27,15 +28,17 @@ class Float8Experts(torch.autograd.Function):
     """`gated_experts`. A row's scale needs the whole row, so the activation has a pass of its own."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: Tensor, groups: Groups, up: Weight, down: Weight) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weights: Tensor, groups: Groups, up: Weight, down: Weight, read: bool) -> Tensor:
         gate_up = multiply(narrow_rows(x), up, groups, _rows(x, groups, up.data.shape[1]), by_token=True)
         ctx.groups, ctx.up, ctx.down = groups, up, down
         ctx.save_for_backward(None if up.grad is None else x, weights, gate_up)
+        if not read:
+            return unread(x, x.shape[1])
         gated = narrow_swiglu_rows(gate_up, weights, groups)
         return sum_rows(multiply(gated, down, groups, _rows(x, groups, x.shape[1])), groups.places)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, weights, gate_up), groups = ctx.saved_tensors, ctx.groups
         gated = _rows(gradient, groups, gate_up.shape[1] // 2)
         multiply(narrow_rows(gradient), ctx.down, groups, gated, by_token=True, backwards=True)
@@ -45,7 +48,7 @@ class Float8Experts(torch.autograd.Function):
         x_gradient = sum_rows(rows, groups.places)
         add_grouped_products(ctx.down, gradient, gated, groups, by_token="left")
         add_grouped_products(ctx.up, gate_up, x, groups, by_token="right")
-        return x_gradient, weights_gradient, None, None, None
+        return x_gradient, weights_gradient, None, None, None, None
 
 
 def multiply(

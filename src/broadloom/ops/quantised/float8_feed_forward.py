@@ -16,21 +16,22 @@ from broadloom.ops.quantised.float8 import (
     narrow_swiglu_backward,
     transposed,
 )
+from broadloom.ops.recomputation import unread
 from broadloom.ops.weight import Weight
 
 
 class Float8FeedForward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, up: Weight, down: Weight, curve: Curve) -> Tensor:
+    def forward(ctx: Any, x: Tensor, up: Weight, down: Weight, curve: Curve, read: bool) -> Tensor:
         (rows, _, scale), ctx.x_columns = products.narrow_input(x, up, ctx.needs_input_grad[0])
         assert rows is not None and up.float8 is not None and down.float8 is not None
         gate_up, gated = product_then_swiglu(rows, scale, up.float8, x.dtype, down.float8.inputs, curve)
         ctx.up, ctx.down, ctx.curve = up, down, curve
         ctx.save_for_backward(gate_up, gated.scale)
-        return products.output(gated, down, x.dtype)
+        return products.output(gated, down, x.dtype) if read else unread(x, down.shape[0])
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (gate_up, gated_scale), up, down = ctx.saved_tensors, ctx.up, ctx.down
         narrowed = products.narrow_gradient(gradient, down)
         assert narrowed.rows is not None
@@ -39,7 +40,7 @@ class Float8FeedForward(torch.autograd.Function):
         )
         products.add_weight_gradient(narrowed, gated, down)
         products.add_weight_gradient(gate_up_gradient, products.taken_columns(ctx), up)
-        return products.input_gradient(gate_up_gradient, up, gradient.dtype), None, None, None
+        return products.input_gradient(gate_up_gradient, up, gradient.dtype), None, None, None, None
 
 
 @has_kernel

@@ -17,24 +17,26 @@ from broadloom.ops.quantised.float8 import (
     transposed,
 )
 from broadloom.ops.quantised.float8_norm import narrowing_of
+from broadloom.ops.recomputation import unread
 from broadloom.ops.weight import Weight
 
 
 class Float8Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Weight, bias: Weight | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Weight, bias: Weight | None, read: bool) -> Tensor:
         narrowed, ctx.x_columns = narrow_input(x, weight, ctx.needs_input_grad[0])
         ctx.weight, ctx.bias = weight, bias
-        return output(narrowed, weight, x.dtype, None if bias is None else bias.data)
+        offset = None if bias is None else bias.data
+        return output(narrowed, weight, x.dtype, offset) if read else unread(x, weight.shape[0])
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         narrowed = narrow_gradient(gradient, ctx.weight)
         x_gradient = input_gradient(narrowed, ctx.weight, gradient.dtype)
         add_weight_gradient(narrowed, taken_columns(ctx), ctx.weight)
         if ctx.bias is not None:
             ctx.bias.add_column_sums(gradient)
-        return x_gradient, None, None
+        return x_gradient, None, None, None
 
 
 def frozen_output(x: Tensor, weight: Weight, bias: Weight | None) -> Tensor:

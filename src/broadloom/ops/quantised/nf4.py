@@ -61,5 +61,9 @@ class QuantizedWeight(Weight):
         self._blocks, self._shape, self._dtype, self.backlog = blocks, shape, dtype, Backlog()
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
     def data(self) -> Tensor:  # type: ignore[override]
         return dequantize(self._blocks, self._dtype).view(self._shape)

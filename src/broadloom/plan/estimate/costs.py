@@ -69,12 +69,17 @@ class UnitCosts:
     forward: Computation
     backward: Computation = Computation()  # without recomputation and weight gradients
     weight_gradient: Computation = Computation()
+    output: Computation = Computation()  # the share of `forward` that a recomputation leaves out
     parts: Mapping[Part, "UnitCosts"] = field(default_factory=dict)  # if it is split, the simulator takes these
     all_to_all: Collective = Collective()
 
     def __sub__(self, other: "UnitCosts") -> "UnitCosts":
-        products = self.weight_gradient - other.weight_gradient
-        return UnitCosts(self.forward - other.forward, self.backward - other.backward, products)
+        products, output = self.weight_gradient - other.weight_gradient, self.output - other.output
+        return UnitCosts(self.forward - other.forward, self.backward - other.backward, products, output)
+
+    @property
+    def recomputation(self) -> Computation:
+        return self.forward - self.output
 
 
 @dataclass(frozen=True)
@@ -122,17 +127,19 @@ def job_costs(job: Job, hardware: Hardware) -> Costs:
 def unit_costs(job: Job, hardware: Hardware, rows: int | None = None) -> tuple[UnitCosts, ...]:
     rates = _rates(job, hardware)
 
-    def passes(cost: Cost, kind: str) -> tuple[Computation, Computation, Computation]:
+    def passes(cost: Cost, kind: str) -> UnitCosts:
         def timed(load: Load, way: str) -> Computation:
             return Computation(load.seconds(rates), host=load.launches * _host(hardware, f"{kind} {way}"))
 
-        return timed(cost.forward, "forward"), timed(cost.backward, "backward"), timed(cost.weight_gradient, "backward")
+        backward = timed(cost.backward, "backward"), timed(cost.weight_gradient, "backward")
+        return UnitCosts(timed(cost.forward, "forward"), *backward, timed(cost.output, "forward"))
 
     def costs(unit: int) -> UnitCosts:
         kind, cost = job.units[unit].kind, job.cost(unit, rows)
-        (forward, backward, products), collectives = passes(cost, kind), _collectives(job, hardware, cost.exchanges)
-        whole = UnitCosts(forward + collectives, backward if kind == "head" else backward + collectives, products)
-        later = {part: UnitCosts(*passes(own, kind)) for part, own in cost.parts}
+        alone, collectives = passes(cost, kind), _collectives(job, hardware, cost.exchanges)
+        backward = alone.backward if kind == "head" else alone.backward + collectives
+        whole = replace(alone, forward=alone.forward + collectives, backward=backward)
+        later = {part: passes(own, kind) for part, own in cost.parts}
         return _split(job, hardware, whole, later, cost.dispatched) if later else whole
 
     return _for_each_unit(job, costs)
@@ -149,7 +156,7 @@ def _split(job: Job, hardware: Hardware, whole: UnitCosts, later: dict[Part, Uni
     whole = replace(whole, forward=whole.forward + Computation(0, link.latency, launch))
     parts = {Part.ROUTING: reduce(sub, later.values(), whole), **later}
     forward, backward = whole.forward + Computation(0, 2 * trip.link, 3 * launch), Computation(host=3 * launch)
-    return UnitCosts(forward, whole.backward + backward, whole.weight_gradient, parts, trip)
+    return replace(whole, forward=forward, backward=whole.backward + backward, parts=parts, all_to_all=trip)
 
 
 def owner_costs(job: Job, hardware: Hardware) -> tuple[OwnerCosts, ...]:

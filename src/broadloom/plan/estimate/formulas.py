@@ -93,6 +93,7 @@ class Formulas:
 
         units, owners = unit_costs(job, hardware), owner_costs(job, hardware)
         self._forward = sum(unit.forward.seconds for unit in units) / ranks
+        self._again = sum(unit.recomputation.seconds for unit in units) / ranks
         self._backward = sum(unit.backward.seconds + unit.weight_gradient.seconds for unit in units) / ranks
         self._host = sum(unit.forward.host + unit.backward.host + unit.weight_gradient.host for unit in units) / ranks
         self._gather = sum(owner.gather.link + owner.gather_frozen.link for owner in owners) / ranks
@@ -145,7 +146,7 @@ class Formulas:
 
     def _seconds(self, variant: Variant, cut: _Cut, again: float) -> float:
         ranks, wave, loops = self._ranks, self._wave(variant), variant.loops
-        forward, backward, waves = self._forward, self._backward + again * self._forward, -(-self._count // wave)
+        forward, backward, waves = self._forward, self._backward + again * self._again, -(-self._count // wave)
         # A wave that only just fills the loop has no slack to even out its stages.
         load = cut.busiest if wave >= 2 * ranks else (cut.busiest + cut.lockstep) / 2
         stage = load * max(forward + backward, self._host) / loops

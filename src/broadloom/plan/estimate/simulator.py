@@ -230,9 +230,11 @@ class _Rank:
     def _parts(self, action: Action) -> list[Computation]:
         costs = self._costs.units[action.micro_batch][action.unit]
         costs = costs.parts[action.part] if action.part else costs
+        if action.kind is Kind.RECOMPUTE:
+            return [costs.recomputation]
         if action.kind is not Kind.BACKWARD:
             return [costs.weight_gradient if action.kind is Kind.WEIGHT_GRADIENT else costs.forward]
-        again = [costs.forward] if action.unit in self._placement.recomputed and not action.part else []
+        again = [costs.recomputation] if action.unit in self._placement.recomputed and not action.part else []
         return [*again, costs.backward] if action.deferred else [*again, costs.backward, costs.weight_gradient]
 
 

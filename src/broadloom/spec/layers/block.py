@@ -27,7 +27,7 @@ class Branch:
         adding, scaling = usage.streamed(3 * width, 1), usage.streamed(2 * width, 1)
         own += self.norm.cost(usage) if self.norm else Cost(adding, adding)
         if self.norm_after:
-            own += Cost(scaling, usage.streamed(3 * width, 3), kept=usage.size(width))
+            own = replace(own, output=Load()) + Cost(scaling, usage.streamed(3 * width, 3), kept=usage.size(width))
         if self.scale != 1:
             own += Cost(scaling, scaling)
         return own + Cost(exchanges=usage.across_tensor_ranks(2))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import comb
 from typing import Literal
 
-from broadloom.spec.cost import Cost, Load, Operand, Part, Usage
+from broadloom.spec.cost import Cost, Load, Operand, Part, Usage, amounts
 from broadloom.spec.layers.base import Layer, Obstacle, Ranks
 from broadloom.spec.layers.feed_forward import FeedForward
 from broadloom.spec.parameters import Parameter
@@ -116,6 +116,7 @@ class Experts(Layer):
 
     def cost(self, usage: Usage) -> Cost:
         shared = self.shared.cost(replace(usage, operand=Operand(shared=True))) if self.shared else Cost()
+        shared = replace(shared, output=Load())
         remade = usage.recompute_activations and usage.operand.remade_from > 0
         hidden = self.router.hidden_size
         own = Cost(backward=usage.streamed(2 * hidden, 1)) if remade else Cost(kept=usage.size(hidden))
@@ -167,8 +168,9 @@ class Experts(Layer):
             one_pass += narrow + Load(streamed_bytes=streamed)
         else:
             one_pass += matmuls
+        last = Load(*(amount / 3 for amount in amounts(one_pass)))  # one matrix of three
         if (adapter := usage.parameters.get(f"{self.name}.down_proj.lora_A.weight")) or self.limit:
-            passes = 24 if self.limit else 6
+            passes, last = 24 if self.limit else 6, Load()
             one_pass += Load(streamed_bytes=rows * (8 * hidden + passes * width) * element, launches=6)
             kept = 2 * hidden + (7 if self.limit else 3) * width
         if adapter:
@@ -184,4 +186,5 @@ class Experts(Layer):
             kept=room * kept + indices,
             deferred=(3 * room * width + output) * trained,
             passing=room * (hidden + width + width * usage.float8) + output + weights * usage.float8,
+            output=last,
         )

@@ -48,10 +48,9 @@ class FeedForward(Layer):
         copy = usage.streamed(2 * self.hidden_size, usage.tokens // usage.slice_tokens)
         size = usage.size(self.hidden_size)
         remade = usage.recompute_activations and usage.operand.remade_from > 0
-        backward, passing = whole.forward + whole.backward + copy, one.kept + one.passing + size * (1 + remade)
-        return replace(
-            whole, forward=whole.forward + copy, backward=backward, kept=size * (not remade), passing=passing
-        )
+        forward, backward = whole.forward + copy, whole.recomputation + whole.backward + copy
+        kept, passing = size * (not remade), one.kept + one.passing + size * (1 + remade)
+        return replace(whole, forward=forward, backward=backward, kept=kept, passing=passing, output=forward)
 
     def _unsliced(self, usage: Usage) -> Cost:
         (_, raised), (width, _) = self.up.sides(usage), self.down.sides(usage)
@@ -65,4 +64,5 @@ class FeedForward(Layer):
             kept=usage.size(raised),
             passing=usage.size(passing),
         )
-        return self.up.cost(usage) + activation + self.down.cost(lowering)
+        down = self.down.cost(lowering)
+        return self.up.cost(usage) + activation + replace(down, output=down.forward)
