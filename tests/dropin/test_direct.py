@@ -34,9 +34,9 @@ class Tricky(Block):
 @pytest.mark.parametrize(
     ("device", "backend"), [("cpu", "aot_eager"), pytest.param("cuda", "inductor", marks=pytest.mark.gpu)]
 )
+@torch._functorch.config.patch(donated_buffer=False)  # it forbids a second backward pass
 def test_compiled_blocks_and_embeddings_write_their_gradients_in_place(device, backend, monkeypatch):
     monkeypatch.setattr(direct, "SMALLEST", 0)
-    monkeypatch.setattr(torch._functorch.config, "donated_buffer", False)  # it forbids a second backward pass
     torch.manual_seed(0)
     plain, batch = Net(Tricky), tokens(0, 0, device)
     plain.embedding = nn.Embedding(VOCABULARY, WIDTH, padding_idx=int(batch[0, 0]))
@@ -68,6 +68,28 @@ def test_a_recomputation_takes_no_more_products_than_the_plain_models(monkeypatc
             loss.backward()
         counts.append(counter.get_total_flops())
     assert counts[1] == counts[0] > 0
+    assert_same_gradients(sharded, plain)
+
+
+@pytest.mark.gpu
+def test_checkpointing_in_a_compiled_block_keeps_no_more_than_in_the_plain_model(monkeypatch):
+    monkeypatch.setattr(direct, "SMALLEST", 0)
+    plain, batch, kept = Net(EndsInAProduct).cuda(), tokens(0, 0, "cuda"), []
+    sharded = broadloom.shard(copy.deepcopy(plain))
+
+    def note(tensor):
+        kept[-1] += tensor.numel()
+        return tensor
+
+    for model in (plain, sharded):
+        torch.compiler.reset()
+        for block in model.blocks:
+            block.compile(dynamic=False)
+        kept.append(0)
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            loss = model(batch)
+        loss.backward()
+    assert 0 < kept[1] <= kept[0]
     assert_same_gradients(sharded, plain)
 
 

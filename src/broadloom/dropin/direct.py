@@ -50,7 +50,8 @@ def _linear(self: Any, input: Tensor) -> Tensor:
                 operands = input, weight, self.bias
                 return _Product.apply(_Linear.apply(*operands), operands)
         elif weight is self._gathered:
-            return _CompiledLinear.apply(input, weight, self.bias, self._position)
+            output = functional.linear(input, weight.detach(), self.bias)
+            return _CompiledWeight.apply(output, input, weight, self._position)
     return functional.linear(input, weight, self.bias)
 
 
@@ -86,7 +87,10 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        rows, x_rows, dx, dbias = _all_but_the_weight(ctx, dy)
+        x, weight = ctx.saved_tensors
+        rows, x_rows = _rows(dy), _rows(x)
+        dx = (rows @ weight).view(x.shape) if ctx.needs_input_grad[0] else None
+        dbias = rows.sum(0) if ctx.needs_input_grad[2] else None
         if torch.is_grad_enabled():
             return dx, rows.T @ x_rows, dbias
         node, position = ctx.next_functions[1]
@@ -105,19 +109,21 @@ class _Product(torch.autograd.Function):
         return dy, None
 
 
-class _CompiledLinear(torch.autograd.Function):
+class _CompiledWeight(torch.autograd.Function):
+    """Only the weight's gradient. Under torch 2.11, compiled checkpointing would keep a product that was made here."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, position: int) -> Tensor:
-        ctx.save_for_backward(x, weight)
+    def forward(ctx: Any, output: Tensor, x: Tensor, weight: Tensor, position: int) -> Tensor:
+        ctx.save_for_backward(x)
         ctx.position = position
-        return functional.linear(x, weight, bias).detach()
+        return output.detach()
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        rows, x_rows, dx, dbias = _all_but_the_weight(ctx, dy)
+        rows, x_rows = _rows(dy), _rows(*ctx.saved_tensors)
         unique = torch.empty(1, device=dy.device)  # the compiler would merge two calls with the same arguments
         zero = torch.ops.broadloom.add_weight_gradient(rows, x_rows, ctx.position, unique)
-        return dx, zero.expand(rows.shape[1], x_rows.shape[1]), dbias, None
+        return dy, None, zero.expand(rows.shape[1], x_rows.shape[1]), None
 
 
 class _Embedding(torch.autograd.Function):
@@ -126,25 +132,21 @@ class _Embedding(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, tokens: Tensor, padding: int | None) -> Tensor:
         ctx.save_for_backward(tokens)
-        ctx.shape, ctx.padding = weight.shape, -1 if padding is None else padding
+        ctx.height, ctx.padding = len(weight), -1 if padding is None else padding
         return functional.embedding(tokens, weight).detach()
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (tokens,), (node, position), (height, width) = ctx.saved_tensors, ctx.next_functions[0], ctx.shape
+        (tokens,), (node, position), height = ctx.saved_tensors, ctx.next_functions[0], ctx.height
         if torch.is_grad_enabled() or not torch._C._will_engine_execute_node(node):
             return torch.ops.aten.embedding_dense_backward(dy, tokens, height, ctx.padding, False), None, None
         rows = tokens.masked_fill(tokens == ctx.padding, -1).flatten()
-        node.state.rows.append((position, rows, dy.reshape(-1, width)))
+        node.state.rows.append((position, rows, _rows(dy)))
         return None, None, None
 
 
-def _all_but_the_weight(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-    """The two factors of the weight's gradient, and the gradients of the input and the bias."""
-    x, weight = ctx.saved_tensors
-    rows, x_rows = dy.reshape(-1, dy.shape[-1]), x.reshape(-1, x.shape[-1])
-    dx = (rows @ weight).view(x.shape) if ctx.needs_input_grad[0] else None
-    return rows, x_rows, dx, rows.sum(0) if ctx.needs_input_grad[2] else None
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
 
 
 def _add_product(node: Any, position: int, rows: Tensor, x_rows: Tensor) -> None:
