@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 import broadloom
 from broadloom.plan.layout.placement import spread
@@ -131,13 +132,15 @@ def _llama(job: Job) -> Any:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, attn_implementation="sdpa", dtype=torch.float32)
     model.model.rotary_emb = type(model.model.rotary_emb)(config).to(job.device)
-    model.gradient_checkpointing_enable({"use_reentrant": False})
-    model.disable_input_require_grads()
     for number, layer in enumerate(model.model.layers):
-        layer.gradient_checkpointing = number < job.recomputed
-        if job.compiled:
-            layer.forward = torch.compile(layer.forward, dynamic=False)
+        forward = _recomputed(layer.forward) if number < job.recomputed else layer.forward
+        layer.forward = torch.compile(forward, dynamic=False) if job.compiled else forward
     return model.train()
+
+
+def _recomputed(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Inside what is compiled, as in torchtitan, so that the compiler leaves out the product that nothing reads."""
+    return lambda *args, **kwargs: checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
 
 def _kept(job: Job, model: Any) -> list[nn.Module]:
