@@ -5,6 +5,7 @@ bf16 and cut into pieces. The third finishes those pieces. A fourth, only to loa
 the workers' products, so the second worker does that too.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import triton.language as tl
@@ -49,9 +50,13 @@ class Handover(NamedTuple):
 
 
 def described(tensor: Tensor, *block: int) -> TensorDescriptor:
-    size = tensor.element_size()
-    layout = gl.NVMMASharedLayout(min(int(block[-1]) * size, STEP_BYTES.value), 8 * size, rank=len(block))
-    return TensorDescriptor.from_tensor(tensor, [int(side) for side in block], layout)
+    sides = [int(side) for side in block]
+    return TensorDescriptor.from_tensor(tensor, sides, _layout(tensor.element_size(), sides[-1], len(sides)))
+
+
+@cache
+def _layout(element: int, width: int, rank: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(min(width * element, STEP_BYTES.value), 8 * element, rank=rank)
 
 
 def grid(x: Tensor, columns: int) -> tuple[int]:
