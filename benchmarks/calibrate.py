@@ -107,8 +107,9 @@ def time_group(group: str, seconds: float) -> Figures:
     import torch
 
     from broadloom.comm.link import emulated_link
+    from broadloom.doctor.machine import host_passes
 
-    figures = {}
+    figures = {"host_passes": host_passes(torch.device("cuda"))}
     for number in range(len(GROUPS[group][1])):
         config = config_of(group, number)
         try:
@@ -141,7 +142,7 @@ def fit(results: dict[str, Figures]) -> None:
 
     In dense blocks the matmuls' bytes grow with their FLOPs, so the fit can't tell the two apart, and keeps that rate.
     """
-    rows, collectives = [], []
+    rows, collectives, passes = [], [], [runs.pop("host_passes") for runs in results.values()]
     for group, runs in results.items():
         for number, times in runs.items():
             if "block gather" in times:
@@ -170,6 +171,7 @@ def fit(results: dict[str, Figures]) -> None:
         print(f"host seconds for a launch in {kind}: {each:.2e}")
     if collectives:
         print(f"host seconds for a collective: {statistics.mean(collectives):.2e}")
+    print(f"H100_HOST_PASSES: {statistics.median(passes):.0f}")
 
 
 def main() -> None:

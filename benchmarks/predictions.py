@@ -14,6 +14,7 @@ from broadloom.config import Config, load_config
 from broadloom.doctor import machine
 from broadloom.plan.choice import configured
 from broadloom.plan.estimate.hardware import GIB, HARDWARE
+from broadloom.plan.estimate.measured import H100_HOST_PASSES
 from broadloom.plan.estimate.memory import memory_by_rank
 from broadloom.plan.estimate.timing import time_step
 from broadloom.plan.forecast import open_job
@@ -82,11 +83,12 @@ RUNS = {
 }
 
 
-def predict(run: Run, host_gbs: float | None = None) -> tuple[float, int]:
+def predict(run: Run, host_passes: float | None = None, host_gbs: float | None = None) -> tuple[float, int]:
     """Seconds and bytes. As in a rehearsal, all traffic shares one link and no other rank is ever late."""
     config = run.config("cuda")
     hardware = replace(HARDWARE["h100"], node_size=run.ranks, node_link_gbs=run.link_gbs)
-    hardware = replace(hardware, host_gbs=host_gbs or hardware.host_gbs)
+    host_speed = (host_passes or H100_HOST_PASSES) / H100_HOST_PASSES
+    hardware = replace(hardware, host_speed=host_speed, host_gbs=host_gbs or hardware.host_gbs)
     job = configured(open_job(config, resolve_architecture(config.model, None), run.ranks, hardware), hardware)
     if run.document:
         job = replace(job, sample=run.rows().read(0, 1).contents())
@@ -94,8 +96,9 @@ def predict(run: Run, host_gbs: float | None = None) -> tuple[float, int]:
     return time_step(job, hardware, only=stage).seconds, memory_by_rank(job)[stage].total
 
 
-def measure(run: Run, steps: int, device: str = "cuda") -> tuple[float, int, float | None]:
-    """Seconds, bytes, and under offload the speed of the host's bus, which differs by half between hosts."""
+def measure(run: Run, steps: int, device: str = "cuda") -> tuple[float, int, float | None, float | None]:
+    """Seconds, bytes, and what `doctor` finds of the host and, under offload, of its bus. Hosts differ widely."""
+    passes = machine.host_passes(torch.device(device))
     bus = machine.host_gbs(torch.device(device)) if OFFLOAD in run.overrides else None
     gc.collect()
     torch.cuda.empty_cache()
@@ -107,7 +110,7 @@ def measure(run: Run, steps: int, device: str = "cuda") -> tuple[float, int, flo
             torch.cuda.reset_peak_memory_stats()
         seconds = median_seconds(lambda: trainer.step(task, 1, 1e-5), steps, trainer.world.device)
         trainer.optimizer.wait()
-        return seconds, peak_memory(trainer.world.device)["memory_allocated"], bus
+        return seconds, peak_memory(trainer.world.device)["memory_allocated"], passes, bus
 
 
 def main() -> None:
@@ -121,11 +124,11 @@ def main() -> None:
     print("| Run | Step, ms | Planned | Error | Peak, GiB | Planned | Error |\n|---|--:|--:|--:|--:|--:|--:|")
     for name in list(results) or [list(RUNS)[number] for number in given.runs]:
         try:
-            seconds, size, *bus = results[name] = results.get(name) or measure(RUNS[name], given.steps)
+            seconds, size, *host = results[name] = results.get(name) or measure(RUNS[name], given.steps)
         except Exception as error:
             print(f"{name} failed: {error!r}", flush=True)
             continue
-        planned_seconds, planned_size = predict(RUNS[name], *bus)
+        planned_seconds, planned_size = predict(RUNS[name], *host)
         time = f"{seconds * 1e3:.0f} | {planned_seconds * 1e3:.0f} | {planned_seconds / seconds - 1:+.1%}"
         print(
             f"| {name} | {time} | {size / GIB:.2f} | {planned_size / GIB:.2f} | {planned_size / size - 1:+.1%} |",

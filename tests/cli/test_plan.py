@@ -91,6 +91,7 @@ def test_a_mistake_gets_one_message(config, arguments, status, message):
 def test_doctors_measurements_take_the_place_of_the_tables(config):
     def plan(speed):
         rates = {"matmul_tflops": speed * measured.H100_MATMUL_TFLOPS, "memory_gbs": speed * measured.H100_MEMORY_GBS}
+        rates["host_passes"] = speed * measured.H100_HOST_PASSES
         ranks = [Rank(f"node {n}", "NVIDIA H100", 70.0, {}, [], rates | {"network_gbs": 9 + n}) for n in (1, 0, 2)]
         file.write_text(json.dumps(asdict(Findings(ranks, {}, {}, [], []))))
         return json.loads(run("plan", *small, "--measured", file).stdout)
@@ -98,6 +99,11 @@ def test_doctors_measurements_take_the_place_of_the_tables(config):
     file, small = config.with_name("machine.json"), [config, "model.architecture.num_hidden_layers=2", "--json"]
     table, halved = json.loads(run("plan", *small).stdout), plan(0.5)
     assert halved["tokens_per_s"] == pytest.approx(table["tokens_per_s"] / 2, rel=0.02)
-    assert [halved["hardware"][key] for key in ("memory_gib", "network_gbs", "node_size")] == [70, 9, 1]
+    assert [halved["hardware"][key] for key in ("memory_gib", "network_gbs", "node_size", "host_speed")] == [
+        70,
+        9,
+        1,
+        0.5,
+    ]
     file.write_text(json.dumps(table))
     assert "isn't what `doctor --json` prints" in run("plan", *small, "--measured", file, status=1).stderr

@@ -29,6 +29,7 @@ RATES = {
     "matmul_tflops": ("matrix products", "TFLOP/s"),
     "memory_gbs": ("memory", "GB/s"),
     "host_gbs": ("the host's bus", "GB/s"),
+    "host_passes": ("the host's launches", "passes/s"),
     "node_link_gbs": ("the links in a node", "GB/s"),
     "network_gbs": ("the network", "GB/s"),
 }
@@ -93,7 +94,7 @@ def _measure(connection: Connection, folder: Path) -> tuple[dict[str, float], di
     """This rank's rates, and the job's."""
     host, device = connection.host, connection.device
     rates: dict[str, float | None] = {}
-    for measure in (machine.matmul_tflops, machine.memory_gbs, machine.host_gbs):
+    for measure in (machine.matmul_tflops, machine.memory_gbs, machine.host_gbs, machine.host_passes):
         exchange(host, None)  # so that all start together
         rates[measure.__name__] = measure(device)
     job = {"disk_gbs": sum(on_every_rank(host, lambda: machine.disk_gbs(folder)))}

@@ -13,6 +13,7 @@ from broadloom import ops
 from broadloom.engine.pinned import pinned_zeros
 from broadloom.errors import BroadloomError
 from broadloom.model.precision import DTYPES, default_precision
+from broadloom.ops.weight import Weight
 
 SECONDS = 1.0  # for each measurement
 _DISK_CHUNK, _DISK_BYTES = 2**22, 2**29
@@ -48,7 +49,7 @@ def memory_gbs(device: torch.device) -> float:
 
 
 def host_gbs(device: torch.device) -> float | None:
-    """Each way at once, by the update of `optimizer.offload`. Plain copies can be a fifth slower."""
+    """Each way at once, by the update of `optimizer.offload`. Plain copies reach less."""
     if device.type != "cuda":
         return None
     gradient, one = torch.randn(_BUS_WEIGHTS, device=device), torch.ones((), device=device)
@@ -57,6 +58,16 @@ def host_gbs(device: torch.device) -> float | None:
     means, squares, halves = state.split(_BUS_WEIGHTS)
     update = partial(ops.offloaded_adamw, shadow, gradient, means, squares, halves.view(torch.int16), 0, step)
     return state.nbytes * _sustained(update, device) / 1e9
+
+
+def host_passes(device: torch.device) -> float | None:
+    """In a second, forward and backward through a norm so small that only its launches take time."""
+    if device.type != "cuda":
+        return None
+    x = torch.randn(16, 1024, device=device, dtype=DTYPES[default_precision(device)], requires_grad=True)
+    gain = Weight(torch.ones_like(x[0]), torch.zeros(x.shape[1], device=device))
+    with torch.autograd.set_multithreading_enabled(False):
+        return _sustained(lambda: torch.autograd.grad(ops.add_norm(x, None, gain, None, 1e-5)[1], x, x), device)
 
 
 def disk_gbs(folder: Path) -> float:

@@ -26,11 +26,11 @@ H100_RATES = Load(
 )
 # The host's seconds for each launch, with the Python around it. A block's forward also builds its autograd graph.
 HOST_SECONDS = {
-    "block forward": 1.99e-04,
-    "block backward": 1.03e-04,
-    "head forward": 1.18e-04,
-    "collective": 3.66e-04,
-    "other": 4.63e-05,
+    "block forward": 1.37e-04,
+    "block backward": 7.08e-05,
+    "head forward": 7.70e-05,
+    "collective": 2.36e-04,
+    "other": 3.16e-05,
 }
 # Fitted to benchmarks/sharding.py. The matmuls beside a collective lose the time of streaming its bytes so many times.
 # They also lose this share of its time to its multiprocessors or, with a carveout, this share of their own for each.

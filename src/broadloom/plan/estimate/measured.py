@@ -12,7 +12,7 @@ from broadloom.errors import BroadloomError
 from broadloom.plan.estimate.hardware import GIB, Hardware, hardware_of
 
 # What doctor finds on the H100 whose kernel times the planner has.
-H100_MATMUL_TFLOPS, H100_MEMORY_GBS = 692.0, 2988.0
+H100_MATMUL_TFLOPS, H100_MEMORY_GBS, H100_HOST_PASSES = 692.0, 2988.0, 5013.0
 
 Figure = Annotated[float, Field(gt=1e-9, lt=1e9)]
 
@@ -21,6 +21,7 @@ class _Rates(BaseModel):
     matmul_tflops: Figure
     memory_gbs: Figure
     host_gbs: Figure | None = None
+    host_passes: Figure = H100_HOST_PASSES
     node_link_gbs: Figure | None = None
     network_gbs: Figure | None = None
 
@@ -62,6 +63,7 @@ def measured_hardware(path: Path) -> Hardware:
         matmul_speed=rates["matmul_tflops"] / H100_MATMUL_TFLOPS,
         memory_speed=rates["memory_gbs"] / H100_MEMORY_GBS,
         host_gbs=rates.get("host_gbs", hardware.host_gbs),
+        host_speed=rates["host_passes"] / H100_HOST_PASSES,
         node_link_gbs=rates.get("node_link_gbs", hardware.node_link_gbs),
         network_gbs=rates.get("network_gbs", hardware.network_gbs),
         latency_us=findings.job.get("latency_us", hardware.latency_us) if len(nodes) == 1 else hardware.latency_us,
