@@ -71,6 +71,7 @@ def taken_columns(ctx: Any) -> Narrowed | None:
 
 
 def narrow_gradient(gradient: Tensor, weight: Weight) -> Narrowed:
+    """A pass of its own, since a norm's kernel has whole rows and too few of them to write the columns."""
     assert weight.float8 is not None
     return narrow(gradient, GRADIENTS, weight.float8.gradients, rows=True, columns=weight.grad is not None)
 
