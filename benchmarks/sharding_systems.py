@@ -139,7 +139,7 @@ def _llama(job: Job) -> Any:
 
 
 def _recomputed(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Inside what is compiled, as in torchtitan, so that the compiler leaves out the product that nothing reads."""
+    """Inside what is compiled, so that the compiler leaves out the product that nothing reads."""
     return lambda *args, **kwargs: checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
 

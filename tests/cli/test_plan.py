@@ -99,11 +99,7 @@ def test_doctors_measurements_take_the_place_of_the_tables(config):
     file, small = config.with_name("machine.json"), [config, "model.architecture.num_hidden_layers=2", "--json"]
     table, halved = json.loads(run("plan", *small).stdout), plan(0.5)
     assert halved["tokens_per_s"] == pytest.approx(table["tokens_per_s"] / 2, rel=0.02)
-    assert [halved["hardware"][key] for key in ("memory_gib", "network_gbs", "node_size", "host_speed")] == [
-        70,
-        9,
-        1,
-        0.5,
-    ]
+    assert [halved["hardware"][key] for key in ("memory_gib", "network_gbs", "node_size")] == [70, 9, 1]
+    assert halved["hardware"]["host_speed"] == 0.5
     file.write_text(json.dumps(table))
     assert "isn't what `doctor --json` prints" in run("plan", *small, "--measured", file, status=1).stderr

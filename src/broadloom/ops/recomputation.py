@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def unread(x: Tensor, width: int) -> Tensor:
-    """Stands for an op's output, [tokens, width], where it isn't `read`: a recomputation only wants the graph."""
+    """Stands for an op's output, [tokens, width], whose values aren't `read`, as in a recomputation."""
     return x.new_full((), torch.nan).expand(len(x), width)
 
 

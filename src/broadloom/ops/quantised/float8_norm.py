@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from broadloom.ops.dispatch import has_kernel
 from broadloom.ops.quantised.float8 import VALUES, Narrowed, ScaleGuess, in_columns, narrow
+from broadloom.ops.recomputation import unread
 from broadloom.ops.standardising import standardised
 from broadloom.ops.weight import Gain
 
@@ -23,7 +23,7 @@ def add_norm_in_float8(
     """The summed stream, and a stand-in for the norm's output. That has no values, but carries its gradient back."""
     summed, rows, factors = narrow_add_norm(stream, update, weight.data, eps, guess)
     kept, scale = summed.detach(), rows.scale
-    stand_in = summed.new_full((), torch.nan).expand(summed.shape)
+    stand_in = unread(summed, summed.shape[1])
     vars(stand_in)["narrowing"] = Narrowing(rows, lambda: narrow_norm_columns(kept, factors, weight.data, scale))
     return summed, stand_in
 

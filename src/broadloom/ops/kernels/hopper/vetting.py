@@ -1,6 +1,6 @@
 """Decides whether kernels in Gluon may run under this release of Triton, attention's as well as those here.
 
-Gluon is experimental, and ptxas has miscompiled these loops before. So under a release that they have only been
+Gluon is experimental, and ptxas can miscompile loops like these. So under a release that they have only been
 compiled with, each form of them must first agree with a plainer way on random values.
 """
 
